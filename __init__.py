@@ -1,0 +1,60 @@
+"""Validate GPTQ checkpoints, repack them for inference kernels, and prove that nothing changed.
+
+The names in `__all__` are the whole public interface. Submodules are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from gptqkit.converter.checks import inspect, validate, verify
+    from gptqkit.converter.convert import ConvertReport, convert
+    from gptqkit.converter.demo import DemoReport, demo
+    from gptqkit.formats.faults import CannotRunError
+    from gptqkit.validators.describe import ExplainReport, InspectReport, explain
+    from gptqkit.validators.findings import Finding, Report
+    from gptqkit.validators.validate import ValidateReport
+    from gptqkit.validators.verify import VerifyReport
+
+# Imported on first use: vLLM imports this package in every process, for the plugin alone.
+_HOMES = {
+    "converter.checks": ("inspect", "validate", "verify"),
+    "converter.convert": ("ConvertReport", "convert"),
+    "converter.demo": ("DemoReport", "demo"),
+    "formats.faults": ("CannotRunError",),
+    "validators.describe": ("ExplainReport", "InspectReport", "explain"),
+    "validators.findings": ("Finding", "Report"),
+    "validators.validate": ("ValidateReport",),
+    "validators.verify": ("VerifyReport",),
+}
+
+__all__ = [
+    "CannotRunError",
+    "ConvertReport",
+    "DemoReport",
+    "ExplainReport",
+    "Finding",
+    "InspectReport",
+    "Report",
+    "ValidateReport",
+    "VerifyReport",
+    "convert",
+    "demo",
+    "explain",
+    "inspect",
+    "validate",
+    "verify",
+]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gptqkit.{home}"), name)
+    raise AttributeError(f"module 'gptqkit' has no attribute {name!r}")

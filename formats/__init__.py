@@ -1,0 +1,1 @@
+"""Checkpoint files, config dialects, architectures, the canonical layer and the layouts."""

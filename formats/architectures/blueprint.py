@@ -1,0 +1,43 @@
+"""The tensors that a config calls for."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gptqkit.formats.dtypes import Shape
+
+
+class Projection(NamedTuple):
+    """A linear module, which may be stored packed or dense."""
+
+    inputs: int
+    outputs: int
+    bias: bool = False
+    inputs_from: str = "hidden_size"  # the config keys behind each size, for messages
+    outputs_from: str = "hidden_size"
+
+
+class Mlp(NamedTuple):
+    """Modules joined by hidden channels that nothing else sees, so the channels may be reordered or padded."""
+
+    feeders: tuple[str, ...]  # gate then up, or the one fused or ungated module
+    down: str
+    width: int
+    width_key: str | None  # None where no config key gives the width alone
+    gated: bool = True
+
+
+@dataclass
+class Blueprint:
+    """Names are spelled as the checkpoint spells them."""
+
+    embedding: str = "model.embed_tokens.weight"
+    head: str | None = "lm_head"
+    tied: bool = False
+    layers: int = 0
+    projections: dict[str, Projection] = field(default_factory=dict)
+    tensors: dict[str, Shape] = field(default_factory=dict)
+    mlps: list[Mlp] = field(default_factory=list)
+
+    def lacks_bias(self, module: str) -> bool:
+        projection = self.projections.get(module)
+        return projection is not None and not projection.bias

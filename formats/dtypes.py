@@ -1,0 +1,85 @@
+"""Element types, and the float operations that work on all of them."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+
+FLOATS: dict[str, DType] = {"float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
+
+BY_SAFETENSORS_NAME: dict[str, DType] = {
+    "F16": FLOAT16,
+    "BF16": BFLOAT16,
+    "F32": FLOAT32,
+    "F64": FLOAT64,
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "C64": np.dtype(np.complex64),
+    "BOOL": np.dtype(np.bool_),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+SAFETENSORS_NAME = {dtype: name for name, dtype in BY_SAFETENSORS_NAME.items()}
+
+_INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _INFINITY_BITS
+
+
+def raw_bits(values: Array) -> Array:
+    return values.view(_UNSIGNED[values.itemsize])
+
+
+def magnitude_bits(values: Array) -> Array:
+    """Integers that sort as the floats' absolute values do. Far quicker than 16-bit float arithmetic."""
+    magnitudes: Array = raw_bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
+    return magnitudes
+
+
+def non_finite(values: Array) -> Array:
+    return magnitude_bits(values) >= _INFINITY_BITS[values.dtype]
+
+
+def all_finite(values: Array) -> bool:
+    return not values.size or int(magnitude_bits(values).max()) < _INFINITY_BITS[values.dtype]
+
+
+def all_zero(values: Array) -> bool:
+    return not (magnitude_bits(values) if is_float(values.dtype) else values).any()
+
+
+def same_bits(left: Array, right: Array) -> bool:
+    if left is right:
+        return True
+    return left.dtype == right.dtype and left.shape == right.shape and bool((raw_bits(left) == raw_bits(right)).all())
+
+
+def widened(values: Array) -> Array:
+    """The same numbers as float32 or float64."""
+    return values if values.dtype in (FLOAT32, FLOAT64) else values.astype(FLOAT32)
+
+
+def rounded(values: Array, dtype: DType) -> Array:
+    """One rounding to nearest even. Overflow gives inf, for the proof to refuse."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        return widened(values).astype(dtype)

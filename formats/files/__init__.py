@@ -1,0 +1,1 @@
+"""Bytes on disk: folders, JSON, safetensors and pickles."""

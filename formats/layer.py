@@ -1,0 +1,116 @@
+"""The canonical quantized layer. Every layout packs it and unpacks to it.
+
+W[k, n] = scales[g_idx[k], n] * (code[k, n] - zeros[g_idx[k], n]), for K inputs and N outputs.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array, DType
+from gptqkit.formats.fields import word_count
+
+BIT_WIDTHS = (2, 3, 4, 8)
+
+
+class Spec(NamedTuple):
+    """All that a layout or an engine needs to judge a layer.
+
+    Headers give the first five fields. The rest start as the config's claims; a survey sets them from the values.
+    """
+
+    bits: int
+    inputs: int
+    outputs: int
+    group_size: int  # -1: one group
+    scale_dtype: DType
+    symmetric: bool = True
+    act_order: bool = False
+    full_groups: bool = True  # every group but the last has group_size rows
+    zero_at_floor: bool = False  # some zero point is 0
+    zero_past_top: bool = False  # some zero point is 2^bits, as only an unwrapped v1 field gives
+    scales_fit_fp16: bool = True  # none overflows or vanishes in float16
+    word_bits: int = 32  # of plain GPTQ's words, as stored
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.group_size == -1 else -(-self.inputs // self.group_size)
+
+    @property
+    def midpoint(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def short_last_group(self) -> bool:
+        return self.group_size != -1 and self.inputs % self.group_size != 0
+
+    @property
+    def packed_bytes(self) -> int:
+        """Codes, scales and any zero points."""
+        per_group = self.scale_dtype.itemsize + (0 if self.symmetric else self.bits / 8)
+        return int(self.outputs * (self.inputs * self.bits / 8 + self.groups * per_group))
+
+
+class Groups(NamedTuple):
+    """A layer without its codes: a few percent of its bytes."""
+
+    scales: Array  # [G, N] floats
+    zeros: Array | None  # [G, N] int16 true zero points; None when all are the midpoint
+    g_idx: Array  # [K] int32, each in range
+    all_ones_fields: int = 0  # v1 zero points that readers disagree about
+    smeared: bool = False  # and they run to the ends of their words
+
+
+@dataclass(frozen=True)
+class Layer:
+    bits: int
+    codes: Array  # [ceil(K * bits / 32), N] uint32; each column is one bit stream, in input order
+    scales: Array
+    zeros: Array | None
+    g_idx: Array
+
+    def __post_init__(self) -> None:
+        # The hot loops rely on this instead of checking bounds.
+        if self.codes.shape != (word_count(self.inputs, self.bits), self.outputs) or (
+            self.zeros is not None and self.zeros.shape != self.scales.shape
+        ):
+            raise ValueError(f"codes {self.codes.shape} do not fit {self.inputs} inputs and scales {self.scales.shape}")
+
+    @property
+    def inputs(self) -> int:
+        return len(self.g_idx)
+
+    @property
+    def outputs(self) -> int:
+        return int(self.scales.shape[1])
+
+    def zero_points(self) -> Array:
+        return np.full(self.scales.shape, 1 << (self.bits - 1), np.int16) if self.zeros is None else self.zeros
+
+
+@lru_cache(maxsize=64)
+def in_order(inputs: int, group_size: int) -> Array:
+    """The g_idx of a layer without act-order. Shared, so never write to it."""
+    return np.arange(inputs, dtype=np.int32) // (inputs if group_size == -1 else group_size)
+
+
+def is_shuffled(g_idx: Array) -> bool:
+    return bool((g_idx[1:] < g_idx[:-1]).any())
+
+
+def sorting_order(g_idx: Array) -> Array:
+    """The stable sort of the rows by group."""
+    keys = g_idx.astype(np.uint16) if len(g_idx) <= 1 << 16 else g_idx  # 16-bit keys get a radix sort
+    return np.argsort(keys, kind="stable").astype(np.int32)
+
+
+def inverse(order: Array) -> Array:
+    result = np.empty_like(order)
+    result[order] = np.arange(len(order), dtype=order.dtype)
+    return result
+
+
+def none_if_symmetric(zeros: Array, bits: int) -> Array | None:
+    return None if (zeros == 1 << (bits - 1)).all() else zeros

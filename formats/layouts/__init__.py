@@ -1,0 +1,1 @@
+"""One module for each layout. None of them opens a file."""

@@ -1,0 +1,136 @@
+"""A layout is a whole checkpoint's form: a codec for each module, tensor names and a config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.dtypes import Array
+from gptqkit.formats.faults import CheckpointError, Fault
+from gptqkit.formats.files.json_file import Json, dump
+from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.codec import Codec, Outline
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.tensor import Tensor
+
+
+class Job(NamedTuple):
+    """Output tensors that are made together. `produce` yields each one's blocks in order."""
+
+    outline: Outline
+    produce: Callable[[], Iterator[tuple[str, Array]]]
+    holds: tuple[str, ...]  # the model's modules and tensors that can be read back once it is done
+
+
+@dataclass
+class Encoding:
+    jobs: list[Job]
+    documents: dict[str, bytes]
+    loaded_by: list[str]
+    warnings: list[Fault] = field(default_factory=list)
+    raw_folder: str | None = None  # write one headerless file per tensor here, in place of safetensors
+
+
+class Layout(ABC):
+    name: str
+    uniform = False  # one bit width and group size for the whole model
+    dense_head = False  # the head and any router cannot be packed
+
+    @abstractmethod
+    def codec(self, module: str, spec: Spec) -> Codec: ...
+
+    def module_refusals(self, module: str, spec: Spec) -> list[str]:
+        return _refusals(self.codec(module, spec), spec)
+
+    def model_refusals(self, model: Model, tp: int) -> list[Fault]:
+        """Reasons that concern more than one module."""
+        return []
+
+    @abstractmethod
+    def label(self, model: Model) -> Json:
+        """The output's `quantization_config`."""
+
+    @abstractmethod
+    def loaded_by(self, model: Model) -> list[str]: ...
+
+    def warnings(self, model: Model) -> list[Fault]:
+        return []
+
+    def encode(self, model: Model, tp: int) -> Encoding:
+        jobs = [pack_job(linear, self.codec(name, linear.spec)) for name, linear in model.linears.items()]
+        jobs += [copy_job(name, tensor) for name, tensor in model.tensors.items()]
+        return Encoding(jobs, self.documents(model), self.loaded_by(model), self.warnings(model))
+
+    def documents(self, model: Model) -> dict[str, bytes]:
+        label = self.label(model)
+        documents = {CONFIG: dump(model.config | ({"quantization_config": label} if label else {}))}
+        if label.get("quant_method") == "gptq":
+            documents["quantize_config.json"] = dump(label)
+        return documents
+
+
+@lru_cache(maxsize=4096)
+def _refusals(codec: Codec, spec: Spec) -> list[str]:
+    return codec.refusals(spec)
+
+
+@lru_cache(maxsize=4096)
+def outline_of(codec: Codec, spec: Spec) -> Outline:
+    """Thousands of experts share a few specs."""
+    return codec.outline(spec)
+
+
+def pack_job(linear: Linear, codec: Codec) -> Job:
+    def produce() -> Iterator[tuple[str, Array]]:
+        for part, values in codec.pack(linear.layer(), linear.spec).items():
+            yield f"{linear.name}.{codec.suffixes[part]}", values
+
+    outline = {f"{linear.name}.{codec.suffixes[part]}": form for part, form in outline_of(codec, linear.spec).items()}
+    return Job(outline, produce, (linear.name,))
+
+
+def copy_job(name: str, tensor: Tensor) -> Job:
+    return Job({name: (tensor.dtype, tensor.shape)}, partial(_named_blocks, name, tensor), (name,))
+
+
+def _named_blocks(name: str, tensor: Tensor) -> Iterator[tuple[str, Array]]:
+    return ((name, block) for block in tensor.blocks())
+
+
+def claim_modules(
+    model: Model,
+    suffixes: Mapping[str, str],
+    describe: Callable[[str, dict[str, Tensor]], Linear],
+    telling: tuple[str, ...] = ("codes", "zeros", "g_idx"),
+) -> None:
+    """Move each packed module's tensors out of `model.tensors`, and add the module or its faults.
+
+    Any of the `telling` parts marks a module as packed. Ordinary modules may have a tensor called "scales".
+    """
+    parts = {suffix: part for part, suffix in suffixes.items()}
+    modules: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in model.tensors.items():
+        module, _, suffix = name.rpartition(".")
+        if suffix in parts and module:
+            modules.setdefault(module, {})[parts[suffix]] = tensor
+    for module, stored in modules.items():
+        if stored.keys().isdisjoint(telling):
+            continue
+        for part in stored:
+            del model.tensors[f"{module}.{suffixes[part]}"]
+        try:
+            absent = [suffixes[part] for part in ("codes", "scales") if part not in stored]
+            if absent:
+                file, message = next(iter(stored.values())).file, "The packed module lacks this tensor."
+                raise CheckpointError(
+                    *(Fault("missing-tensor", message, file, f"{module}.{s}", fatal=True) for s in absent)
+                )
+            model.linears[module] = describe(module, stored)
+        except CheckpointError as error:
+            if error.faults[0].rule in ("limit-exceeded", "config-invalid"):
+                raise
+            model.unreadable.add(module)
+            # With a shard unread, absent tensors are that fault's echo.
+            model.faults += [fault for fault in error.faults if model.complete or fault.rule != "missing-tensor"]

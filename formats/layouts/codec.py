@@ -1,0 +1,222 @@
+"""A codec is one layer's byte layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape
+from gptqkit.formats.faults import Fault, unreadable
+from gptqkit.formats.fields import gather_fields
+from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
+from gptqkit.formats.model import Linear, Place
+from gptqkit.formats.tensor import Tensor
+
+Outline: TypeAlias = dict[str, tuple[DType, Shape]]
+
+
+class DecodeError(Exception):
+    """Stored values that no sound layer has."""
+
+    def __init__(self, rule: str, part: str, message: str) -> None:
+        super().__init__(message)
+        self.rule, self.part, self.message = rule, part, message
+
+
+class Codec(ABC):
+    """Works on parts: "codes", "scales", and where it has them "zeros", "g_idx" and "shape".
+
+    Decoders are written from the kernel's side and use none of the packer's tables, so that one mistake cannot
+    cancel itself in the proof.
+    """
+
+    name: str
+    suffixes: Mapping[str, str]  # each part's tensor name, after the module's
+    scale_dtypes: tuple[DType, ...] | None = None  # None: any
+
+    @abstractmethod
+    def refusals(self, spec: Spec) -> list[str]:
+        """Every reason why it cannot hold such a layer."""
+
+    @abstractmethod
+    def outline(self, spec: Spec) -> Outline: ...
+
+    @abstractmethod
+    def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
+        """`parts` lacks the codes."""
+
+    @abstractmethod
+    def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array: ...
+
+    def unpack(self, parts: Mapping[str, Array], spec: Spec) -> Layer:
+        groups = self.unpack_groups(parts, spec)
+        return Layer(spec.bits, self.unpack_codes(parts, spec), groups.scales, groups.zeros, groups.g_idx)
+
+    def linear(self, name: str, spec: Spec, stored: Mapping[str, Tensor]) -> Linear:
+        """The module whose parts are these tensors."""
+
+        def places(part: str) -> Place | None:
+            return (stored[part].file, f"{name}.{self.suffixes[part]}") if part in stored else None
+
+        def groups() -> Groups:
+            try:
+                return self.unpack_groups({part: stored[part].read() for part in stored if part != "codes"}, spec)
+            except DecodeError as error:
+                raise unreadable(error.rule, error.message, *(places(error.part) or (None, name))) from None
+
+        def layer() -> Layer:
+            try:
+                return self.unpack({part: tensor.read() for part, tensor in stored.items()}, spec)
+            except DecodeError as error:
+                raise unreadable(error.rule, error.message, *(places(error.part) or (None, name))) from None
+
+        return Linear(name, spec, groups, layer, places)
+
+    def misfits(self, name: str, stored: Mapping[str, Tensor], expected: Outline) -> list[Fault]:
+        """Where a module's stored parts are not the `expected` ones."""
+        faults = []
+        file = next(iter(stored.values())).file
+        for part in sorted(expected.keys() | stored.keys()):
+            tensor, place = stored.get(part), f"{name}.{self.suffixes[part]}"
+            if tensor is None:
+                faults.append(Fault("missing-tensor", "The packed module lacks this tensor.", file, place, fatal=True))
+            elif part not in expected:
+                message = "The config says that the module has no such tensor."
+                faults.append(Fault("config-tensor-mismatch", message, tensor.file, place, fatal=True))
+            elif (tensor.dtype, tensor.shape) != expected[part]:
+                dtype, shape = expected[part]
+                message = f"It is {tensor.dtype} {list(tensor.shape)}, but the module needs {dtype} {list(shape)}."
+                faults.append(Fault("packing-mismatch", message, tensor.file, place, fatal=True))
+        return faults
+
+
+class KernelCodec(Codec):
+    """A kernel's own layout. The kernel sees an in-order layer; act-order is sorted rows plus a permutation."""
+
+    def __init__(self, name: str, stem: str) -> None:
+        self.name = name
+        self.suffixes = {
+            "codes": f"{stem}_qweight",
+            "scales": f"{stem}_scales",
+            "zeros": f"{stem}_qzeros",
+            "g_idx": f"{stem}_perm",
+        }
+
+    @abstractmethod
+    def sorted_outline(self, spec: Spec) -> Outline: ...
+
+    @abstractmethod
+    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
+        """Scales and zero points."""
+
+    @abstractmethod
+    def unpack_sorted(self, codes: Array, spec: Spec) -> Array: ...
+
+    def outline(self, spec: Spec) -> Outline:
+        return self.sorted_outline(spec) | ({"g_idx": (INT32, (spec.inputs,))} if spec.act_order else {})
+
+    def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        if not spec.act_order:
+            return self.pack_sorted(layer, spec)
+        order = sorting_order(layer.g_idx)
+        codes = gather_fields(layer.codes, order, spec.bits)
+        layer = Layer(spec.bits, codes, layer.scales, layer.zeros, layer.g_idx[order])
+        return self.pack_sorted(layer, spec) | {"g_idx": order}
+
+    def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
+        g_idx = in_order(spec.inputs, spec.group_size)
+        if "g_idx" in parts:
+            # The kernel feeds input perm[r] to stored row r, whose group is r // group_size.
+            g_idx = g_idx[inverse(checked_permutation(parts["g_idx"]))]
+        return Groups(*self.unpack_scales(parts, spec), g_idx)
+
+    def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
+        codes = self.unpack_sorted(parts["codes"], spec)
+        return gather_fields(codes, inverse(parts["g_idx"]), spec.bits) if "g_idx" in parts else codes
+
+
+def checked_permutation(order: Array) -> Array:
+    valid = order[(order >= 0) & (order < len(order))]
+    absent = np.flatnonzero(np.bincount(valid, minlength=len(order)) == 0)
+    if len(absent):
+        raise DecodeError("g-idx-invalid", "g_idx", f"It is not a permutation: input {absent[0]} is never used.")
+    return order
+
+
+def checked_g_idx(g_idx: Array, spec: Spec) -> Array:
+    usual = in_order(spec.inputs, spec.group_size)
+    if g_idx.tobytes() == usual.tobytes():
+        return usual
+    if g_idx.min() < 0 or g_idx.max() >= spec.groups:
+        outside = np.flatnonzero((g_idx < 0) | (g_idx >= spec.groups))
+        message = (
+            f"g_idx[{outside[0]}] is {g_idx[outside[0]]}, out of range for the {spec.groups} group(s) that the scales"
+            f" have ({len(outside)} such entries)."
+        )
+        raise DecodeError("g-idx-invalid", "g_idx", message)
+    return g_idx.astype(np.int32, copy=False)
+
+
+class Limits:
+    """Collects the reasons for a refusal, worded alike for every layout and engine."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.reasons: list[str] = []
+
+    def require(self, holds: bool, reason: str) -> "Limits":
+        if not holds:
+            self.reasons.append(reason)
+        return self
+
+    def bits(self, *allowed: int) -> "Limits":
+        return self.require(self.spec.bits in allowed, f"it has {self.spec.bits} bits, not {_either(allowed)}")
+
+    def group_size(self, *allowed: int) -> "Limits":
+        size = self.spec.group_size
+        return self.require(size in allowed, f"its group size is {size}, not {_either(allowed)}")
+
+    def whole_groups(self) -> "Limits":
+        spec = self.spec
+        reason = f"its {spec.inputs} inputs are not a multiple of the group size {spec.group_size}"
+        return self.full_groups().require(not spec.short_last_group, reason)
+
+    def full_groups(self) -> "Limits":
+        return self.require(self.spec.full_groups, "its g_idx makes groups of unequal size")
+
+    def multiples(self, inputs: int = 1, outputs: int = 1) -> "Limits":
+        spec = self.spec
+        self.require(spec.inputs % inputs == 0, f"its {spec.inputs} inputs are not a multiple of {inputs}")
+        return self.require(spec.outputs % outputs == 0, f"its {spec.outputs} outputs are not a multiple of {outputs}")
+
+    def symmetric(self) -> "Limits":
+        return self.require(self.spec.symmetric, "its zero points are asymmetric")
+
+    def in_order(self) -> "Limits":
+        return self.require(not self.spec.act_order, "its rows are in act-order")
+
+    def zeros_fit_fields(self) -> "Limits":
+        reason = f"it has a zero point of {1 << self.spec.bits}, which {self.spec.bits} bits cannot hold"
+        return self.require(not self.spec.zero_past_top, reason)
+
+    def zeros_fit_v1(self) -> "Limits":
+        return self.require(not self.spec.zero_at_floor, "it has a zero point of 0, which v1's z - 1 cannot hold")
+
+    def scales(self, dtypes: tuple[DType, ...] = (FLOAT16,)) -> "Limits":
+        dtype = self.spec.scale_dtype
+        return self.require(dtype in dtypes, f"its scales are {dtype}, not {_either(dtypes)}")
+
+
+def _either(options: tuple[object, ...]) -> str:
+    *others, last = map(str, options)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+CodecChoice: TypeAlias = Callable[[str, Spec], Codec]

@@ -1,0 +1,292 @@
+"""Marlin: codes in 16 x 64 tensor-core tiles, with K and N padded to the kernel's sizes K' and N'.
+
+codes int32 [K'/16, N'*b/2]; scales [G', N'], permuted; zero points int32 [G', N'/8], 4-bit only. The bias is not
+padded or permuted on disk.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array, raw_bits
+from gptqkit.formats.faults import CheckpointError
+from gptqkit.formats.fields import pack_rows, round_up, unpack_rows, word_count
+from gptqkit.formats.files.json_file import Json
+from gptqkit.formats.jit import hot_loop
+from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
+from gptqkit.formats.layouts.base import Encoding, Layout, outline_of
+from gptqkit.formats.layouts.codec import Codec, DecodeError, KernelCodec, Limits, Outline
+from gptqkit.formats.layouts.gptq_label import dense_modules, provenance
+from gptqkit.formats.layouts.prepacked import Prepacked
+from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.tensor import Tensor
+
+u32 = np.uint32
+
+
+def _step(spec: Spec, tile: int) -> int:
+    return math.lcm(tile, max(spec.group_size, 1))
+
+
+def dense_padding(spec: Spec) -> tuple[int, int]:
+    """vLLM's choice between the kernel's two thread tiles."""
+    options = [(round_up(spec.inputs, _step(spec, k)), round_up(spec.outputs, n)) for k, n in ((128, 64), (64, 128))]
+    return min(options, key=lambda sizes: (math.prod(sizes), sum(sizes)))
+
+
+def _expert_padding(spec: Spec) -> tuple[int, int]:
+    """Gate, up and down must agree on the padded width, and the group size is what they share."""
+    return round_up(spec.inputs, _step(spec, 64)), round_up(spec.outputs, _step(spec, 64))
+
+
+def _padded(values: Array, rows: int, columns: int) -> Array:
+    if values.shape == (rows, columns):
+        return np.ascontiguousarray(values)
+    result = np.zeros((rows, columns), values.dtype)
+    result[: values.shape[0], : values.shape[1]] = values
+    return result
+
+
+def _unpadded(values: Array, rows: int, columns: int, part: str) -> Array:
+    if values.shape == (rows, columns):
+        return values
+    if raw_bits(values)[rows:].any() or raw_bits(values)[:, columns:].any():
+        raise DecodeError("padding-not-zero", part, "The tile padding holds a value that is not zero.")
+    return np.ascontiguousarray(values[:rows, :columns])
+
+
+def permute_single(values: Array) -> Array:
+    """The order of a one-group scale row, and of the bias at run time."""
+    return values.reshape(-1, 4, 4, 2).swapaxes(1, 2).reshape(values.shape)
+
+
+def permute_grouped(values: Array) -> Array:
+    return values.reshape(-1, 8, 8).swapaxes(1, 2).reshape(values.shape)
+
+
+# The kernel's view: which output each stored position is applied to, within a run of 64.
+_GROUPED_OUTPUT = [lane + 8 * fragment for lane in range(8) for fragment in range(8)]
+_SINGLE_OUTPUT = [
+    32 * h + 2 * lane + 8 * f + e for h in range(2) for lane in range(4) for f in range(4) for e in (0, 1)
+]
+_ZERO_OUTPUT = [lane + 16 * (field % 4) + 8 * (field // 4) for lane in range(8) for field in range(8)]
+
+
+def _by_output(stored: Array, outputs: list[int]) -> Array:
+    result: Array = raw_bits(stored).reshape(-1, 64).take(np.argsort(outputs), axis=1)
+    return result.reshape(stored.shape).view(stored.dtype)
+
+
+class MarlinCodec(KernelCodec):
+    scale_dtypes: tuple[np.dtype, ...] = (FLOAT16, BFLOAT16)
+
+    def __init__(self, name: str, padding: Callable[[Spec], tuple[int, int]]) -> None:
+        super().__init__(name, "marlin")
+        self._padding = padding
+
+    def padded(self, spec: Spec) -> Spec:
+        inputs, outputs = self._padding(spec)
+        return spec._replace(inputs=inputs, outputs=outputs)
+
+    def refusals(self, spec: Spec) -> list[str]:
+        limits = Limits(spec).bits(4, 8).group_size(-1, 32, 64, 128).whole_groups().multiples(8)
+        limits.require(spec.symmetric or spec.bits == 4, "it is asymmetric, and Marlin has zero points only at 4 bits")
+        return limits.zeros_fit_fields().scales(self.scale_dtypes).reasons
+
+    def sorted_outline(self, spec: Spec) -> Outline:
+        full = self.padded(spec)
+        outline: Outline = {
+            "codes": (INT32, (full.inputs // 16, full.outputs * spec.bits // 2)),
+            "scales": (spec.scale_dtype, (full.groups, full.outputs)),
+        }
+        return outline | ({} if spec.symmetric else {"zeros": (INT32, (full.groups, full.outputs // 8))})
+
+    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        full = self.padded(spec)
+        tiles = np.empty((full.inputs // 16, full.outputs * spec.bits // 2), u32)
+        codes = _padded(layer.codes, word_count(full.inputs, spec.bits), full.outputs)
+        (_tile_4bit if spec.bits == 4 else _tile_8bit)(codes, tiles)
+        scales = raw_bits(_padded(layer.scales, full.groups, full.outputs))
+        permute = permute_single if full.groups == 1 else permute_grouped
+        parts = {"codes": tiles.view(np.int32), "scales": permute(scales).view(spec.scale_dtype)}
+        if not spec.symmetric:
+            zeros = permute_grouped(_padded(layer.zero_points(), full.groups, full.outputs))
+            evens_first = zeros.reshape(-1, 4, 2).swapaxes(1, 2).reshape(zeros.shape)
+            parts["zeros"] = pack_rows(evens_first, 4).view(np.int32)
+        return parts
+
+    def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
+        # The kernel picks the form by the rows it is handed, not by the config.
+        scales = _by_output(parts["scales"], _SINGLE_OUTPUT if len(parts["scales"]) == 1 else _GROUPED_OUTPUT)
+        zeros = None
+        if "zeros" in parts:
+            zeros = _by_output(unpack_rows(parts["zeros"], 4, scales.shape[1]), _ZERO_OUTPUT)
+            zeros = none_if_symmetric(_unpadded(zeros, spec.groups, spec.outputs, "zeros"), 4)
+        return _unpadded(scales, spec.groups, spec.outputs, "scales"), zeros
+
+    def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
+        result = np.empty((len(codes) * spec.bits // 2, codes.shape[1] * 2 // spec.bits), u32)
+        (_read_4bit if spec.bits == 4 else _read_8bit)(codes.view(u32), result)
+        return _unpadded(result, word_count(spec.inputs, spec.bits), spec.outputs, "codes")
+
+
+@hot_loop
+def _tile_4bit(codes: Array, tiles: Array) -> None:
+    """Input 16a + 8h + 2t + e of output 64c + 16w + 8m + u goes to word 128c + 16u + 4t + w, field 4e + 2m + h."""
+    for a in range(tiles.shape[0]):
+        top, bottom, out = codes[2 * a], codes[2 * a + 1], tiles[a]
+        for c in range(codes.shape[1] // 64):
+            upper, lower, block = top[64 * c : 64 * c + 64], bottom[64 * c : 64 * c + 64], out[128 * c : 128 * c + 128]
+            for w in range(4):
+                for u in range(8):
+                    n = 16 * w + u
+                    # Byte t of each of these four is byte 2e + m of word t.
+                    e0m0 = (upper[n] & 0x0F0F0F0F) | ((lower[n] & 0x0F0F0F0F) << 4)
+                    e1m0 = ((upper[n] >> 4) & 0x0F0F0F0F) | (lower[n] & 0xF0F0F0F0)
+                    e0m1 = (upper[n + 8] & 0x0F0F0F0F) | ((lower[n + 8] & 0x0F0F0F0F) << 4)
+                    e1m1 = ((upper[n + 8] >> 4) & 0x0F0F0F0F) | (lower[n + 8] & 0xF0F0F0F0)
+                    e0_even = (e0m0 & 0x00FF00FF) | ((e0m1 & 0x00FF00FF) << 8)
+                    e0_odd = ((e0m0 >> 8) & 0x00FF00FF) | (e0m1 & 0xFF00FF00)
+                    e1_even = (e1m0 & 0x00FF00FF) | ((e1m1 & 0x00FF00FF) << 8)
+                    e1_odd = ((e1m0 >> 8) & 0x00FF00FF) | (e1m1 & 0xFF00FF00)
+                    block[16 * u + w] = (e0_even & 0xFFFF) | (e1_even << 16)
+                    block[16 * u + w + 4] = (e0_odd & 0xFFFF) | (e1_odd << 16)
+                    block[16 * u + w + 8] = (e0_even >> 16) | (e1_even & 0xFFFF0000)
+                    block[16 * u + w + 12] = (e0_odd >> 16) | (e1_odd & 0xFFFF0000)
+
+
+@hot_loop
+def _tile_8bit(codes: Array, tiles: Array) -> None:
+    """The same input and output go to word 256c + 32u + 8t + 2w + m, field 2e + h."""
+    for a in range(tiles.shape[0]):
+        out = tiles[a]
+        for half in range(2):
+            top, bottom = codes[4 * a + half], codes[4 * a + half + 2]
+            for n in range(codes.shape[1]):
+                e0 = (top[n] & 0x00FF00FF) | ((bottom[n] & 0x00FF00FF) << 8)
+                e1 = ((top[n] >> 8) & 0x00FF00FF) | (bottom[n] & 0xFF00FF00)
+                word = 256 * (n >> 6) + 32 * (n & 7) + 16 * half + ((n >> 3) & 7)
+                out[word] = (e0 & 0xFFFF) | (e1 << 16)
+                out[word + 8] = (e0 >> 16) | (e1 & 0xFFFF0000)
+
+
+@hot_loop
+def _read_4bit(tiles: Array, codes: Array) -> None:
+    """A GPU lane loads four words, one per 16 x 16 fragment, and lanes 4u to 4u + 3 hold outputs u and u + 8.
+
+    Each word is two half2 registers: shifts of 0 and 4 give the first output's upper and lower eight inputs, and
+    8 and 12 the second's. Bits 0 and 16 after the shift are the lane's two neighbouring inputs.
+    """
+
+    def pair(word: np.uint32) -> np.uint64:
+        """Its bytes 0 to 3 are the input pairs at shifts 0, 8, 4 and 12."""
+        return np.uint64((word & 0x0F0F) | ((word >> 12) & 0xF0F0) | ((word << 12) & 0x0F0F0000) | (word & 0xF0F00000))
+
+    byte, half, alternate = np.uint64(8), np.uint64(32), np.uint64(0x00FF00FF00FF00FF)
+    for a in range(tiles.shape[0]):
+        upper, lower = codes[2 * a], codes[2 * a + 1]
+        for c in range(tiles.shape[1] // 128):
+            for u in range(8):
+                lanes = tiles[a, 128 * c + 16 * u :]
+                for fragment in range(4):
+                    even = pair(lanes[fragment]) | (pair(lanes[fragment + 8]) << half)
+                    odd = pair(lanes[fragment + 4]) | (pair(lanes[fragment + 12]) << half)
+                    first = (even & alternate) | ((odd & alternate) << byte)
+                    second = ((even >> byte) & alternate) | (odd & ~alternate)
+                    n = 64 * c + 16 * fragment + u
+                    for target, both in ((n, np.int64(first)), (n + 8, np.int64(second))):
+                        upper[target] = (both & 0xFFFF) | ((both >> 16) & 0xFFFF0000)
+                        lower[target] = ((both >> 16) & 0xFFFF) | ((both >> 32) & 0xFFFF0000)
+
+
+@hot_loop
+def _read_8bit(tiles: Array, codes: Array) -> None:
+    """A lane loads eight words. Bytes 0 and 2 of each are its two upper inputs, and bytes 1 and 3 the lower."""
+    for a in range(tiles.shape[0]):
+        for c in range(tiles.shape[1] // 256):
+            for lane in range(0, 32, 2):
+                words, row = tiles[a, 256 * c + 8 * lane :], 4 * a + (lane >> 1 & 1)
+                for index in range(8):
+                    own, other, n = words[index], words[index + 8], 64 * c + 8 * index + (lane >> 2)
+                    for side in range(2):
+                        x, y = own >> (8 * side), other >> (8 * side)
+                        value = (x & 0xFF) | ((x >> 8) & 0xFF00) | ((y & 0xFF) << 16) | ((y & 0xFF0000) << 8)
+                        codes[row + 2 * side, n] = value
+
+
+DENSE = MarlinCodec("marlin", dense_padding)
+EXPERT_FEEDER = MarlinCodec("marlin-moe-w13", _expert_padding)
+EXPERT_DOWN = MarlinCodec("marlin-moe-w2", lambda spec: (_expert_padding(spec)[0], round_up(spec.outputs, 64)))
+CODECS = (DENSE, EXPERT_FEEDER, EXPERT_DOWN)
+
+ORIGINAL = MarlinCodec("marlin-original", lambda spec: (spec.inputs, spec.outputs))
+ORIGINAL.suffixes = {"codes": "B", "scales": "s"}
+
+
+def describe_original(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
+    check_kinds(ORIGINAL, module, stored)
+    inputs, (groups, outputs) = 16 * stored["codes"].shape[0], stored["scales"].shape
+    group_size = group_size_for(inputs, groups, model.label.base.group_size)
+    if group_size is None or outputs % 64:
+        raise misshapen(ORIGINAL, module, stored, "scales", f"Its shape does not fit Marlin tiles of {inputs} inputs.")
+    spec = Spec(4, inputs, outputs, group_size, stored["scales"].dtype)
+    if faults := ORIGINAL.misfits(module, stored, outline_of(ORIGINAL, spec)):
+        raise CheckpointError(*faults)
+    # A scratch buffer of locks, which some writers saved along with the weights.
+    model.tensors.pop(f"{module}.workspace", None)
+    return ORIGINAL.linear(module, spec, stored)
+
+
+class OriginalMarlin(Layout):
+    """The first Marlin checkpoint format, `B` and `s`: the same bytes under names that older engines load."""
+
+    name = "marlin"
+
+    def codec(self, module: str, spec: Spec) -> Codec:
+        return ORIGINAL
+
+    @staticmethod
+    def holds(model: Model) -> bool:
+        specs = {linear.spec for linear in model.linears.values()}
+        return (
+            {spec.group_size for spec in specs} in ({-1}, {128})
+            and not any(Limits(s).bits(4).symmetric().in_order().multiples(128, 64).scales().reasons for s in specs)
+            and not any(roles.expert_of(name) or roles.is_head(name) for name in model.linears)
+            and not dense_modules(model)
+        )
+
+    def label(self, model: Model) -> Json:
+        return {
+            "quant_method": "gptq",
+            "checkpoint_format": "marlin",
+            "is_marlin_format": True,
+            "bits": 4,
+            "group_size": next(iter(model.linears.values())).spec.group_size,
+            "sym": True,
+            "desc_act": False,
+            "meta": provenance(model),
+        }
+
+    def loaded_by(self, model: Model) -> list[str]:
+        readers = ["vLLM up to 0.10.1 as it is: `vllm serve DST --dtype float16`."]
+        if all(linear.spec.outputs % 256 == 0 for linear in model.linears.values()):
+            readers.append("TGI 2.1 to 3.3 with `--quantize marlin`, and AutoGPTQ 0.7 with `use_marlin=True`.")
+        return [*MARLIN.loaded_by(model), *readers]
+
+
+class Marlin(Prepacked):
+    name = "marlin"
+
+    def codec(self, module: str, spec: Spec) -> Codec:
+        if not roles.expert_of(module):
+            return DENSE
+        return EXPERT_DOWN if roles.split_of(module) == "row" else EXPERT_FEEDER
+
+    def encode(self, model: Model, tp: int) -> Encoding:
+        return OriginalMarlin().encode(model, tp) if OriginalMarlin.holds(model) else super().encode(model, tp)
+
+
+MARLIN = Marlin()

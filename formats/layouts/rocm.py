@@ -1,0 +1,152 @@
+"""The four layouts that vLLM builds on AMD GPUs, for P = 32/b fields a word and B = 8/b a byte.
+
+triton  codes int32 [K, N/P]; scales [G, N]; true zero points int32 [G, N/P] if asymmetric
+moe     codes uint8 [N, K/B]; scales [N, G]; true zero points uint8 [N/B, G] if asymmetric
+rdna3   the exllama layout at 4 bits, symmetric
+hybrid  rdna3's codes transposed, as int8 [N, K/2]; scales [N, G]
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT8, INT32, UINT8, Array
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.fields import pack_rows, transposed, unpack_rows
+from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
+from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
+from gptqkit.formats.layouts.codec import Codec, KernelCodec, Limits, Outline
+from gptqkit.formats.layouts.exllama import ExllamaCodec, shuffle, unshuffle
+from gptqkit.formats.layouts.prepacked import Prepacked
+from gptqkit.formats.model import Model
+
+_HALF_FLOATS = (FLOAT16, BFLOAT16)
+
+
+class TritonCodec(KernelCodec):
+    scale_dtypes = _HALF_FLOATS
+
+    def refusals(self, spec: Spec) -> list[str]:
+        limits = Limits(spec).bits(4, 8).group_size(-1, 16, 32, 64, 128, 256).whole_groups()
+        limits.require(
+            spec.symmetric or spec.bits == 4, "it is asymmetric, and the kernel has zero points only at 4 bits"
+        )
+        per_word = 4 if spec.bits == 8 else 8
+        return limits.multiples(per_word, per_word).zeros_fit_fields().scales(_HALF_FLOATS).reasons
+
+    def sorted_outline(self, spec: Spec) -> Outline:
+        words = spec.outputs * spec.bits // 32
+        outline: Outline = {
+            "codes": (INT32, (spec.inputs, words)),
+            "scales": (spec.scale_dtype, (spec.groups, spec.outputs)),
+        }
+        return outline | ({} if spec.symmetric else {"zeros": (INT32, (spec.groups, words))})
+
+    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        parts = {"codes": pack_along_outputs(layer.codes, spec.bits).view(np.int32), "scales": layer.scales}
+        return parts | ({} if spec.symmetric else {"zeros": pack_rows(layer.zero_points(), spec.bits).view(np.int32)})
+
+    def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
+        if "zeros" not in parts:
+            return parts["scales"], None
+        return parts["scales"], none_if_symmetric(unpack_rows(parts["zeros"], spec.bits, spec.outputs), spec.bits)
+
+    def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
+        return unpack_along_outputs(codes, spec.bits)
+
+
+class MoeCodec(KernelCodec):
+    scale_dtypes = _HALF_FLOATS
+
+    def refusals(self, spec: Spec) -> list[str]:
+        limits = Limits(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
+        return (
+            limits.require(spec.group_size != -1, "the expert kernel has no group size -1").scales(_HALF_FLOATS).reasons
+        )
+
+    def sorted_outline(self, spec: Spec) -> Outline:
+        outline: Outline = {
+            "codes": (UINT8, (spec.outputs, spec.inputs * spec.bits // 8)),
+            "scales": (spec.scale_dtype, (spec.outputs, spec.groups)),
+        }
+        return outline | ({} if spec.symmetric else {"zeros": (UINT8, (spec.outputs * spec.bits // 8, spec.groups))})
+
+    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        parts = {"codes": transposed(layer.codes).view(np.uint8), "scales": transposed(layer.scales)}
+        if not spec.symmetric:
+            zeros = pack_rows(layer.zero_points(), spec.bits).view(np.uint8)
+            parts["zeros"] = transposed(zeros[:, : spec.outputs * spec.bits // 8])
+        return parts
+
+    def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
+        zeros = unpack_rows(parts["zeros"].T, spec.bits, spec.outputs) if "zeros" in parts else None
+        return transposed(parts["scales"]), None if zeros is None else none_if_symmetric(zeros, spec.bits)
+
+    def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
+        return transposed(codes.view(np.uint32))
+
+
+class Rdna3Codec(ExllamaCodec):
+    scale_dtypes = _HALF_FLOATS
+
+    def refusals(self, spec: Spec) -> list[str]:
+        limits = Limits(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
+        return limits.require(
+            spec.group_size % 32 == 0, f"its group size {spec.group_size} is no multiple of 32"
+        ).reasons
+
+
+class HybridCodec(KernelCodec):
+    scale_dtypes = _HALF_FLOATS
+
+    def refusals(self, spec: Spec) -> list[str]:
+        return Limits(spec).bits(4).symmetric().group_size(32, 64, 128).whole_groups().scales(_HALF_FLOATS).reasons
+
+    def sorted_outline(self, spec: Spec) -> Outline:
+        return {
+            "codes": (INT8, (spec.outputs, spec.inputs // 2)),
+            "scales": (spec.scale_dtype, (spec.outputs, spec.groups)),
+        }
+
+    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        return {"codes": transposed(shuffle(layer.codes, 4)).view(np.int8), "scales": transposed(layer.scales)}
+
+    def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
+        return transposed(parts["scales"]), None
+
+    def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
+        return transposed(unshuffle(codes, 4))
+
+
+TRITON = TritonCodec("rocm-triton", "triton")
+MOE = MoeCodec("rocm-moe", "moe")
+RDNA3 = Rdna3Codec("rocm-rdna3", "rdna3")
+HYBRID = HybridCodec("rocm-hybrid", "hybrid")
+CODECS = (TRITON, MOE, RDNA3, HYBRID)
+
+
+class Rocm(Prepacked):
+    """As in vLLM, experts always take the MoE layout and 8-bit layers the Triton one."""
+
+    def __init__(self, name: str, codec: KernelCodec, cards: str) -> None:
+        self.name, self._codec, self._cards = name, codec, cards
+
+    def codec(self, module: str, spec: Spec) -> Codec:
+        return MOE if roles.expert_of(module) else TRITON if spec.bits == 8 else self._codec
+
+    def model_refusals(self, model: Model, tp: int) -> list[Fault]:
+        if self._codec is TRITON or any(linear.spec.bits != 8 for linear in model.linears.values()):
+            return []
+        message = f"The {self.name} kernel takes only symmetric 4-bit layers, and this model needs 8 bits."
+        return [Fault("layout-unsupported", message, fix="Use --to rocm, which those cards also run.", fatal=True)]
+
+    def loaded_by(self, model: Model) -> list[str]:
+        return [*super().loaded_by(model), f"It is the form that vLLM's kernel takes on {self._cards}."]
+
+
+LAYOUTS = (
+    Rocm("rocm", TRITON, "Instinct cards (gfx908 to gfx950), and its fallback on the rest"),
+    Rocm("rocm-rdna3", RDNA3, "gfx1100"),
+    Rocm("rocm-hybrid", HYBRID, "gfx11 and gfx12 cards other than gfx1100"),
+)

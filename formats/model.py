@@ -1,0 +1,69 @@
+"""A checkpoint in memory, whatever its layout: names and shapes now, values on demand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gptqkit.formats.dtypes import FLOAT16, FLOATS, DType
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.files.folder import Folder
+from gptqkit.formats.files.json_file import Json
+from gptqkit.formats.label import Label
+from gptqkit.formats.layer import Groups, Layer, Spec
+from gptqkit.formats.tensor import Tensor
+
+Place = tuple[str | None, str]  # a file and a tensor
+
+
+@dataclass(slots=True)
+class Linear:
+    """A quantized module. Its bias, if any, is the plain tensor `<name>.bias`."""
+
+    name: str
+    spec: Spec
+    groups: Callable[[], Groups]
+    layer: Callable[[], Layer]
+    # Where "codes", "scales", "zeros" and "g_idx" are stored, if they are.
+    places: Callable[[str], Place | None]
+    order: int | None = None  # after a survey: a hash of g_idx if it is shuffled, to compare modules by
+
+    def fault(self, rule: str, message: str, part: str = "codes", *, fix: str | None = None, **traits: bool) -> Fault:
+        file, tensor = self.places(part) or self.places("codes") or (None, self.name)
+        return Fault(rule, message, file, tensor, fix, **traits)
+
+    def derive(self, spec: Spec, layer: Callable[[], Layer], name: str | None = None) -> "Linear":
+        """A module computed from this one."""
+
+        def groups() -> Groups:
+            whole = layer()
+            return Groups(whole.scales, whole.zeros, whole.g_idx)
+
+        order = self.order if spec.group_size == self.spec.group_size else hash((self.order, self.spec.group_size))
+        return Linear(name or self.name, spec, groups, layer, self.places, order if spec.act_order else None)
+
+
+@dataclass
+class Model:
+    folder: Folder
+    layout: str
+    config: Json  # config.json without its quantization settings
+    label: Label
+    linears: dict[str, Linear] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    weight_files: dict[str, dict[str, str]] = field(default_factory=dict)  # each with its metadata
+    zero_rule: str | None = None  # how v1 zero points are read; None if nothing says
+    unreadable: set[str] = field(default_factory=set)  # modules that are present but have a fatal fault
+    complete: bool = True  # every weights file could be read
+
+    @property
+    def dtype(self) -> DType:
+        """The float type that the config asks engines to compute in."""
+        return FLOATS.get(str(self.config.get("dtype") or self.config.get("torch_dtype")), FLOAT16)
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type", ""))
+
+    def module(self, name: str) -> Linear | Tensor | None:
+        """A module's weight, packed or not."""
+        return self.linears.get(name) or self.tensors.get(f"{name}.weight")

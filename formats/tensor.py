@@ -1,0 +1,98 @@
+"""Tensors whose shape is known now and whose values are read later."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array, DType, Shape
+from gptqkit.formats.files.folder import File
+
+BLOCK_ELEMENTS = 1 << 20
+
+
+def row_ranges(shape: Shape) -> Iterator[tuple[int, int]]:
+    """How every tensor of this shape is cut into blocks, so that any two can be walked together."""
+    rows = shape[0] if shape else 1
+    if math.prod(shape):
+        step = max(1, BLOCK_ELEMENTS // math.prod(shape[1:]))
+        for start in range(0, rows, step):
+            yield start, min(start + step, rows)
+
+
+class Tensor(ABC):
+    """`file` names where it came from, for messages."""
+
+    __slots__ = ("dtype", "file", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape, file: str | None) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.file = file
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Array]:
+        """The rows of each of `row_ranges`, in turn."""
+
+    def read(self) -> Array:
+        whole = np.empty(self.shape or (1,), self.dtype)
+        for (start, stop), block in zip(row_ranges(self.shape), self.blocks(), strict=True):
+            whole[start:stop] = block
+        return whole.reshape(self.shape)
+
+
+class StoredTensor(Tensor):
+    """Row-major bytes in a file."""
+
+    __slots__ = ("offset", "source")
+
+    def __init__(self, dtype: DType, shape: Shape, source: File, offset: int) -> None:
+        self.dtype, self.shape, self.file = dtype, shape, source.name
+        self.source = source
+        self.offset = offset
+
+    def read(self) -> Array:
+        return self._read(self.offset, self.shape)
+
+    def rows(self, start: int, stop: int) -> Array:
+        row = self.shape[1:]
+        return self._read(self.offset + start * math.prod(row) * self.dtype.itemsize, (stop - start, *row))
+
+    def blocks(self) -> Iterator[Array]:
+        return (self.rows(start, stop) for start, stop in row_ranges(self.shape))
+
+    def _read(self, offset: int, shape: Shape) -> Array:
+        data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
+        self.source.read_into(offset, data.data)
+        return data.view(self.dtype).reshape(shape)
+
+
+class ComputedTensor(Tensor):
+    """Values that a function makes, block by block."""
+
+    __slots__ = ("_blocks",)
+
+    def __init__(self, dtype: DType, shape: Shape, file: str | None, blocks: Callable[[], Iterator[Array]]) -> None:
+        super().__init__(dtype, shape, file)
+        self._blocks = blocks
+
+    def blocks(self) -> Iterator[Array]:
+        return self._blocks()
+
+
+def computed_whole(dtype: DType, shape: Shape, file: str | None, compute: Callable[[], Array]) -> Tensor:
+    def blocks() -> Iterator[Array]:
+        whole = np.atleast_1d(compute())
+        return (whole[start:stop] for start, stop in row_ranges(shape))
+
+    return ComputedTensor(dtype, shape, file, blocks)
+
+
+def mapped(tensor: Tensor, dtype: DType, change: Callable[[Array], Array]) -> Tensor:
+    """`change` applied to every block. It must keep the shape."""
+    return ComputedTensor(dtype, tensor.shape, tensor.file, lambda: map(change, tensor.blocks()))
