@@ -1,0 +1,1 @@
+"""Findings, rules, engine profiles, the proof of equality, and reports."""

@@ -1,0 +1,1 @@
+"""What each engine version serves, refuses or silently misreads. `validate --for` and `convert --for` share it."""

@@ -1,0 +1,150 @@
+"""Ask a profile about a checkpoint."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.faults import CannotRunError, Fault
+from gptqkit.validators.engines.case import Case
+from gptqkit.validators.engines.exllamav2 import Exllamav2
+from gptqkit.validators.engines.lmdeploy import Lmdeploy
+from gptqkit.validators.engines.plugin import VllmWithPlugin
+from gptqkit.validators.engines.profile import Objection, Profile, Status
+from gptqkit.validators.engines.sglang import Sglang
+from gptqkit.validators.engines.target import Target, dotted, parse_gpu, parse_version
+from gptqkit.validators.engines.transformers import Transformers
+from gptqkit.validators.engines.vllm import Vllm
+
+PROFILES: dict[str, type[Profile]] = {
+    "vllm": Vllm,
+    "vllm+gptqkit": VllmWithPlugin,
+    "lmdeploy": Lmdeploy,
+    "exllamav2": Exllamav2,
+    "transformers": Transformers,
+    "sglang": Sglang,
+}
+_TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
+# Errors in a checkpoint that no engine notices. It fails on the others.
+_UNNOTICED = {
+    *("bad-scales", "scale-range", "bad-payload", "non-finite-weight", "zero-convention", "zero-wrap"),
+    *("zero-rule-needed", "g-idx-invalid", "missing-tensor", "bias-mismatch", "lm-head-tie", "duplicate-tensor"),
+    *("padding-not-zero", "workspace-invalid", "tokenizer-mismatch", "config-conflict"),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`version_from` is "named", "installed" or "newest known"."""
+
+    engine: str
+    version: str
+    version_from: str
+    gpu: str
+    tp: int
+    status: Status
+    reason: str | None
+    kernels: tuple[str, ...]
+    working_tp: tuple[int, ...]
+
+
+def parse_target(engine: str, gpu: str | None = None, tp: int | None = None) -> Target:
+    name, at, named = engine.strip().lower().partition("@")
+    if name not in PROFILES:
+        raise CannotRunError(f"There is no engine {name!r}.", f"Choose from {', '.join(PROFILES)}.")
+    if tp is not None and tp < 1:
+        raise CannotRunError(f"--tp is {tp}.", "Give 1 or more.")
+    profile = PROFILES[name]
+    stated = named if at else _installed_version(profile.package)
+    origin = "named" if at else "installed" if stated else "newest known"
+    return Target(name, profile.newest if stated is None else parse_version(stated), origin, parse_gpu(gpu), tp or 1)
+
+
+def _installed_version(package: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def objections_to(case: Case, target: Target) -> Iterator[tuple[Objection, int]]:
+    """Each with the number of modules that it concerns."""
+    profile = PROFILES[target.engine](case, target)
+    if closed := profile.cannot_open():
+        yield closed, 1
+        return
+    yield from ((objection, 1) for objection in profile.check_model())
+    for kind in case.kinds:
+        yield from ((objection._replace(module=kind.first.name), kind.size) for objection in profile.check_kind(kind))
+
+
+def judge(case: Case, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
+    """`errors` are those that the checkpoint has whatever the engine."""
+    found = list(objections_to(case, target))
+    damage = [fault for fault in errors if not fault.label_only or fault.rule == "index-stale"]
+    damage = [fault for fault in damage if fault.rule not in ("receipt-mismatch", "source-changed")]
+    outcomes: list[tuple[Status, str | None]] = [
+        (objection.status, objection.reason) for objection, _ in found if objection.status != "served"
+    ]
+    outcomes[:0] = [
+        ("silently wrong" if fault.rule in _UNNOTICED else "refused", f"the checkpoint has an error ({fault.rule})")
+        for fault in damage[:100]
+    ]
+    # A load that fails never gets as far as answering wrongly.
+    status, reason = min(outcomes, key=lambda outcome: outcome[0] != "refused", default=("served", None))
+    working = [
+        size
+        for size in sorted({*_TP_SIZES, target.tp})
+        if not damage
+        and all(objection.status == "served" for objection, _ in objections_to(case, replace(target, tp=size)))
+    ]
+    profile = PROFILES[target.engine](case, target)
+    kernels = [profile.kernel(kind.first.name, kind.first.spec) for kind in case.kinds if status != "refused"]
+    verdict = Verdict(
+        target.engine,
+        dotted(target.version),
+        target.version_from,
+        target.gpu.name,
+        target.tp,
+        status,
+        reason,
+        tuple(dict.fromkeys(filter(None, kernels))),
+        tuple(working),
+    )
+    return verdict, [*_version_notes(target), *_as_faults(case, target, found, status, working)]
+
+
+def _version_notes(target: Target) -> Iterator[Fault]:
+    profile = PROFILES[target.engine]
+    if target.version[:2] > profile.newest[:2]:
+        yield Fault("engine-version-unknown", f"{target} is newer than {dotted(profile.newest)}, the newest known.")
+    elif not target.since(*profile.oldest):
+        yield Fault("engine-version-unknown", f"{target} is older than {dotted(profile.oldest)}, the oldest known.")
+
+
+def _as_faults(
+    case: Case, target: Target, found: list[tuple[Objection, int]], status: Status, working: list[int]
+) -> Iterator[Fault]:
+    """One fault for each reason, however many modules it concerns."""
+    counts: dict[tuple[str, str, str, str], tuple[str | None, int]] = {}
+    for objection, size in found:
+        first, count = counts.get(objection[:4], (objection.module, 0))
+        counts[objection[:4]] = first, count + size
+    flags = f"--for {target.engine}@{dotted(target.version)} --gpu {target.gpu.name}" + f" --tp {target.tp}" * (
+        target.tp > 1
+    )
+    for (own_status, rule, reason, source), (module, count) in counts.items():
+        if own_status == "served" and status == "refused":
+            continue
+        verb = {"refused": " refuses it", "silently wrong": " loads it and answers wrongly", "served": ""}[own_status]
+        extent = f" That holds for {count:,} modules." if count > 1 else ""
+        linear = case.model.linears.get(module or "")
+        file, tensor = (linear and linear.places("codes")) or (CONFIG, module)
+        fix = None
+        if rule == "tp-misaligned":
+            sizes = f"Use --tp {' or '.join(map(str, working))}, or run" if working else "Run"
+            fix = f"{sizes} `gptqkit convert SRC DST {flags}` to split groups or pad where that helps."
+        elif rule in ("scheme-unsupported", "engine-cannot-load", "engine-defect"):
+            fix = f"`gptqkit convert SRC DST {flags}` rewrites it exactly, where that is possible."
+        yield Fault(rule, f"{target}{verb}: {reason} ({source}).{extent}", file, tensor, fix)

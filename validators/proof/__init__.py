@@ -1,0 +1,1 @@
+"""The proof that two checkpoints hold the same model."""

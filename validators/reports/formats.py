@@ -1,0 +1,14 @@
+"""Every output format, by name."""
+
+import json
+from collections.abc import Callable
+
+from gptqkit.validators.findings import Report
+from gptqkit.validators.reports import text
+
+
+def _json(report: Report) -> str:
+    return json.dumps(report.to_json(), indent=2, allow_nan=False) + "\n"
+
+
+FORMATS: dict[str, Callable[[Report], str]] = {"text": text.render, "json": _json}

@@ -1,0 +1,1 @@
+"""The rules, and the checks that raise them."""

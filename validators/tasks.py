@@ -1,0 +1,108 @@
+"""Run tasks on a few threads, in order, each after those it depends on."""
+
+import heapq
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gptqkit.formats.faults import CannotRunError
+
+_DEFAULT_JOBS_LIMIT = 8  # each holds a few modules in memory
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    run: Callable[[], object]
+    size: int = 0  # bytes, for the progress bar
+    after: Sequence["Task"] = ()
+    dependents: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Runner:
+    jobs: int | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise CannotRunError(f"--jobs is {self.jobs}.", "Give 1 or more.")
+
+    @property
+    def threads(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.jobs or min(cores, _DEFAULT_JOBS_LIMIT)
+
+    def run(self, tasks: Sequence[Task], title: str = "") -> None:
+        """The first exception stops the rest, and is raised once no task is running."""
+        with self.bar(title, sum(task.size for task in tasks)) as advance:
+            _Schedule(tasks, advance).run(min(self.threads, len(tasks)))
+
+    @contextmanager
+    def bar(self, title: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
+        if not (self.progress and title and sys.stderr.isatty()):
+            yield lambda size: None
+            return
+        from tqdm import tqdm
+
+        with tqdm(total=total, desc=title, unit=unit, unit_scale=unit == "B", leave=False, delay=0.3) as bar:
+            yield bar.update
+
+
+class _Schedule:
+    def __init__(self, tasks: Sequence[Task], advance: Callable[[int], object]) -> None:
+        self._tasks, self._advance = tasks, advance
+        self._waiting = [len(task.after) for task in tasks]
+        for position, task in enumerate(tasks):
+            for earlier in task.after:
+                earlier.dependents.append(position)
+        self._ready = [position for position, count in enumerate(self._waiting) if not count]
+        self._left = len(tasks)
+        self._failure: BaseException | None = None
+        self._change = threading.Condition()
+
+    def run(self, threads: int) -> None:
+        helpers = [threading.Thread(target=self._work) for _ in range(threads - 1)]
+        try:
+            for helper in helpers:
+                helper.start()
+            self._work()
+        finally:
+            self._stop(None)
+            for helper in helpers:
+                if helper.ident:
+                    helper.join()
+        if self._failure:
+            raise self._failure
+
+    def _stop(self, failure: BaseException | None) -> None:
+        with self._change:
+            self._failure = self._failure or failure
+            self._left = 0
+            self._change.notify_all()
+
+    def _work(self) -> None:
+        try:
+            while task := self._take():
+                task.run()
+                self._finish(task)
+        except BaseException as failure:
+            self._stop(failure)
+
+    def _take(self) -> Task | None:
+        with self._change:
+            while self._left > 0 and not self._ready:
+                self._change.wait()
+            return self._tasks[heapq.heappop(self._ready)] if self._left > 0 else None
+
+    def _finish(self, task: Task) -> None:
+        with self._change:
+            self._left -= 1
+            self._advance(task.size)
+            for position in task.dependents:
+                self._waiting[position] -= 1
+                if not self._waiting[position]:
+                    heapq.heappush(self._ready, position)
+            self._change.notify_all()
