@@ -1,0 +1,5 @@
+"""`python -m gptqkit`."""
+
+from gptqkit.cli import main
+
+main()

@@ -1,0 +1,216 @@
+"""The command line: flags in, records printed."""
+
+import functools
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gptqkit import __version__
+from gptqkit.converter import checks, summaries  # noqa: F401 (summaries registers the text of its reports)
+from gptqkit.converter.arguments import ZERO_FORMATS, system_errors
+from gptqkit.converter.convert import DEFAULT_SHARD_SIZE, convert
+from gptqkit.converter.demo import demo
+from gptqkit.converter.plan import ACT_ORDER_MODES
+from gptqkit.converter.project_settings import find_settings
+from gptqkit.formats.dtypes import FLOATS
+from gptqkit.formats.faults import CannotRunError, Fault
+from gptqkit.formats.layouts.registry import LAYOUTS
+from gptqkit.formats.zero_points import ZERO_RULES
+from gptqkit.validators.describe import explain
+from gptqkit.validators.engines.verdict import PROFILES
+from gptqkit.validators.findings import Report, fold
+from gptqkit.validators.reports.formats import FORMATS
+from gptqkit.validators.reports.words import printable
+
+Command = Callable[..., Any]
+_ENGINE_HELP = f"One of {', '.join(PROFILES)}. With no version: the installed one, else the newest known."
+_GPU_HELP = "An architecture (sm80, gfx942) or a card (a100, mi300x). Default: sm80."
+
+
+def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+reading = options(
+    click.option("--zero-rule", type=click.Choice(ZERO_RULES), help="How to read all-ones v1 zero points."),
+    click.option("--zero-format", type=click.Choice(ZERO_FORMATS), help="Read zero points so, whatever the label."),
+    click.option("--ignore", multiple=True, metavar="RULE", help="Pass over a rule, or all with this prefix."),
+)
+revision = click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub source.")
+jobs = click.option("--jobs", "-j", type=int, metavar="N", help="Threads. Default: the cores, up to 8.")
+one_setting = options(
+    click.option("--gpu", metavar="G", help=_GPU_HELP),
+    click.option("--tp", type=int, metavar="N", help="The tensor-parallel size. Default: 1."),
+)
+gate = options(
+    click.option("--for", "engine", multiple=True, metavar="ENGINE[@VERSION]", help=f"{_ENGINE_HELP} Repeatable."),
+    click.option("--gpu", multiple=True, metavar="G", help=f"{_GPU_HELP} Repeatable."),
+    click.option("--tp", multiple=True, type=int, metavar="N", help="The tensor-parallel size. Repeatable."),
+    click.option("--strict", is_flag=True, help="Fail on warnings too."),
+    click.option("--settings", metavar="FILE", help="Default: the nearest gptqkit.toml or [tool.gptqkit]."),
+)
+
+
+def prints_report(run: Callable[..., Report]) -> Command:
+    """Add the output flags to a command, print its report, and give its exit code."""
+
+    @click.option("--format", "style", type=click.Choice(list(FORMATS)), default="text", help="Default: text.")
+    @click.option("--output", "-o", metavar="FILE", help="Write the report here, and print the text form.")
+    @click.option("--quiet", "-q", is_flag=True, help="Show no progress bar.")
+    @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
+    @functools.wraps(run)
+    def command(style: str, output: str | None, quiet: bool, debug: bool, **arguments: Any) -> int:
+        report = run(Display(style, not quiet), **arguments)
+        if output:
+            with system_errors():
+                Path(output).write_text(FORMATS[style](report), encoding="utf-8")
+        click.echo(FORMATS["text" if output else style](report), nl=False)
+        return 0 if report.ok else 1
+
+    return command
+
+
+class Display:
+    def __init__(self, style: str, progress: bool) -> None:
+        self.progress = progress
+        self.statistics = style == "html"
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="gptqkit")
+@click.option("--debug", is_flag=True, help="Show a traceback on failure.")
+def gptqkit(debug: bool) -> None:
+    """Validate GPTQ checkpoints, repack them, and prove that nothing changed.
+
+    SRC is a folder, a weights file or a Hub id. The exit code is 0 for a pass, 1 for a fault, a difference or a
+    refusal, and 2 if the command could not run.
+
+    \b
+      gptqkit demo
+      gptqkit inspect ./model
+      gptqkit validate ./model --for vllm --gpu a100 --tp 2
+      gptqkit convert ./model ./fixed --for vllm
+    """
+
+
+@gptqkit.command("convert", short_help="Repack for a layout or an engine, then prove it equal.")
+@click.argument("source", metavar="SRC")
+@click.argument("destination", metavar="DST")
+@click.option("--to", type=click.Choice(list(LAYOUTS)), metavar="LAYOUT", help=f"One of {', '.join(LAYOUTS)}.")
+@click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=_ENGINE_HELP)
+@one_setting
+@click.option("--act-order", type=click.Choice(ACT_ORDER_MODES), help="What to do where the engine refuses it.")
+@click.option(
+    "--dtype", type=click.Choice(list(FLOATS)), help="Cast the floats. Dense weights default to the config's."
+)
+@click.option("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help=f"Default: {DEFAULT_SHARD_SIZE}.")
+@click.option("--dry-run", is_flag=True, help="Show the plan and the output's size, and write nothing.")
+@click.option("--overwrite", is_flag=True, help="Replace DST, once the new output is proved.")
+@options(reading, revision, jobs, prints_report)
+def convert_command(display: Display, /, **arguments: Any) -> Report:
+    """Repack SRC into DST, read DST back, and prove the two equal.
+
+    --for writes an ordinary checkpoint that a stock engine serves. --to writes the layout that you name.
+
+    \b
+      gptqkit convert ./model ./fixed --for vllm --gpu h100 --tp 4
+      gptqkit convert ./model ./model-marlin --to marlin
+    """
+    return convert(**arguments, progress=display.progress)
+
+
+@gptqkit.command("verify", short_help="Prove two checkpoints equal, in any layouts.")
+@click.argument("a")
+@click.argument("b")
+@options(reading, revision, jobs, prints_report)
+def verify_command(display: Display, /, **arguments: Any) -> Report:
+    """Prove that A and B hold the same model: every weight, tensor and setting.
+
+    \b
+      gptqkit verify ./model ./model-marlin
+    """
+    return checks.verify(**arguments, progress=display.progress)
+
+
+@gptqkit.command("validate", short_help="Find faults, and say whether an engine will serve it.")
+@click.argument("source", metavar="SRC...", nargs=-1, required=True)
+@gate
+@click.option("--headers-only", is_flag=True, help="Read no tensor values, and download no weights.")
+@click.option("--select", multiple=True, metavar="RULE", help="Report only this rule, or those with this prefix.")
+@options(reading, revision, jobs, prints_report)
+def validate_command(display: Display, /, settings: str | None, **arguments: Any) -> Report:
+    """Check that each SRC is sound, and with --for, that an engine will read it correctly.
+
+    \b
+      gptqkit validate ./model
+      gptqkit validate ./model --for vllm@0.29 --gpu mi300x --tp 4
+    """
+    project = settings or find_settings(Path.cwd())
+    return checks.validate(**arguments, settings=project, statistics=display.statistics, progress=display.progress)
+
+
+@gptqkit.command("inspect", short_help="Show what a checkpoint is, and where it runs.")
+@click.argument("source", metavar="SRC")
+@options(one_setting, reading, revision, prints_report)
+def inspect_command(display: Display, /, **arguments: Any) -> Report:
+    """Show SRC's producer, architecture and real settings, and each engine's verdict.
+
+    \b
+      gptqkit inspect ./model --gpu mi300x --tp 2
+    """
+    return checks.inspect(**arguments, progress=display.progress)
+
+
+@gptqkit.command("explain", short_help="Say what a rule checks, and what to do about it.")
+@click.argument("rule", required=False)
+@prints_report
+def explain_command(display: Display, /, rule: str | None) -> Report:
+    """Explain RULE, or every rule.
+
+    \b
+      gptqkit explain zero-convention
+    """
+    return explain(rule)
+
+
+@gptqkit.command("demo", short_help="Try it on a small made-up checkpoint, offline.")
+@prints_report
+def demo_command(display: Display, /) -> Report:
+    """Make a small checkpoint, convert it to four layouts with proofs, then damage one and catch it."""
+    return demo()
+
+
+def run(arguments: list[str]) -> int:
+    """The exit code. Whatever goes wrong, --format json still prints one object."""
+    try:
+        return int(gptqkit.main(arguments, "gptqkit", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.Abort:
+        failure, code = CannotRunError("Interrupted.", "Run it again: shards that were proved are kept."), 130
+    except click.ClickException as error:
+        path = error.ctx.command_path if isinstance(error, click.UsageError) and error.ctx else "gptqkit"
+        failure, code = CannotRunError(error.format_message(), f"See `{path} --help`."), 2
+    except Exception as error:
+        if "--debug" in arguments:
+            sys.excepthook(type(error), error, error.__traceback__)
+        bug = CannotRunError(f"Internal error: {error!r}.", "Please report it, with the output of --debug.")
+        failure, code = error if isinstance(error, CannotRunError) else bug, 2
+    click.echo(f"gptqkit: {printable(failure.message)}\n  {printable(failure.fix)}", err=True)
+    if "--format=json" in arguments or ("--format", "json") in zip(arguments, arguments[1:], strict=False):
+        findings = fold([Fault("cannot-run", failure.message, failure.file, fix=failure.fix)])
+        click.echo(FORMATS["json"](Report(ok=False, findings=findings)), nl=False)
+    return code
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

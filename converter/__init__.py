@@ -1,0 +1,1 @@
+"""Plan, rewrite, stream, prove and publish."""

@@ -1,0 +1,117 @@
+"""Give every output tensor its file and offset before anything is written, so that threads need no turns."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array
+from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.files.json_file import dump
+from gptqkit.formats.files.safetensors_file import build_header
+from gptqkit.formats.layouts.base import Encoding, Job
+
+INDEX = "model.safetensors.index.json"
+_EARLY_WRITEBACK_BYTES = 1 << 18
+
+
+@dataclass(eq=False)
+class Shard:
+    """Jobs whose files are finished, flushed and proved together: one safetensors file, or many raw ones."""
+
+    jobs: list[Job] = field(default_factory=list)
+    header: bytes = b""
+    sizes: dict[str, int] = field(default_factory=dict)  # by file
+    places: dict[str, tuple[str, int]] = field(default_factory=dict)  # each tensor's file and offset
+
+    def create(self, root: Path) -> None:
+        """The files at their full size, so that a reader can open them before their tensors arrive."""
+        for folder in {name.rpartition("/")[0] for name in self.sizes}:
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        for name, size in self.sizes.items():
+            with open(os.path.join(root, name), "wb") as file:
+                file.write(self.header)
+                file.truncate(size)
+
+    def write(self, job: Job, root: Path) -> None:
+        written = dict.fromkeys(job.outline, 0)
+        descriptor, open_file = -1, ""
+        try:
+            for name, block in job.produce():
+                file, offset = self.places[name]
+                if block.dtype != job.outline[name][0] or written[name] + block.nbytes > tensor_bytes(job, name):
+                    raise ValueError(f"{name} is not the {job.outline[name]} that was planned")
+                if file != open_file:
+                    if open_file:
+                        open_file = ""
+                        os.close(descriptor)
+                    descriptor, open_file = os.open(os.path.join(root, file), os.O_WRONLY), file
+                _write_all(descriptor, block, offset + written[name])
+                written[name] += block.nbytes
+        finally:
+            if open_file:
+                os.close(descriptor)
+        if short := [name for name, size in written.items() if size != tensor_bytes(job, name)]:
+            raise ValueError(f"{short[0]} is smaller than planned")
+
+
+def _write_all(descriptor: int, block: Array, offset: int) -> None:
+    data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
+    if done >= _EARLY_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+        # On dirty pages this starts the write to disk and evicts nothing, so the disk works while we do.
+        os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+
+
+def tensor_bytes(job: Job, name: str) -> int:
+    dtype, shape = job.outline[name]
+    return math.prod(shape) * dtype.itemsize
+
+
+def job_bytes(job: Job) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for dtype, shape in job.outline.values())
+
+
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def lay_out(encoding: Encoding, max_shard_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
+    """The shards, and the index if there are several. A module is never split, so one may exceed the limit."""
+    shards, filled = [Shard()], 0
+    for job in sorted(encoding.jobs, key=lambda job: natural_order(job.holds[0])):
+        size = job_bytes(job)
+        if shards[-1].jobs and filled + size > max_shard_bytes:
+            shards.append(Shard())
+            filled = 0
+        shards[-1].jobs.append(job)
+        filled += size
+    for number, shard in enumerate(shards, 1):
+        if encoding.raw_folder:
+            for job in shard.jobs:
+                shard.places |= {name: (f"{encoding.raw_folder}/{name}", 0) for name in job.outline}
+                shard.sizes |= {f"{encoding.raw_folder}/{name}": tensor_bytes(job, name) for name in job.outline}
+        else:
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+            tensors = ((name, *form) for job in shard.jobs for name, form in job.outline.items())
+            shard.header, offsets, shard.sizes[file] = build_header(tensors)
+            shard.places = {name: (file, offset) for name, offset in offsets.items()}
+    if encoding.raw_folder or not shards[1:]:
+        return shards, {}
+    weight_map = {name: file for shard in shards for name, (file, _) in shard.places.items()}
+    return shards, {
+        INDEX: dump({"metadata": {"total_size": sum(map(job_bytes, encoding.jobs))}, "weight_map": weight_map})
+    }
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    value = float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ") if match else 0
+    if value < 1:
+        raise CannotRunError(f"--max-shard-size {size!r} is not a size.", "Give one such as 500MB or 4GB.")
+    return int(value)

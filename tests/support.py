@@ -1,0 +1,183 @@
+"""Checkpoints for tests, made and read with plain NumPy and the safetensors library: none of gptqkit's codecs."""
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from safetensors.numpy import save_file
+
+from gptqkit.formats.architectures.table import build_blueprint
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared")).resolve()
+DAMAGED = ("autogptq0.7.1-llama-4bit-g128-asym-actorder-zero0", "autogptq0.7.1-llama-4bit-g128-asym-zero0")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_DTYPES = {"F16": "f2", "F32": "f4", "BF16": BFLOAT16, "I8": "i1", "U8": "u1", "I16": "i2", "I32": "i4", "I64": "i8"}
+
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "float16",
+    "hidden_act": "silu",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 128,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+QWEN2 = LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+PHI3 = LLAMA | {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0, "eos_token_id": 2}
+MIXTRAL = LLAMA | {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_hidden_layers": 1,
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+}
+Q_PROJ, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
+
+
+def shared_names(folder, pattern="*"):
+    """For parametrizing. Without the folder, one case remains, so that the skip is seen."""
+    return sorted(path.name for path in (SHARED / folder).glob(pattern)) or ["absent"]
+
+
+def pack(values, bits):
+    """Down the first axis, one bit at a time."""
+    stream = (values[:, None, :].astype(np.int64) >> np.arange(bits)[:, None]) & 1
+    stream = stream.reshape(-1, 32, values.shape[1])
+    return (stream << np.arange(32)[:, None]).sum(axis=1).astype(np.uint32).view(np.int32)
+
+
+def unpack(words, bits):
+    stream = (words.view(np.uint32)[:, None, :].astype(np.int64) >> np.arange(32)[:, None]) & 1
+    return (stream.reshape(-1, bits, words.shape[1]) << np.arange(bits)[:, None]).sum(axis=1)
+
+
+def quantize(weight, bits=4, group_size=128, sym=True, order=None, v2=False):
+    """Round [K, N] weights to the nearest code. Returns a module's GPTQ tensors."""
+    inputs, top = len(weight), (1 << bits) - 1
+    g_idx = np.arange(inputs) // (inputs if group_size == -1 else group_size)
+    g_idx = g_idx if order is None else g_idx[order]
+    groups = [weight[g_idx == group] for group in range(g_idx.max() + 1)]
+    low, high = (np.stack([edge(group, axis=0) for group in groups]) for edge in (np.min, np.max))
+    scales = ((2 * np.maximum(high, -low) if sym else high - low) / top).astype(np.float16)
+    zeros = np.full(scales.shape, 1 << (bits - 1)) if sym else np.clip(np.rint(-low / scales), 1, top).astype(int)
+    codes = np.clip(np.rint(weight / scales[g_idx]) + zeros[g_idx], 0, top).astype(int)
+    qzeros = np.ascontiguousarray(pack((zeros - (not v2)).T, bits).T)
+    return {"qweight": pack(codes, bits), "qzeros": qzeros, "scales": scales, "g_idx": g_idx.astype(np.int32)}
+
+
+def dequantize(tensors, module, v2=False):
+    """[K, N] in float32, reading v1 zero points as the kernels do."""
+    qweight, qzeros, scales, g_idx = (tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales", "g_idx"))
+    bits = 32 * len(qweight) // len(g_idx)
+    zeros = unpack(np.ascontiguousarray(qzeros.T), bits).T + (not v2)
+    return scales.astype(np.float32)[g_idx] * (unpack(qweight, bits) - zeros[g_idx]).astype(np.float32)
+
+
+def make_checkpoint(path, config=LLAMA, bits=4, group_size=128, sym=True, act_order=False, v2=False, seed=0):
+    """A whole model with bell-shaped weights, in plain GPTQ."""
+    random, blueprint, orders = np.random.default_rng(seed), build_blueprint(config), {}
+
+    def noise(*shape):
+        return 0.05 * random.standard_normal(shape, np.float32)
+
+    tensors = {
+        name: (noise(*shape) + (len(shape) == 1)).astype(np.float16) for name, shape in blueprint.tensors.items()
+    }
+    for name, (inputs, outputs, bias, *_) in blueprint.projections.items():
+        block, _, leaf = name.rpartition(".")
+        if leaf in ("lm_head", "gate", "shared_expert_gate"):
+            if leaf != "lm_head" or not blueprint.tied:
+                tensors[f"{name}.weight"] = noise(outputs, inputs).astype(np.float16)
+        else:
+            own_input = leaf in ("o_proj", "down_proj", "w2", "c_proj", "fc2")
+            order = orders.setdefault((block, own_input, inputs), random.permutation(inputs)) if act_order else None
+            parts = quantize(noise(inputs, outputs), bits, group_size, sym, order, v2)
+            tensors |= {f"{name}.{part}": values for part, values in parts.items()}
+        if bias:
+            tensors[f"{name}.bias"] = noise(outputs).astype(np.float16)
+    label = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym, "desc_act": act_order}
+    label |= {"checkpoint_format": "gptq_v2" if v2 else "gptq"}
+    return write_checkpoint(path, tensors, config | {"quantization_config": label})
+
+
+def write_checkpoint(path, tensors, config):
+    path.mkdir(parents=True)
+    save(tensors, path / "model.safetensors")
+    (path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+def save(tensors, file):
+    save_file({name: np.ascontiguousarray(values) for name, values in tensors.items()}, file, {"format": "pt"})
+
+
+def load(path):
+    """Every tensor of a file or a folder, through the safetensors library."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    return {
+        name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"]).copy()
+        for file in files
+        for name, entry in safetensors.deserialize(file.read_bytes())
+    }
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+@contextmanager
+def edit_tensors(folder):
+    (file,) = folder.glob("*.safetensors")
+    tensors = load(file)
+    yield tensors
+    save(tensors, file)
+
+
+@contextmanager
+def edit_json(path):
+    content = read_json(path)
+    yield content
+    path.write_text(json.dumps(content))
+
+
+def set_config(folder, **changes):
+    with edit_json(folder / "config.json") as config:
+        config.update(changes)
+
+
+def set_label(folder, **changes):
+    """Change the quantization settings in every copy."""
+    with edit_json(folder / "config.json") as config:
+        config["quantization_config"].update(changes)
+    if (folder / "quantize_config.json").exists():
+        with edit_json(folder / "quantize_config.json") as label:
+            label.update(changes)
+
+
+def copy_of(source, path):
+    """A writable copy."""
+    shutil.copytree(source, path, copy_function=shutil.copyfile)
+    for folder, _, _ in os.walk(path):
+        os.chmod(folder, 0o755)
+    return path
+
+
+def rules(report, severity=None):
+    return {finding.rule for finding in report.findings if severity in (None, finding.severity)}
+
+
+def kinds(report):
+    return {rewrite.kind for rewrite in report.rewrites}
