@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gptqkit.converter.checks import inspect, validate, verify
     from gptqkit.converter.convert import ConvertReport, convert
     from gptqkit.converter.demo import DemoReport, demo
+    from gptqkit.converter.upload import UploadReport, upload
     from gptqkit.formats.faults import CannotRunError
     from gptqkit.validators.describe import ExplainReport, InspectReport, explain
     from gptqkit.validators.findings import Finding, Report
@@ -23,6 +24,7 @@ _HOMES = {
     "converter.checks": ("inspect", "validate", "verify"),
     "converter.convert": ("ConvertReport", "convert"),
     "converter.demo": ("DemoReport", "demo"),
+    "converter.upload": ("UploadReport", "upload"),
     "formats.faults": ("CannotRunError",),
     "validators.describe": ("ExplainReport", "InspectReport", "explain"),
     "validators.findings": ("Finding", "Report"),
@@ -38,12 +40,14 @@ __all__ = [
     "Finding",
     "InspectReport",
     "Report",
+    "UploadReport",
     "ValidateReport",
     "VerifyReport",
     "convert",
     "demo",
     "explain",
     "inspect",
+    "upload",
     "validate",
     "verify",
 ]

@@ -16,6 +16,7 @@ from gptqkit.converter.convert import DEFAULT_SHARD_SIZE, convert
 from gptqkit.converter.demo import demo
 from gptqkit.converter.plan import ACT_ORDER_MODES
 from gptqkit.converter.project_settings import find_settings
+from gptqkit.converter.upload import upload
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
@@ -104,6 +105,7 @@ def gptqkit(debug: bool) -> None:
 @click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=_ENGINE_HELP)
 @one_setting
 @click.option("--act-order", type=click.Choice(ACT_ORDER_MODES), help="What to do where the engine refuses it.")
+@click.option("--rescale-from", metavar="PROBE.json", help="Cure the kernel overflow that a probe found.")
 @click.option(
     "--dtype", type=click.Choice(list(FLOATS)), help="Cast the floats. Dense weights default to the config's."
 )
@@ -163,6 +165,23 @@ def inspect_command(display: Display, /, **arguments: Any) -> Report:
       gptqkit inspect ./model --gpu mi300x --tp 2
     """
     return checks.inspect(**arguments, progress=display.progress)
+
+
+@gptqkit.command("upload", short_help="Validate, then push to the Hub.")
+@click.argument("source", metavar="SRC")
+@click.argument("repo_id")
+@gate
+@click.option("--private", is_flag=True, help="Make the repository private, if it is new.")
+@click.option("--create-pr", is_flag=True, help="Open a pull request in place of a commit to main.")
+@click.option("--dry-run", is_flag=True, help="Check and list the files, and contact nobody.")
+@options(reading, jobs, prints_report)
+def upload_command(display: Display, /, settings: str | None, **arguments: Any) -> Report:
+    """Validate the folder SRC, check it for publishing, push it on a pass, and compare the Hub's copy with it.
+
+    \b
+      gptqkit upload ./model my-org/my-model-GPTQ --for vllm --dry-run
+    """
+    return upload(**arguments, settings=settings or find_settings(Path.cwd()), progress=display.progress)
 
 
 @gptqkit.command("explain", short_help="Say what a rule checks, and what to do about it.")

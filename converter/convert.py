@@ -11,6 +11,7 @@ from gptqkit.converter.pipeline import Output, Pipeline, side_files
 from gptqkit.converter.plan import ACT_ORDER_MODES, Choice, Plan, plan_engine, plan_layout
 from gptqkit.converter.rewrites import floats, tidy
 from gptqkit.converter.rewrites.draft import Draft, Rewrite
+from gptqkit.converter.rewrites.rescale import read_exponents, rescale
 from gptqkit.converter.shards import lay_out, parse_size
 from gptqkit.converter.staging import Staging, check_destination, flush
 from gptqkit.formats import receipt
@@ -73,6 +74,7 @@ def convert(
     tp: int | None = None,
     dtype: str | None = None,
     act_order: str | None = None,
+    rescale_from: Source | None = None,
     zero_rule: str | None = None,
     zero_format: str | None = None,
     ignore: Iterable[str] = (),
@@ -103,8 +105,10 @@ def convert(
     if act_order == "plugin" and target and not target.engine.startswith("vllm"):
         raise CannotRunError("The plugin is for vLLM.", "Use --act-order dense, or --for vllm.")
     options, runner, ignored = read_options(zero_rule, zero_format), Runner(jobs, progress), rules_named(ignore)
-    request = _Request(to, target, tp or 1, FLOATS.get(dtype or ""), act_order, ignored, parse_size(max_shard_size))
     with system_errors():
+        exponents = read_exponents(Path(rescale_from)) if rescale_from else {}
+        cast_to, shard_bytes = FLOATS.get(dtype or ""), parse_size(max_shard_size)
+        request = _Request(to, target, tp or 1, cast_to, act_order, exponents, ignored, shard_bytes)
         check_destination(Path(destination), None, overwrite)
         folder = resolve(source, revision, headers_only=dry_run)
         check_destination(Path(destination), folder, overwrite)
@@ -121,6 +125,7 @@ class _Request:
     tp: int
     dtype: DType | None
     act_order: str | None
+    exponents: dict[str, dict[int, int]]
     ignored: frozenset[str]
     max_shard_bytes: int
 
@@ -207,6 +212,7 @@ class _Conversion:
         self.watched = audit.watched()
         draft = Draft(self.watched)
         tidy.drop_inert(draft, self.options.headers_only, buffers=request.layout == "turbomind")
+        rescale(draft, request.exponents)
         if request.dtype is not None:
             floats.cast(draft, request.dtype, scales=request.layout != "dense")
         if request.target:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gptqkit.converter.convert import ConvertReport
 from gptqkit.converter.demo import DemoReport
+from gptqkit.converter.upload import UploadReport
 from gptqkit.validators.reports import words
 from gptqkit.validators.reports.text import finding_lines, lines, table, verdict_table
 
@@ -46,6 +47,21 @@ def _convert(report: ConvertReport) -> Iterator[str]:
     if report.loaded_by:
         yield "Loaded by:"
         yield from (f"  {line}" for line in report.loaded_by)
+
+
+@lines.register
+def _upload(report: UploadReport) -> Iterator[str]:
+    yield from finding_lines(report.findings)
+    yield from verdict_table(report.verdicts)
+    files = f"{words.count(len(report.files), 'file')} ({words.size(sum(file.size for file in report.files))})"
+    if report.url is None and report.ok:
+        yield from table(("file", "size"), [(file.name, words.size(file.size)) for file in report.files])
+        yield f"Dry run: {report.source} {words.outcome(True, report.findings)}. {files} would go to {report.repo_id}."
+    elif report.url is None:
+        yield f"{report.source}: {words.outcome(False, report.findings)}. Nothing was uploaded."
+    else:
+        yield f"Uploaded {files}: {report.url}"
+        yield "The Hub's sizes and checksums match." if report.ok else "The Hub's copy is not the local one."
 
 
 @lines.register

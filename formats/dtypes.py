@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,8 +9,19 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+
+def _extended(name: str, size: int) -> DType:
+    """A type that NumPy lacks. The vLLM plugin may be installed without ml_dtypes, and only moves such values."""
+    try:
+        import ml_dtypes
+    except ImportError:
+        return np.dtype([(name, f"u{size}")])
+    found: DType = np.dtype(getattr(ml_dtypes, name))
+    return found
+
+
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16: DType = _extended("bfloat16", 2)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT8: DType = np.dtype(np.int8)
@@ -26,9 +36,9 @@ BY_SAFETENSORS_NAME: dict[str, DType] = {
     "BF16": BFLOAT16,
     "F32": FLOAT32,
     "F64": FLOAT64,
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "F8_E4M3": _extended("float8_e4m3fn", 1),
+    "F8_E5M2": _extended("float8_e5m2", 1),
+    "F8_E8M0": _extended("float8_e8m0fnu", 1),
     "C64": np.dtype(np.complex64),
     "BOOL": np.dtype(np.bool_),
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},

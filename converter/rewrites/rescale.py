@@ -1,0 +1,81 @@
+"""Trade a power of two between an MLP's up and down projections, as a probe's report asks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gptqkit.converter.rewrites.draft import Draft
+from gptqkit.converter.rewrites.mlp import copies_in, whole_mlps
+from gptqkit.formats.dtypes import Array, rounded, widened
+from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
+from gptqkit.formats.files.folder import LocalFile
+from gptqkit.formats.files.json_file import as_object, read_object
+from gptqkit.formats.layer import Layer
+from gptqkit.formats.model import Linear
+from gptqkit.formats.tensor import mapped
+
+_LARGEST_EXPONENT = 40
+
+
+def read_exponents(path: Path) -> dict[str, dict[int, int]]:
+    """The report's `rescale` list, each entry a `module`, a `group` and an `exponent`."""
+    fix = "Give the output of `gptqkit probe SRC --for ENGINE --gpu G --format json`."
+    try:
+        entries = read_object(LocalFile(path, path.name)).get("rescale")
+    except CheckpointError as error:
+        raise CannotRunError(f"{path}: {error}", fix) from None
+    exponents: dict[str, dict[int, int]] = {}
+    for entry in map(as_object, entries if isinstance(entries, list) else [None]):
+        values = [entry.get(key) for key in ("module", "group", "exponent")]
+        if list(map(type, values)) != [str, int, int] or abs(entry["exponent"]) > _LARGEST_EXPONENT:
+            raise CannotRunError(f"{path} has no valid `rescale` list.", fix)
+        exponents.setdefault(entry["module"], {})[entry["group"]] = entry["exponent"]
+    return exponents
+
+
+def rescale(draft: Draft, exponents: Mapping[str, Mapping[int, int]]) -> None:
+    """Multiply groups of a down projection by 2^p and the up outputs that feed them by 2^-p.
+
+    `exponents` maps a down projection to p for each of its groups. The function is the same, and the activations
+    between the two shrink by 2^p. Raises where a scale would lose bits.
+    """
+    model, mlps = draft.model, {mlp.down: mlp for mlp in whole_mlps(draft) if mlp.gated}
+    for name, by_group in exponents.items():
+        down, mlp = model.linears.get(name), mlps.get(name)
+        up = model.linears.get(mlp.feeders[-1]) if mlp else None
+        if down is None or up is None or not all(0 <= group < down.spec.groups for group in by_group):
+            message = "The probe's report names it, but it is not the packed down projection of a gated MLP here."
+            raise CheckpointError(
+                Fault("layout-unsupported", message, None, name, "Probe this checkpoint again.", True)
+            )
+        factors = np.ones(down.spec.groups, np.float32)
+        factors[list(by_group)] = np.exp2(list(by_group.values()))
+        inverse = 1 / factors[down.groups().g_idx]
+        inverse = np.concatenate([np.ones_like(inverse)] * (copies_in(up.name) - 1) + [inverse])
+        for linear, factor in ((down, factors[:, None]), (up, inverse)):
+            times = partial(_exactly_times, linear, factor)
+            times(linear.groups().scales)
+            model.linears[linear.name] = linear.derive(linear.spec, partial(_with_scales, linear, times))
+        if bias := model.tensors.get(f"{up.name}.bias"):
+            times = partial(_exactly_times, up, inverse)
+            times(bias.read())
+            model.tensors[f"{up.name}.bias"] = mapped(bias, bias.dtype, times)
+        draft.note("rescale", "a power of two moved from up_proj to down_proj")
+
+
+def _with_scales(linear: Linear, change: Callable[[Array], Array]) -> Layer:
+    layer = linear.layer()
+    return replace(layer, scales=change(layer.scales))
+
+
+def _exactly_times(linear: Linear, factors: Array, values: Array) -> Array:
+    exact = widened(values) * factors
+    result = rounded(exact, values.dtype)
+    if lost := int(np.count_nonzero(widened(result) != exact)):
+        message = f"The rescale would cost {lost:,} of its {values.dtype} scales or biases some bits."
+        fix = "Serve it with a kernel that sums in float32, such as Marlin."
+        raise CheckpointError(linear.fault("layout-unsupported", message, "scales", fix=fix, fatal=True))
+    return result
