@@ -12,7 +12,7 @@ from gptqkit.converter.plan import ACT_ORDER_MODES, Choice, Plan, plan_engine, p
 from gptqkit.converter.rewrites import floats, tidy
 from gptqkit.converter.rewrites.draft import Draft, Rewrite
 from gptqkit.converter.rewrites.rescale import read_exponents, rescale
-from gptqkit.converter.shards import lay_out, parse_size
+from gptqkit.converter.shards import DEFAULT_SHARD_SIZE, lay_out, parse_size
 from gptqkit.converter.staging import Staging, check_destination, flush
 from gptqkit.formats import receipt
 from gptqkit.formats.architectures.table import blueprint_of
@@ -32,7 +32,6 @@ from gptqkit.validators.proof.prover import Proof
 from gptqkit.validators.tasks import Runner
 from gptqkit.validators.verify import claims, corrected
 
-DEFAULT_SHARD_SIZE = "4GB"
 # Warnings about the source that no output inherits.
 _CURED = {
     *("file-layout", "metadata-missing", "config-location", "module-unlisted"),

@@ -18,7 +18,7 @@ from gptqkit.formats.reader import ReadOptions, open_model
 from gptqkit.formats.receipt import RECEIPT, sha256_of
 from gptqkit.validators.findings import is_error
 from gptqkit.validators.proof.prover import Proof, Prover
-from gptqkit.validators.tasks import Runner, Task
+from gptqkit.validators.tasks import Runner, Task, batched, batches, is_fiddly
 
 _FLUSH_THREADS = 4  # they wait on the disk, not the processor
 _COPY_BYTES = 1 << 22
@@ -121,8 +121,8 @@ class Pipeline:
         """Shard by shard: the writes, then the checksums and the proof, while the disk catches up."""
         root, shards = self.staging.folder, self.output.shards
 
-        def write(shard: Shard, job: Job) -> None:
-            shard.write(job, root)
+        def write(shard: Shard, jobs: list[Job]) -> None:
+            shard.write(jobs, root)
             self.stop_on_errors()
 
         def start_flush(names: list[str]) -> None:
@@ -133,22 +133,21 @@ class Pipeline:
                 return
             self.staging.record_proved({name: self.digests[name] for name in shard.sizes})
 
-        stages: list[list[Task]] = []
+        stages: list[list[Task]] = [[] for _ in shards]
         writer: dict[str, tuple[int, list[Task]]] = {}
         for number, shard in enumerate(shards):
-            stages.append(
-                [] if shard in kept else [Task(partial(write, shard, job), job_bytes(job)) for job in shard.jobs]
-            )
-            for position, job in enumerate(shard.jobs):
-                writer |= dict.fromkeys(job.holds, (number, stages[number][position : position + 1]))
+            for jobs, size in batches(shard.jobs, job_bytes):
+                own = [] if shard in kept else [Task(partial(write, shard, jobs), size, (), is_fiddly(jobs, size))]
+                stages[number] += own
+                writer |= {name: (number, own) for job in jobs for name in job.holds}
         checks: list[list[Task]] = [[] for _ in shards]
         for check in prover.checks:
             sources = [writer[name] for name in check.needs]
-            after = list(dict.fromkeys(task for _, tasks in sources for task in tasks))
+            after = [task for _, tasks in sources for task in tasks]
             checks[max((number for number, _ in sources), default=0)].append(Task(check.run, check.size, after))
         small = [*self.output.copies.keys() | self.output.documents.keys()]
         tasks = [Task(partial(self._hash, name)) for name in small]
-        for shard, writes, proofs in zip(shards, stages, checks, strict=True):
+        for shard, writes, proofs in zip(shards, stages, map(batched, checks), strict=True):
             sealed = Task(partial(start_flush, [*shard.sizes, *(small if shard is shards[0] else ())]), after=writes)
             names = [] if shard in kept else shard.sizes
             hashes = [Task(partial(self._hash, name), after=[sealed]) for name in names]

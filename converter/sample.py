@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gptqkit.converter.shards import lay_out
+from gptqkit.converter.shards import DEFAULT_SHARD_SIZE, lay_out, parse_size
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.table import build_blueprint
 from gptqkit.formats.dtypes import FLOAT16, Array, Shape
@@ -35,8 +35,10 @@ SMALL_LLAMA: Json = {
 }
 
 
-def write_sample(path: Path, config: Json, act_order: bool = False, shard_bytes: int = 4 * 10**9) -> None:
-    """Random symmetric 4-bit weights in groups of 128, the same on every run."""
+def write_sample(
+    path: Path, config: Json, bits: int = 4, group_size: int = 128, symmetric: bool = True, act_order: bool = False
+) -> None:
+    """Random weights, the same on every run."""
     blueprint = build_blueprint(config)
     assert blueprint is not None
     model, shapes = Model(Folder("sample", {}), "gptq", config, Label()), dict(blueprint.tensors)
@@ -44,16 +46,15 @@ def write_sample(path: Path, config: Json, act_order: bool = False, shard_bytes:
         if roles.is_head(name) or roles.is_router(name):
             shapes[f"{name}.weight"] = (outputs, inputs)
         else:
-            spec = Spec(4, inputs, outputs, 128, FLOAT16, act_order=act_order)
+            spec = Spec(bits, inputs, outputs, group_size, FLOAT16, symmetric, act_order)
             groups = partial(_groups, name, spec)
             model.linears[name] = Linear(name, spec, groups, partial(_layer, name, spec), lambda part: None)
     model.tensors = {name: ComputedTensor(FLOAT16, x, None, partial(_values, name, x)) for name, x in shapes.items()}
     encoding = LAYOUTS["gptq"].encode(model, 1)
-    shards, index = lay_out(encoding, shard_bytes)
+    shards, index = lay_out(encoding, parse_size(DEFAULT_SHARD_SIZE))
     for shard in shards:
         shard.create(path)
-        for job in shard.jobs:
-            shard.write(job, path)
+        shard.write(shard.jobs, path)
     for name, content in (encoding.documents | index).items():
         (path / name).write_bytes(content)
 
@@ -65,13 +66,14 @@ def _random(name: str) -> np.random.Generator:
 def _groups(name: str, spec: Spec) -> Groups:
     scales = _random(name).uniform(0.002, 0.008, (spec.groups, spec.outputs)).astype(FLOAT16)
     g_idx = in_order(spec.inputs, spec.group_size)
-    return Groups(scales, None, _random(roles.fused_name(name)).permutation(g_idx) if spec.act_order else g_idx)
+    zeros = None if spec.symmetric else _random(name).integers(1, 1 << spec.bits, scales.shape, np.int16)
+    return Groups(scales, zeros, _random(roles.fused_name(name)).permutation(g_idx) if spec.act_order else g_idx)
 
 
 def _layer(name: str, spec: Spec) -> Layer:
     scales, zeros, g_idx, *_ = _groups(name, spec)
-    codes = _random(name).integers(0, 1 << 32, (spec.inputs // 8, spec.outputs), np.uint32)
-    return Layer(4, codes, scales, zeros, g_idx)
+    codes = _random(name).integers(0, 1 << 32, (spec.inputs * spec.bits // 32, spec.outputs), np.uint32)
+    return Layer(spec.bits, codes, scales, zeros, g_idx)
 
 
 def _values(name: str, shape: Shape) -> Iterator[Array]:

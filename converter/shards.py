@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from gptqkit.formats.files.json_file import dump
 from gptqkit.formats.files.safetensors_file import build_header
 from gptqkit.formats.layouts.base import Encoding, Job
 
+DEFAULT_SHARD_SIZE = "4GB"
 INDEX = "model.safetensors.index.json"
-_EARLY_WRITEBACK_BYTES = 1 << 18
+_LARGE_WRITE = 1 << 20
 
 
 @dataclass(eq=False)
@@ -36,36 +38,64 @@ class Shard:
                 file.write(self.header)
                 file.truncate(size)
 
-    def write(self, job: Job, root: Path) -> None:
-        written = dict.fromkeys(job.outline, 0)
-        descriptor, open_file = -1, ""
-        try:
-            for name, block in job.produce():
-                file, offset = self.places[name]
-                if block.dtype != job.outline[name][0] or written[name] + block.nbytes > tensor_bytes(job, name):
-                    raise ValueError(f"{name} is not the {job.outline[name]} that was planned")
-                if file != open_file:
-                    if open_file:
-                        open_file = ""
-                        os.close(descriptor)
-                    descriptor, open_file = os.open(os.path.join(root, file), os.O_WRONLY), file
-                _write_all(descriptor, block, offset + written[name])
-                written[name] += block.nbytes
-        finally:
-            if open_file:
-                os.close(descriptor)
-        if short := [name for name, size in written.items() if size != tensor_bytes(job, name)]:
-            raise ValueError(f"{short[0]} is smaller than planned")
+    def write(self, jobs: Sequence[Job], root: Path) -> None:
+        with _Writer(root) as writer:
+            for job in jobs:
+                left = {name: tensor_bytes(job, name) for name in job.outline}
+                for name, block in job.produce():
+                    if block.dtype != job.outline[name][0] or block.nbytes > left[name]:
+                        raise ValueError(f"{name} is not the {job.outline[name]} that was planned")
+                    file, start = self.places[name]
+                    writer.put(file, start + tensor_bytes(job, name) - left[name], block)
+                    left[name] -= block.nbytes
+                if any(left.values()):
+                    raise ValueError(f"{max(left, key=left.__getitem__)} is smaller than planned")
+            writer.drain()
 
 
-def _write_all(descriptor: int, block: Array, offset: int) -> None:
-    data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
-    done = 0
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:], offset + done)
-    if done >= _EARLY_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-        # On dirty pages this starts the write to disk and evicts nothing, so the disk works while we do.
-        os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+class _Writer:
+    """Joins small neighbouring blocks into one write."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._file, self._descriptor = root, "", -1
+        self._start, self._pending = 0, bytearray()
+
+    def __enter__(self) -> "_Writer":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def put(self, file: str, offset: int, block: Array) -> None:
+        data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+        large = len(data) >= _LARGE_WRITE
+        if large or (file, offset) != (self._file, self._start + len(self._pending)):
+            self.drain()
+            self._start = offset
+        if file != self._file:
+            self.__exit__()
+            self._file, self._descriptor = file, os.open(os.path.join(self._root, file), os.O_WRONLY)
+        if large:
+            self._write(data)
+        else:
+            self._pending += data
+        if len(self._pending) >= 4 * _LARGE_WRITE:
+            self.drain()
+
+    def drain(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        self._write(memoryview(pending))
+
+    def _write(self, data: memoryview) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._descriptor, data[done:], self._start + done)
+        if done >= _LARGE_WRITE and hasattr(os, "posix_fadvise"):
+            # On dirty pages this starts the write to disk and evicts nothing, so the disk works while we do.
+            os.posix_fadvise(self._descriptor, self._start, done, os.POSIX_FADV_DONTNEED)
+        self._start += done
 
 
 def tensor_bytes(job: Job, name: str) -> int:

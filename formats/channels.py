@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from gptqkit.formats.dtypes import Array
+from gptqkit.formats.dtypes import Array, raw_bits
 from gptqkit.formats.fields import gather_fields
 from gptqkit.formats.layer import Layer
 
 
 def take_along(values: Array, index: Array, axis: int, fill: int = 0) -> Array:
-    result: Array = values.take(index, axis=axis)
+    result: Array = raw_bits(values).take(index, axis=axis)
     if index.min(initial=0) < 0:
         np.moveaxis(result, axis, 0)[index < 0] = fill
-    return result
+    return result.view(values.dtype)
 
 
 def take_outputs(layer: Layer, index: Array) -> Layer:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gptqkit.formats.dtypes import FLOAT32, FLOAT64, Array, DType, rounded
+from gptqkit.formats.dtypes import FLOAT32, FLOAT64, Array, DType, rounded, widened
 from gptqkit.formats.fields import transposed
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer
@@ -19,7 +19,7 @@ class Dequantizer:
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self._codes = np.ascontiguousarray(layer.codes)
-        self._scales = np.ascontiguousarray(layer.scales, FLOAT32 if layer.scales.itemsize == 2 else FLOAT64)
+        self._scales = np.ascontiguousarray(widened(layer.scales), FLOAT32 if layer.scales.itemsize == 2 else FLOAT64)
         self._zeros = np.ascontiguousarray(layer.zero_points())
 
     def window(self, rows: slice = slice(None), columns: slice = slice(None)) -> Array:

@@ -10,18 +10,16 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 
-def _extended(name: str, size: int) -> DType:
-    """A type that NumPy lacks. The vLLM plugin may be installed without ml_dtypes, and only moves such values."""
-    try:
-        import ml_dtypes
-    except ImportError:
-        return np.dtype([(name, f"u{size}")])
-    found: DType = np.dtype(getattr(ml_dtypes, name))
-    return found
+def _opaque(name: str, size: int) -> DType:
+    """A type that NumPy lacks, as bare bytes: `widened` gives the numbers, and `astype` fails.
+
+    ml_dtypes has these types, but importing it takes longer than validating a gigabyte, and vLLM does not bring it.
+    """
+    return np.dtype([(name, f"V{size}")])
 
 
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = _extended("bfloat16", 2)
+BFLOAT16: DType = _opaque("bfloat16", 2)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT8: DType = np.dtype(np.int8)
@@ -36,9 +34,9 @@ BY_SAFETENSORS_NAME: dict[str, DType] = {
     "BF16": BFLOAT16,
     "F32": FLOAT32,
     "F64": FLOAT64,
-    "F8_E4M3": _extended("float8_e4m3fn", 1),
-    "F8_E5M2": _extended("float8_e5m2", 1),
-    "F8_E8M0": _extended("float8_e8m0fnu", 1),
+    "F8_E4M3": _opaque("float8_e4m3fn", 1),
+    "F8_E5M2": _opaque("float8_e5m2", 1),
+    "F8_E8M0": _opaque("float8_e8m0fnu", 1),
     "C64": np.dtype(np.complex64),
     "BOOL": np.dtype(np.bool_),
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -73,7 +71,7 @@ def all_finite(values: Array) -> bool:
 
 
 def all_zero(values: Array) -> bool:
-    return not (magnitude_bits(values) if is_float(values.dtype) else values).any()
+    return not (magnitude_bits(values) if is_float(values.dtype) else raw_bits(values)).any()
 
 
 def same_bits(left: Array, right: Array) -> bool:
@@ -84,6 +82,8 @@ def same_bits(left: Array, right: Array) -> bool:
 
 def widened(values: Array) -> Array:
     """The same numbers as float32 or float64."""
+    if values.dtype == BFLOAT16:
+        return np.asarray(np.left_shift(raw_bits(values), 16, dtype=np.uint32)).view(FLOAT32)
     return values if values.dtype in (FLOAT32, FLOAT64) else values.astype(FLOAT32)
 
 
@@ -92,4 +92,23 @@ def rounded(values: Array, dtype: DType) -> Array:
     if values.dtype == dtype:
         return values
     with np.errstate(over="ignore", invalid="ignore"):
-        return widened(values).astype(dtype)
+        return _to_bfloat16(widened(values)) if dtype == BFLOAT16 else widened(values).astype(dtype)
+
+
+def _to_bfloat16(values: Array) -> Array:
+    single = values.astype(FLOAT32, copy=False)
+    bits = raw_bits(single)
+    if values.dtype == FLOAT64:
+        # Rounding to odd on the way keeps the second rounding from being a different one.
+        bits = (bits - (np.abs(single) > np.abs(values))) | (single != values)
+    result = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+    return np.asarray(np.where(np.isnan(single), np.uint16(0x7FC0), result)).view(BFLOAT16)
+
+
+def number_from(bits: int, dtype: DType) -> float:
+    """The float with this bit pattern."""
+    return float(widened(np.array([bits], _UNSIGNED[dtype.itemsize]).view(dtype))[0])
+
+
+def name_of(dtype: DType) -> str:
+    return dtype.names[0] if dtype.names else dtype.name

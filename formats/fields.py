@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gptqkit.formats.dtypes import Array
+from gptqkit.formats.dtypes import Array, raw_bits
 from gptqkit.formats.jit import hot_loop
 
 u32 = np.uint32
@@ -89,9 +89,9 @@ def _gather(words: Array, origin: Array, width: int, result: Array) -> None:
 
 def transposed(matrix: Array) -> Array:
     """A contiguous transpose, several times quicker than NumPy's on a large matrix."""
+    source = np.ascontiguousarray(raw_bits(matrix))
     if matrix.size < 1 << 16:
-        return np.ascontiguousarray(matrix.T)
-    source = np.ascontiguousarray(matrix).view(f"u{matrix.itemsize}")
+        return np.ascontiguousarray(source.T).view(matrix.dtype)
     result = np.empty(source.shape[::-1], source.dtype)
     _transpose(source, result)
     return result.view(matrix.dtype)

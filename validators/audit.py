@@ -20,11 +20,9 @@ from gptqkit.validators.rules.groups import Survey, survey
 from gptqkit.validators.rules.meta_model import fallback_blueprint
 from gptqkit.validators.rules.receipt import receipt_checks
 from gptqkit.validators.rules.tokenizer import check_tokenizer
-from gptqkit.validators.tasks import Runner, Task
+from gptqkit.validators.tasks import Runner, Task, batched
 
 NEED_VALUES = ("scales", "codes", "zero points", "g_idx", "bias and tensor values", "tokenizer", "receipt checksums")
-# Below this a module's work is mostly Python's, and a second thread only fights for the interpreter.
-_WORTH_A_THREAD = 1 << 22
 
 
 class Audit:
@@ -76,8 +74,7 @@ class Audit:
                 found[linear.name] += error.faults
 
         tasks = [Task(partial(look, linear), linear.spec.packed_bytes // 32) for linear in model.linears.values()]
-        small = sum(task.size for task in tasks) < len(tasks) * _WORTH_A_THREAD // 32
-        (replace(self.runner, jobs=1) if small else self.runner).run(tasks, "surveying")
+        self.runner.run(batched(tasks), "surveying")
         self.faults += [fault for faults in found.values() for fault in faults]
         for name in model.linears.keys() - surveys.keys():
             del model.linears[name]
@@ -149,7 +146,7 @@ class Audit:
                 Task(partial(self.guarded, partial(read_linear, x)), x.spec.packed_bytes)
                 for x in model.linears.values()
             ]
-        self.runner.run(tasks, "validating")
+        self.runner.run(batched(tasks), "validating")
         self.faults[first:] = sorted(self.faults[first:], key=place_order)
         self.check_unchanged()
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.dtypes import name_of
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.layer import Spec
@@ -78,7 +79,7 @@ def inspect_folder(
 
 def _groups(model: Model) -> tuple[ModuleGroup, ...]:
     def settings(spec: Spec) -> tuple[int, int, bool, bool, str]:
-        return spec.bits, spec.group_size, spec.symmetric, spec.act_order, spec.scale_dtype.name
+        return spec.bits, spec.group_size, spec.symmetric, spec.act_order, name_of(spec.scale_dtype)
 
     members = defaultdict(list)
     for name, linear in model.linears.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gptqkit.formats.dtypes import magnitude_bits
+from gptqkit.formats.dtypes import magnitude_bits, number_from
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.layer import Layer
@@ -123,7 +123,7 @@ def combine(results: Sequence[CheckpointResult]) -> ValidateReport:
 def _statistics(name: str, layer: Layer) -> ModuleStatistics:
     magnitudes = magnitude_bits(layer.scales)
     live = magnitudes[magnitudes > 0] if magnitudes.any() else magnitudes
-    smallest, largest = (float(value.view(layer.scales.dtype)) for value in (live.min(), live.max()))
+    smallest, largest = (number_from(value, layer.scales.dtype) for value in (live.min(), live.max()))
     counts = np.bincount(sample_codes(layer, 128, 256)[0].ravel())
     shares = counts[counts > 0] / counts.sum()
     return ModuleStatistics(name, smallest, largest, abs(float((shares * np.log2(shares)).sum())) / layer.bits)

@@ -11,7 +11,7 @@ from gptqkit.formats.receipt import RECEIPT, fingerprint
 from gptqkit.validators.audit import Audit, place_order
 from gptqkit.validators.findings import Report, fold, is_error, passes
 from gptqkit.validators.proof.prover import OBSERVABLE, Proof, Prover
-from gptqkit.validators.tasks import Runner, Task
+from gptqkit.validators.tasks import Runner, Task, batched
 
 # These change no weight that the proof compares, or show only as its rounding error.
 UNOBSERVABLE = ("relabel", "rename", "mirror", "cast", "requantize", "legacy-rope")
@@ -48,7 +48,7 @@ def verify_folders(a: Folder, b: Folder, options: ReadOptions, ignore: frozenset
             *right.receipt_tasks(),
             *(Task(check.run, check.size) for check in prover.checks),
         ]
-        runner.run(tasks, "verifying")
+        runner.run(batched(tasks), "verifying")
         proof = prover.proof()
         faults += sorted(prover.faults, key=place_order)
         if right.receipt and _was_made_from(right.receipt, left) and proof.verdict != "different":

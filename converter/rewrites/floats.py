@@ -8,7 +8,7 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.scheme import with_spec
 from gptqkit.formats.dequantize import Dequantizer
-from gptqkit.formats.dtypes import FLOAT16, FLOAT32, DType, is_float, raw_bits, rounded, widened
+from gptqkit.formats.dtypes import FLOAT16, FLOAT32, DType, is_float, name_of, raw_bits, rounded, widened
 from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.dense import dense_weight
 from gptqkit.formats.model import Linear
@@ -19,7 +19,7 @@ def store_dense(draft: Draft, modules: Iterable[str], why: str, dtype: DType | N
     model = draft.model
     for name in modules:
         model.tensors[f"{name}.weight"] = dense_weight(model.linears.pop(name), dtype or model.dtype, model.model_type)
-        draft.note("store-dense", f"{why}, as {dtype or model.dtype}")
+        draft.note("store-dense", f"{why}, as {name_of(dtype or model.dtype)}")
 
 
 def cast(draft: Draft, dtype: DType, scales: bool) -> None:
@@ -30,14 +30,14 @@ def cast(draft: Draft, dtype: DType, scales: bool) -> None:
         deliberate = tensor.dtype == FLOAT32 and largest is not None and largest.dtype != FLOAT32
         if is_float(tensor.dtype) and tensor.dtype != dtype and not deliberate:
             model.tensors[name] = mapped(tensor, dtype, partial(rounded, dtype=dtype))
-            draft.note("cast", f"tensors from {tensor.dtype} to {dtype}")
+            draft.note("cast", f"tensors from {name_of(tensor.dtype)} to {name_of(dtype)}")
     for name, linear in model.linears.items() if scales else ():
         if linear.spec.scale_dtype != dtype:
             model.linears[name] = with_spec(linear, linear.spec._replace(scale_dtype=dtype))
-            draft.note("cast", f"scales from {linear.spec.scale_dtype} to {dtype}")
+            draft.note("cast", f"scales from {name_of(linear.spec.scale_dtype)} to {name_of(dtype)}")
     if model.config:
-        model.config |= {key: dtype.name for key in ("dtype", "torch_dtype") if key in model.config} or {
-            "dtype": dtype.name
+        model.config |= {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in model.config} or {
+            "dtype": name_of(dtype)
         }
 
 

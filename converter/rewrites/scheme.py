@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, Array, raw_bits, rounded
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, Array, name_of, raw_bits, rounded
 from gptqkit.formats.fields import word_count
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec, in_order, none_if_symmetric, sorting_order
@@ -57,7 +57,7 @@ def changes(before: Spec, after: Spec) -> dict[str, str]:
     elif before.zero_at_floor and not after.zero_at_floor:
         found["mirror"] = "groups with a zero point of 0 negated, so that v1 can hold them"
     if after.scale_dtype != before.scale_dtype:
-        found["cast"] = f"scales from {before.scale_dtype} to {after.scale_dtype}"
+        found["cast"] = f"scales from {name_of(before.scale_dtype)} to {name_of(after.scale_dtype)}"
     return found
 
 

@@ -5,13 +5,13 @@ import warnings
 import zipfile
 from typing import Any
 
-from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, DType
+from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, DType, name_of
 from gptqkit.formats.faults import CannotRunError, unreadable
 from gptqkit.formats.files.folder import File, LocalFile
 from gptqkit.formats.files.impostors import PROBE_BYTES, refuse_impostor
 from gptqkit.formats.tensor import StoredTensor, Tensor, computed_whole
 
-_BY_TORCH_NAME = {f"torch.{dtype.name}": dtype for dtype in BY_SAFETENSORS_NAME.values()}
+_BY_TORCH_NAME = {f"torch.{name_of(dtype)}": dtype for dtype in BY_SAFETENSORS_NAME.values()}
 
 
 def read_pickle(file: File) -> dict[str, Tensor]:

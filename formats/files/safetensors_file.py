@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gptqkit.formats import limits
-from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, SAFETENSORS_NAME, DType, Shape
+from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, SAFETENSORS_NAME, DType, Shape, name_of
 from gptqkit.formats.faults import CheckpointError, unreadable
 from gptqkit.formats.files.folder import File, LocalFile
 from gptqkit.formats.files.impostors import PROBE_BYTES, refuse_impostor
@@ -86,7 +86,7 @@ def _entry(file: File, name: str, entry: Any, start: int) -> StoredTensor:
     if dtype is None:
         raise unreadable("format-unsupported", f"The dtype {entry['dtype']!r} is unknown.", file.name, name)
     if math.prod(shape) * dtype.itemsize != end - begin:
-        raise _corrupt(file, f"The header gives {end - begin:,} bytes to {dtype} of shape {shape}.", name)
+        raise _corrupt(file, f"The header gives {end - begin:,} bytes to {name_of(dtype)} of shape {shape}.", name)
     return StoredTensor(dtype, tuple(shape), file, start + begin)
 
 
@@ -106,7 +106,7 @@ def _check_coverage(file: File, tensors: dict[str, StoredTensor], start: int) ->
         raise _corrupt(file, f"The file has {file.size - position:,} bytes after its last tensor.")
 
 
-def build_header(tensors: Iterable[tuple[str, DType, Shape]]) -> tuple[bytes, dict[str, int], int]:
+def build_header(tensors: Iterable[tuple[str, DType, Shape, name_of]]) -> tuple[bytes, dict[str, int], int]:
     """The bytes that open a file, each tensor's offset in it, and the file's size."""
     sized = [(name, dtype, shape, math.prod(shape) * dtype.itemsize) for name, dtype, shape in tensors]
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.

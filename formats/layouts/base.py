@@ -42,7 +42,7 @@ class Layout(ABC):
     def codec(self, module: str, spec: Spec) -> Codec: ...
 
     def module_refusals(self, module: str, spec: Spec) -> list[str]:
-        return _refusals(self.codec(module, spec), spec)
+        return refusals_of(self.codec(module, spec), spec)
 
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
         """Reasons that concern more than one module."""
@@ -72,7 +72,7 @@ class Layout(ABC):
 
 
 @lru_cache(maxsize=4096)
-def _refusals(codec: Codec, spec: Spec) -> list[str]:
+def refusals_of(codec: Codec, spec: Spec) -> list[str]:
     return codec.refusals(spec)
 
 

@@ -1,19 +1,19 @@
 """A codec is one layer's byte layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
 
-from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape
+from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape, name_of
 from gptqkit.formats.faults import Fault, unreadable
 from gptqkit.formats.fields import gather_fields
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
 from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.tensor import Tensor
 
-Outline: TypeAlias = dict[str, tuple[DType, Shape]]
+Outline: TypeAlias = dict[str, tuple[DType, Shape, name_of]]
 
 
 class DecodeError(Exception):
@@ -88,8 +88,8 @@ class Codec(ABC):
                 message = "The config says that the module has no such tensor."
                 faults.append(Fault("config-tensor-mismatch", message, tensor.file, place, fatal=True))
             elif (tensor.dtype, tensor.shape) != expected[part]:
-                dtype, shape = expected[part]
-                message = f"It is {tensor.dtype} {list(tensor.shape)}, but the module needs {dtype} {list(shape)}."
+                (dtype, shape), found = expected[part], f"{name_of(tensor.dtype)} {list(tensor.shape)}"
+                message = f"It is {found}, but the module needs {name_of(dtype)} {list(shape)}."
                 faults.append(Fault("packing-mismatch", message, tensor.file, place, fatal=True))
         return faults
 
@@ -210,13 +210,10 @@ class Limits:
         return self.require(not self.spec.zero_at_floor, "it has a zero point of 0, which v1's z - 1 cannot hold")
 
     def scales(self, dtypes: tuple[DType, ...] = (FLOAT16,)) -> "Limits":
-        dtype = self.spec.scale_dtype
-        return self.require(dtype in dtypes, f"its scales are {dtype}, not {_either(dtypes)}")
+        own, allowed = name_of(self.spec.scale_dtype), tuple(map(name_of, dtypes))
+        return self.require(own in allowed, f"its scales are {own}, not {_either(allowed)}")
 
 
 def _either(options: tuple[object, ...]) -> str:
     *others, last = map(str, options)
     return f"{', '.join(others)} or {last}" if others else last
-
-
-CodecChoice: TypeAlias = Callable[[str, Spec], Codec]

@@ -12,7 +12,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import CheckpointError, unreadable
 from gptqkit.formats.files.json_file import Json, as_object
 from gptqkit.formats.layer import BIT_WIDTHS, Spec
-from gptqkit.formats.layouts.base import Layout, claim_modules, outline_of
+from gptqkit.formats.layouts.base import Layout, claim_modules, outline_of, refusals_of
 from gptqkit.formats.layouts.codec import KernelCodec
 from gptqkit.formats.layouts.gptq_label import provenance
 from gptqkit.formats.model import Linear, Model
@@ -81,7 +81,7 @@ def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:
         )
         sane = bits in BIT_WIDTHS and all(0 < size <= limits.DIMENSION for size in (inputs, outputs))
         sane = sane and (group_size == -1 or group_size > 0) and codec.suffixes["codes"] == suffix
-        if reasons := codec.refusals(spec) if sane else ["its sizes or its codec are wrong"]:
+        if reasons := refusals_of(codec, spec) if sane else ["its sizes or its codec are wrong"]:
             message = f"`modules` describes a layer that {name} cannot hold: {'; '.join(reasons)}."
             raise unreadable("config-tensor-mismatch", message, file, place)
         if faults := codec.misfits(module, stored, outline_of(codec, spec)):

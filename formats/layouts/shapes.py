@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gptqkit.formats.dtypes import FLOATS
+from gptqkit.formats.dtypes import FLOATS, name_of
 from gptqkit.formats.faults import CheckpointError, unreadable
 from gptqkit.formats.layouts.codec import Codec
 from gptqkit.formats.tensor import Tensor
@@ -22,9 +22,9 @@ def check_kinds(codec: Codec, module: str, stored: Mapping[str, Tensor]) -> None
             message = f"Its shape is {list(tensor.shape)}, but it must have {_RANKS[part]} dimension(s), none empty."
             raise misshapen(codec, module, stored, part, message)
         if part == "scales" and tensor.dtype not in _FLOAT_DTYPES:
-            raise misshapen(codec, module, stored, part, f"It is {tensor.dtype}, but scales must be floats.")
+            raise misshapen(codec, module, stored, part, f"It is {name_of(tensor.dtype)}, but scales must be floats.")
         if part != "scales" and tensor.dtype.kind not in "iu":
-            message = f"It is {tensor.dtype}, but must hold integers. A cast to float destroys packed values."
+            message = f"It is {name_of(tensor.dtype)}, but must hold integers. A cast to float destroys packed values."
             raise misshapen(codec, module, stored, part, message)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gptqkit.formats.dequantize import Dequantizer
-from gptqkit.formats.dtypes import FLOAT16, Array, all_finite, is_float, rounded, same_bits, widened
+from gptqkit.formats.dtypes import FLOAT16, Array, all_finite, is_float, raw_bits, rounded, same_bits, widened
 from gptqkit.formats.fields import transposed
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import Tensor, row_ranges
@@ -126,7 +126,7 @@ def compare_tensors(left: Tensor, right: Tensor) -> Outcome:
         outcome = Outcome()
         for origin, a, b in _block_pairs(left, right):
             if not same_bits(a, b):
-                a, b = (widened(side) if is_float(side.dtype) else side for side in (a, b))
+                a, b = (widened(x) if is_float(x.dtype) else raw_bits(x) if x.dtype.names else x for x in (a, b))
                 outcome.note(_unequal(a, b), a, b, origin)
         return outcome
     # float16 and bfloat16 each hold numbers that the other does not, so either may be the rounded one.

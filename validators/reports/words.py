@@ -11,7 +11,8 @@ VERDICT_COLUMNS = ("engine", "GPU", "TP", "verdict", "kernel", "TP sizes that wo
 
 def printable(text: object) -> str:
     """Text from a checkpoint, with anything that a terminal, a log or XML would act on spelled out."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+    spelled = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+    return spelled.replace("##[", "##\\[")  # a command to CI runners, wherever it stands in a line
 
 
 def count(number: int, noun: str) -> str:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gptqkit.formats.dtypes import FLOAT16, Array, magnitude_bits, non_finite, rounded
+from gptqkit.formats.dtypes import FLOAT16, Array, magnitude_bits, name_of, non_finite, number_from, rounded, widened
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layer import Groups, in_order, is_shuffled
 from gptqkit.formats.model import Linear, Model
@@ -47,10 +47,10 @@ def survey(model: Model, linear: Linear, rule_was_given: bool, faults: list[Faul
 
 def _check_scales(model: Model, linear: Linear, scales: Array, faults: list[Fault]) -> None:
     magnitudes = magnitude_bits(scales)
-    largest = float(magnitudes.max().view(scales.dtype))
+    largest = number_from(magnitudes.max(), scales.dtype)
     if not largest < np.inf:
         bad = np.argwhere(non_finite(scales))
-        value = float(scales[tuple(bad[0])])
+        value = float(widened(scales)[tuple(bad[0])])
         message = f"The scale at {bad[0].tolist()} is {'NaN' if np.isnan(value) else value} ({len(bad):,} not finite)."
         faults.append(linear.fault("bad-scales", message, "scales"))
         return
@@ -65,7 +65,7 @@ def _check_scales(model: Model, linear: Linear, scales: Array, faults: list[Faul
         floor = magnitude_bits(rounded(np.array([2.0**-25]), scales.dtype))[0]
         lost = np.count_nonzero((magnitudes <= floor) & (magnitudes > 0))
         if lost > MINOR_SHARE * scales.size:
-            problem = f"{lost:,} of {scales.size:,} {scales.dtype} scales become zero in float16."
+            problem = f"{lost:,} of {scales.size:,} {name_of(scales.dtype)} scales become zero in float16."
     if problem:
         linear.spec = linear.spec._replace(scales_fit_fp16=False)
         faults.append(linear.fault("scale-range" if model.dtype == FLOAT16 else "dtype-mismatch", problem, "scales"))

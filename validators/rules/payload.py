@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gptqkit.formats.dtypes import Array, all_finite, is_float, magnitude_bits, non_finite
+from gptqkit.formats.dtypes import Array, all_finite, is_float, magnitude_bits, non_finite, widened
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import unpack_rows
 from gptqkit.formats.layer import Layer
@@ -79,7 +79,7 @@ def checked_blocks(name: str, tensor: Tensor, faults: list[Fault]) -> Iterator[A
         if watching and not all_finite(block):
             watching = False
             index = np.argwhere(non_finite(block))[0]
-            value = float(block[tuple(index)])
+            value = float(widened(block)[tuple(index)])
             index[0] += start
             message = f"The value at {index.tolist()} is {'NaN' if np.isnan(value) else value}."
             faults.append(Fault("non-finite-weight", message, tensor.file, name))

@@ -1,0 +1,102 @@
+"""The quantization method that vLLM sees. Every start imports this, so the rest waits until a checkpoint needs it."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.model_executor.layers import quantization
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from gptqkit.serving.compatibility import LoadError, require_known_internals
+
+if TYPE_CHECKING:
+    from gptqkit.serving.checkpoint import Checkpoint
+
+METHOD = "gptqkit"
+_OUR_FLAGS = (None, METHOD, "gptq", "gptq_marlin", "auto_gptq", "marlin")  # values of --quantization
+
+
+def needs_plugin(settings: dict[str, Any]) -> bool:
+    """Only for what stock vLLM cannot load."""
+    method = str(settings.get("quant_method")).lower()
+    if method not in ("gptq", "marlin"):
+        return method == METHOD
+    stated = settings.get("checkpoint_format") or settings.get("format")
+    if "marlin" in (method, stated) or settings.get("is_marlin_format"):
+        return "marlin" not in quantization.QUANTIZATION_METHODS  # up to 0.10.1 it read `B` and `s` itself
+    rules = [rule for key, rule in (settings.get("dynamic") or {}).items() if key[:2] != "-:"]
+    schemes = [settings, *(settings | rule for rule in rules if isinstance(rule, dict))]
+    if not any(scheme.get("desc_act") and scheme.get("group_size") != -1 for scheme in schemes):
+        return False
+    try:
+        quantization.get_quantization_config("gptq").from_config(settings)
+    except ValueError:
+        return True
+    return False
+
+
+class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
+    def __init__(self, checkpoint: "Checkpoint") -> None:
+        super().__init__()
+        self.checkpoint = checkpoint
+
+    @classmethod
+    def get_name(cls) -> str:
+        return METHOD
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[Any]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 60
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return ["quantize_config.json"]
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: Any, *_: Any, **__: Any) -> str | None:
+        try:
+            return METHOD if user_quant in _OUR_FLAGS and needs_plugin(hf_quant_cfg) else None
+        except Exception:  # vLLM asks about every quantized model; what we cannot read is for it to judge
+            return None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GptqkitConfig":
+        require_known_internals()
+        from vllm import envs
+
+        from gptqkit.serving.checkpoint import Checkpoint
+
+        if envs.VLLM_BATCH_INVARIANT:
+            raise LoadError(
+                "gptqkit: the plugin's kernels are not batch-invariant. Unset VLLM_BATCH_INVARIANT, or run"
+                " `gptqkit convert SRC DST --for vllm` for a checkpoint that needs no plugin."
+            )
+        return cls(Checkpoint(config))
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+        names = () if self.checkpoint.has_table else get_safetensors_params_metadata(model_name, revision=revision)
+        self.checkpoint.locate(model_name, getattr(hf_config, "model_type", ""), names)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.checkpoint.rename(hf_to_vllm_mapper.map_name)
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        """Unlike the stock one, it keeps g_idx. `workspace` is a scratch buffer that old Marlin writers saved."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        def with_standard_names(weights: Any) -> Any:
+            return ((self.checkpoint.standard_name(name), values) for name, values in weights)
+
+        return WeightsMapper(weights_transforms=[with_standard_names], orig_to_new_suffix={".workspace": None})
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        from gptqkit.serving import experts, linear
+
+        if isinstance(layer, experts.LAYERS):
+            return experts.method_for(self.checkpoint, layer, prefix)
+        return linear.method_for(self.checkpoint, layer, prefix, self.packed_modules_mapping)
