@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from gptqkit.converter.checks import inspect, validate, verify
     from gptqkit.converter.convert import ConvertReport, convert
     from gptqkit.converter.demo import DemoReport, demo
+    from gptqkit.converter.probe import probe
     from gptqkit.converter.upload import UploadReport, upload
     from gptqkit.formats.faults import CannotRunError
     from gptqkit.validators.describe import ExplainReport, InspectReport, explain
     from gptqkit.validators.findings import Finding, Report
+    from gptqkit.validators.probe.records import ProbeReport
     from gptqkit.validators.validate import ValidateReport
     from gptqkit.validators.verify import VerifyReport
 
@@ -24,10 +26,12 @@ _HOMES = {
     "converter.checks": ("inspect", "validate", "verify"),
     "converter.convert": ("ConvertReport", "convert"),
     "converter.demo": ("DemoReport", "demo"),
+    "converter.probe": ("probe",),
     "converter.upload": ("UploadReport", "upload"),
     "formats.faults": ("CannotRunError",),
     "validators.describe": ("ExplainReport", "InspectReport", "explain"),
     "validators.findings": ("Finding", "Report"),
+    "validators.probe.records": ("ProbeReport",),
     "validators.validate": ("ValidateReport",),
     "validators.verify": ("VerifyReport",),
 }
@@ -39,6 +43,7 @@ __all__ = [
     "ExplainReport",
     "Finding",
     "InspectReport",
+    "ProbeReport",
     "Report",
     "UploadReport",
     "ValidateReport",
@@ -47,6 +52,7 @@ __all__ = [
     "demo",
     "explain",
     "inspect",
+    "probe",
     "upload",
     "validate",
     "verify",

@@ -15,6 +15,7 @@ from gptqkit.converter.arguments import ZERO_FORMATS, system_errors
 from gptqkit.converter.convert import DEFAULT_SHARD_SIZE, convert
 from gptqkit.converter.demo import demo
 from gptqkit.converter.plan import ACT_ORDER_MODES
+from gptqkit.converter.probe import DEFAULT_TIMEOUT, probe
 from gptqkit.converter.project_settings import find_settings
 from gptqkit.converter.upload import upload
 from gptqkit.formats.dtypes import FLOATS
@@ -24,6 +25,7 @@ from gptqkit.formats.zero_points import ZERO_RULES
 from gptqkit.validators.describe import explain
 from gptqkit.validators.engines.verdict import PROFILES
 from gptqkit.validators.findings import Report, fold
+from gptqkit.validators.probe.records import Thresholds
 from gptqkit.validators.reports.formats import FORMATS
 from gptqkit.validators.reports.words import printable
 
@@ -165,6 +167,38 @@ def inspect_command(display: Display, /, **arguments: Any) -> Report:
       gptqkit inspect ./model --gpu mi300x --tp 2
     """
     return checks.inspect(**arguments, progress=display.progress)
+
+
+def number(flag: str, default: float, text: str) -> Callable[[Command], Command]:
+    return click.option(flag, type=float, default=default, metavar="X", help=f"{text} Default: {default:g}.")
+
+
+@gptqkit.command("probe", short_help="Run it on the CPU: is it the checkpoint or the engine?")
+@click.argument("source", metavar="SRC")
+@click.option("--prompt", multiple=True, metavar="TEXT", help="Use this in place of the bundled text. Repeatable.")
+@click.option("--text-file", multiple=True, metavar="FILE", help="The same, from a UTF-8 file. Repeatable.")
+@click.option("--length", multiple=True, type=int, metavar="N", help="Tokens. Repeatable. Default: 8, 50, 51, 1024.")
+@click.option("--max-perplexity", type=float, metavar="X", help="Fail above this. Default: only a broken model fails.")
+@click.option("--against", metavar="BASE", help="Compare weights and predictions with this model.")
+@number("--max-error-ratio", Thresholds.max_error_ratio, "Fail a module at this many times its expected error.")
+@number("--max-kl", Thresholds.max_kl, "Fail above this KL divergence from BASE, in nats a token.")
+@number("--min-agreement", Thresholds.min_agreement, "Fail below this top-1 agreement with BASE, from 0 to 1.")
+@click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=f"Emulate its kernel. {_ENGINE_HELP}")
+@one_setting
+@click.option("--endpoint", metavar="URL", help="Compare an OpenAI-compatible server. Key: $GPTQKIT_API_KEY.")
+@click.option("--served-model", metavar="NAME", help="The model's name there. Default: the only one listed.")
+@number("--server-tolerance", Thresholds.server_tolerance, "Fail above this gap to the server, in nats a token.")
+@number("--timeout", DEFAULT_TIMEOUT, "Seconds to wait for each reply.")
+@options(reading, revision, prints_report)
+def probe_command(display: Display, /, **arguments: Any) -> Report:
+    """Run SRC on the CPU, one layer at a time, and say whether the checkpoint or the engine is at fault.
+
+    \b
+      gptqkit probe ./model --against my-org/my-model
+      gptqkit probe ./model --for vllm@0.6.4 --gpu v100
+      gptqkit probe ./model --endpoint http://127.0.0.1:8000/v1
+    """
+    return probe(**arguments, progress=display.progress)
 
 
 @gptqkit.command("upload", short_help="Validate, then push to the Hub.")

@@ -1,0 +1,125 @@
+"""How near real activations bring an engine's kernel to overflow, and the rescale that would cure it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array, all_finite, rounded, widened
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layer import sorting_order
+from gptqkit.formats.model import Linear
+from gptqkit.validators.engines.case import Case
+from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.verdict import PROFILES
+from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX, RUN_ROWS, emulate, lane_bounds
+from gptqkit.validators.probe.records import Rescale, at_lengths
+
+# Each is a headroom: below it a module is emulated, is warned about, or is not left by a rescale.
+_EMULATED_BELOW, _WARNED_BELOW, _RESCALED_TO = 8, 2, 4
+_OTHER_KERNEL = "No exact rescale cures this module. Serve it with a kernel that sums in float32, such as Marlin."
+
+
+@dataclass
+class Sums:
+    """The unscaled float16 sums of one module."""
+
+    bound: float = 0.0  # over the tokens that were not emulated
+    group_peaks: Array | None = None  # over those that were
+    overflows_at: set[int] = field(default_factory=set)
+
+    @property
+    def emulated(self) -> bool:
+        return self.group_peaks is not None and self.group_peaks.max() >= self.bound
+
+    @property
+    def peak(self) -> float:
+        return max(self.bound, 0.0 if self.group_peaks is None else float(self.group_peaks.max()))
+
+    @property
+    def headroom(self) -> float | None:
+        return FLOAT16_MAX / self.peak if self.peak else None
+
+
+class KernelWatch:
+    """Follows the modules that the target would run on the exllama kernel."""
+
+    def __init__(self, case: Case, target: Target) -> None:
+        self._case, self._target = case, target
+        self._exllamav2 = target.engine == "exllamav2"
+        self._most_tokens = 32 if self._exllamav2 else 50  # past this it scales the weights first
+        profile = PROFILES[target.engine](case, target)
+        self.watched = {
+            name
+            for name, linear in case.model.linears.items()
+            if linear.spec.bits in RUN_ROWS and profile.kernel(name, linear.spec) == "Exllama"
+        }
+        self.sums: dict[str, Sums] = {}
+
+    def observe(self, length: int, linear: Linear, activations: Any) -> None:
+        if linear.name not in self.watched or len(activations) > self._most_tokens:
+            return
+        inputs = activations.numpy()
+        inputs = inputs[np.isfinite(inputs).all(axis=1)]  # those are no fault of the kernel's
+        if not len(inputs):
+            return
+        order = sorting_order(linear.groups().g_idx) if linear.spec.act_order else None
+        bounds, sums = lane_bounds(linear.spec, inputs, order), self.sums.setdefault(linear.name, Sums())
+        at_risk = bounds > FLOAT16_MAX / _EMULATED_BELOW
+        sums.bound = max(sums.bound, float(bounds[~at_risk].max(initial=0)))
+        if at_risk.any():
+            outputs, peaks = emulate(linear.layer(), inputs[at_risk], self._exllamav2)
+            sums.group_peaks = peaks if sums.group_peaks is None else np.maximum(peaks, sums.group_peaks)
+            if not all_finite(outputs):
+                sums.overflows_at.add(length)
+
+    def conclude(self) -> tuple[list[Fault], list[Rescale]]:
+        faults, rescales = [], []
+        if self.watched and not self.sums:
+            message = f"The exllama kernel was not emulated: no prompt has {self._most_tokens} tokens or fewer."
+            faults.append(Fault("check-skipped", message, fix=f"Add --length {self._most_tokens}."))
+        for name, sums in self.sums.items():
+            if not sums.overflows_at and sums.peak <= FLOAT16_MAX / _WARNED_BELOW:
+                continue
+            linear, cure = self._case.model.linears[name], list(self._cure(name, sums))
+            rescales += cure
+            kernel = f"The exllama kernel of {self._target} on {self._target.gpu.name}"
+            reach = f"its unscaled sums reach {sums.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
+            if sums.overflows_at:
+                message = f"{kernel} overflows in {name} {at_lengths(sums.overflows_at)}: {reach}."
+                message += f" Batches of over {self._most_tokens} tokens take another path."
+                faults.append(linear.fault("kernel-overflow", message, fix=None if cure else _OTHER_KERNEL))
+            else:
+                faults.append(linear.fault("kernel-headroom", f"{kernel} is close to overflow in {name}: {reach}."))
+        return faults, rescales
+
+    def _cure(self, name: str, sums: Sums) -> Iterator[Rescale]:
+        """For each group, the exponent nearest to the wanted one that costs no scale a bit.
+
+        Where even the least that ends the overflow would cost some, that one is given, for `convert` to refuse.
+        """
+        model, mlps = self._case.model, self._case.blueprint.mlps if self._case.blueprint else []
+        up = next((model.linears.get(mlp.feeders[-1]) for mlp in mlps if mlp.down == name and mlp.gated), None)
+        if up is None or sums.group_peaks is None:
+            return
+        down, bias = model.linears[name].groups(), model.tensors.get(f"{up.name}.bias")
+        # The up half of a fused gate_up_proj is its second.
+        feeding = [values[..., -len(down.g_idx) :] for values in (up.groups().scales, *([bias.read()] if bias else []))]
+        for group in np.flatnonzero(sums.group_peaks > FLOAT16_MAX / _RESCALED_TO).tolist():
+            excess = sums.group_peaks[group] / FLOAT16_MAX
+            least, wanted = (max(math.ceil(math.log2(excess * room)), 0) for room in (1, _RESCALED_TO))
+            exact = (
+                exponent
+                for exponent in range(wanted, least, -1)
+                if _survives(down.scales[group], exponent)
+                and all(_survives(values[..., down.g_idx == group], -exponent) for values in feeding)
+            )
+            if exponent := next(exact, least):
+                yield Rescale(name, group, exponent)
+
+
+def _survives(values: Array, exponent: int) -> bool:
+    exact = np.ldexp(values.astype(np.float64), exponent)
+    return bool((widened(rounded(exact, values.dtype)) == exact).all())

@@ -1,0 +1,69 @@
+"""Cut texts into prompts of exact token counts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.files.folder import Folder
+from gptqkit.validators.probe.passages import BUNDLED
+
+# 50 and 51 lie on either side of the point where vLLM's exllama kernel changes its arithmetic.
+DEFAULT_LENGTHS = (8, 50, 51, 1024)
+RANDOM_IDS = "random ids"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # the name of the text that it was cut from
+    ids: tuple[int, ...]
+
+
+def load_tokenizer(folder: Folder) -> Any:
+    """None if the folder has none that loads without its own code."""
+    if folder.path is None or not any(name in folder.files for name in _TOKENIZER_FILES):
+        return None
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    path = folder.path
+    for load in (
+        lambda: AutoTokenizer.from_pretrained(path, trust_remote_code=False, local_files_only=True),
+        lambda: PreTrainedTokenizerFast(tokenizer_file=str(path / "tokenizer.json")),
+    ):
+        try:
+            tokenizer = load()
+            if len(tokenizer.encode(BUNDLED["english"][0])) > DEFAULT_LENGTHS[0]:
+                return tokenizer
+        except Exception:  # tokenizer code raises what it likes on files that it dislikes
+            continue
+    return None
+
+
+def make_prompts(tokenizer: Any, texts: Mapping[str, str], lengths: Sequence[int], vocabulary: int) -> list[Prompt]:
+    """From `texts`, or else the bundled ones. A text that is too short for a length is taken whole."""
+    if tokenizer is None:
+        if texts:
+            fix = "Copy the base model's tokenizer files into it, or drop --prompt and --text-file."
+            raise CannotRunError("The checkpoint has no tokenizer that loads without remote code.", fix)
+        random = np.random.default_rng(0)
+        return [Prompt(RANDOM_IDS, tuple(random.integers(vocabulary, size=length).tolist())) for length in lengths]
+    prompts = []
+    for turn, length in enumerate(lengths):
+        for name, text in (texts or _bundled(turn)).items():
+            ids = tuple(tokenizer.encode(text[: length * _MOST_CHARACTERS_A_TOKEN])[:length])
+            if len(ids) < 2:
+                raise CannotRunError(f"The text {name!r} has fewer than 2 tokens.", "Give a longer one.")
+            prompts.append(Prompt(name, ids))
+    return sorted(dict.fromkeys(prompts), key=lambda prompt: len(prompt.ids))
+
+
+def _bundled(turn: int) -> dict[str, str]:
+    """Each length starts at another paragraph, so that a server cannot answer one from its cache of the last."""
+    return {
+        name: "\n\n".join(paragraphs[turn % len(paragraphs) :] + paragraphs[: turn % len(paragraphs)])
+        for name, paragraphs in BUNDLED.items()
+    }

@@ -1,0 +1,197 @@
+"""The reference run: transformers' forward pass in float32, with one decoder layer's weights in memory at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from gptqkit.formats.faults import CannotRunError, CheckpointError
+from gptqkit.formats.model import Linear
+from gptqkit.validators.probe.lockstep import Lockstep
+from gptqkit.validators.probe.weights import Piece, Slot, Weights, as_torch
+from gptqkit.validators.tasks import Runner
+
+
+@dataclass
+class Trace:
+    """What one sequence met on its way. The first `prompt` tokens are its prompt."""
+
+    ids: Sequence[int]
+    prompt: int
+    first_non_finite: str | None = None
+    peak: float = 0.0
+    peak_at: str | None = None
+
+
+# Gets a prompt's length, a packed module, and its inputs as [tokens, K].
+Watcher = Callable[[int, Linear, Any], None]
+
+
+def layers_of(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The members of the outermost module lists."""
+    for name, child in module.named_children():
+        if isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList):
+            yield prefix + name, child
+        else:
+            yield from layers_of(child, f"{prefix}{name}.")
+
+
+class Reference:
+    """One run. `finish` gets each sequence's index and its logits, [tokens, vocabulary]."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        traces: Sequence[Trace],
+        finish: Callable[[int, Any], None],
+        watch: Watcher | None = None,
+    ) -> None:
+        self._weights, self._module, self._traces = weights, weights.module, traces
+        self._finish, self._watch = finish, watch
+        self._lockstep = Lockstep()
+        self._layers = dict(layers_of(self._module))
+        names = {child: name for name, child in self._module.named_modules()}
+        self._embedding = names[self._module.get_input_embeddings()]
+        self._head = names[self._module.get_output_embeddings()]
+
+    def run(self, runner: Runner, title: str) -> None:
+        module, weights = self._module, self._weights
+        inside = tuple(f"{name}." for name in self._layers)
+        large = (f"{self._embedding}.weight", f"{self._head}.weight")
+        outer = [name for name in weights.pieces if not name.startswith(inside) and name not in large]
+        self._compute_buffers()
+        with ExitStack() as stack:
+            advance = stack.enter_context(runner.bar(title, len(self._layers), "layer"))
+            stack.enter_context(self._loaded({name: weights.read(Slot(name)) for name in outer}))
+            stack.enter_context(self._loaded({large[0]: self._embedding_rows()}))
+            head = module.get_submodule(self._head)
+            head.forward = self._apply_head
+            stack.callback(delattr, head, "forward")
+            self._hook(stack, self._head, head)
+            for name, layer in self._layers.items():
+                stack.enter_context(layer.register_forward_pre_hook(partial(self._wait, name)))
+            jobs = [partial(self._forward, index) for index in range(len(self._traces))]
+            self._lockstep.run(jobs, partial(self._opened, advance))
+
+    def _forward(self, index: int) -> None:
+        with torch.no_grad():
+            try:
+                logits = self._module(input_ids=torch.tensor([self._traces[index].ids]), use_cache=False).logits[0]
+            except (CheckpointError, OSError, MemoryError):
+                raise
+            except Exception as error:  # model code raises what it likes
+                title, cause = self._weights.model.folder.title, f"{type(error).__name__}: {str(error)[:200]}"
+                fix = "Check its config.json. `gptqkit validate` does not need to run the model."
+                raise CannotRunError(f"transformers cannot run {title} ({cause}).", fix) from error
+            self._finish(index, logits)
+
+    def _wait(self, name: str, *_: object) -> None:
+        self._lockstep.wait_for(name)
+
+    @contextmanager
+    def _opened(self, advance: Callable[[int], object], name: str) -> Iterator[None]:
+        layer, weights = self._layers[name], self._weights
+        held = (f"{name}.{key}" for key in layer.state_dict())
+        with ExitStack() as stack:
+            stack.enter_context(self._loaded({key: weights.read(Slot(key)) for key in held if key in weights.pieces}))
+            for inner, child in layer.named_modules(prefix=name):
+                self._hook(stack, inner, child)
+            stack.enter_context(layer.register_forward_hook(lambda _, __, output: self._note(name, output)))
+            yield
+        advance(1)
+
+    @contextmanager
+    def _loaded(self, values: dict[str, Any]) -> Iterator[None]:
+        def put(name: str, value: Any) -> None:
+            owner, _, leaf = name.rpartition(".")
+            setattr(self._module.get_submodule(owner), leaf, value)
+
+        held = self._weights.held
+        try:
+            for name, value in values.items():
+                put(name, torch.nn.Parameter(value, False) if isinstance(held[name], torch.nn.Parameter) else value)
+            yield
+        finally:
+            for name in values:
+                put(name, held[name])
+
+    def _compute_buffers(self) -> None:
+        """Rotary frequencies and the like are in no checkpoint. transformers fills them in just this way."""
+        owners = [(name, x) for name, x in self._module.named_modules() if hasattr(x, "_init_weights")]
+        for name, child in self._module.named_modules():
+            buffers = child.named_buffers(recurse=False)
+            empty = {key: x for key, x in buffers if x.is_meta and f"{name}.{key}" not in self._weights.pieces}
+            for key, value in empty.items():
+                filler = math.nan if value.is_floating_point() else 0
+                setattr(child, key, torch.full(value.shape, filler, dtype=value.dtype))
+            if empty:
+                next(x for prefix, x in reversed(owners) if name.startswith(prefix))._init_weights(child)
+            for key in empty:
+                if getattr(child, key).isnan().any():
+                    message = f"Neither {self._weights.model.folder.title} nor transformers gives {name}.{key}."
+                    raise CannotRunError(message, "Upgrade transformers, or restore the tensor.")
+
+    def _embedding_rows(self) -> Any:
+        """Only the rows of the tokens in use are written, so the system never backs the rest with memory."""
+        name = f"{self._embedding}.weight"
+        table = torch.empty(self._weights.held[name].shape)
+        used = np.unique(np.concatenate([trace.ids for trace in self._traces]))
+        for start, block in self._weights.blocks(name):
+            rows = used[(used >= start) & (used < start + len(block))]
+            table[torch.from_numpy(rows)] = as_torch(block[rows - start])
+        return table
+
+    def _apply_head(self, hidden: Any) -> Any:
+        name = f"{self._head}.weight"
+        logits = torch.empty(*hidden.shape[:-1], len(self._weights.held[name]))
+        for start, block in self._weights.blocks(name):
+            logits[..., start : start + len(block)] = hidden @ as_torch(block).T
+        bias = self._module.get_submodule(self._head).bias
+        return logits if bias is None else logits.add_(bias)
+
+    def _hook(self, stack: ExitStack, name: str, child: Any) -> None:
+        pieces = self._weights.pieces
+        if (own := pieces.get(f"{name}.weight")) and len(own[0].tensor.shape) == 2:
+            stack.enter_context(child.register_forward_hook(partial(self._after_projection, name, own)))
+        elif self._watch and (stacked := pieces.get(f"{name}.gate_up_proj")) and hasattr(child, "_apply_gate"):
+            watch = partial(self._before_experts, self._watch, [*stacked, *pieces[f"{name}.down_proj"]])
+            stack.enter_context(child.register_forward_pre_hook(watch, with_kwargs=True))
+
+    def _after_projection(self, name: str, pieces: list[Piece], _: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if not (inputs and inputs[0].is_floating_point()):
+            return
+        name = pieces[0].name if len(pieces) == 1 and name != self._head else name
+        self._note(f"the input of {name}", inputs[0])
+        self._note(name, output)
+        length = self._traces[self._lockstep.current].prompt
+        for piece in pieces:
+            if self._watch and piece.linear:
+                self._watch(length, piece.linear, inputs[0].flatten(0, -2)[:length])
+
+    def _before_experts(
+        self, watch: Watcher, pieces: list[Piece], experts: Any, inputs: tuple[Any, ...], named: dict[str, Any]
+    ) -> None:
+        """Stacked experts are one module, so the inputs of each projection are worked out again."""
+        length = self._traces[self._lockstep.current].prompt
+        hidden, chosen = (value[:length] for value in (*inputs, *named.values())[:2])
+        for piece in pieces:
+            rows = hidden[(chosen == piece.slot.expert).any(-1)] if piece.linear else ()
+            if piece.linear and len(rows):
+                if piece.slot.parameter.endswith("down_proj"):
+                    rows = experts._apply_gate(rows @ experts.gate_up_proj[piece.slot.expert].T)
+                watch(length, piece.linear, rows)
+
+    def _note(self, place: str, output: Any) -> None:
+        trace = self._traces[self._lockstep.current]
+        values = output[0] if isinstance(output, tuple | list) else output
+        if trace.first_non_finite is None and values.numel():
+            low, high = map(float, torch.aminmax(values))
+            if not math.isfinite(high - low):
+                trace.first_non_finite = place
+            elif max(-low, high) > trace.peak:
+                trace.peak, trace.peak_at = max(-low, high), place
