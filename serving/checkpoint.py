@@ -15,7 +15,7 @@ from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.files.json_file import Json, as_object
 from gptqkit.formats.files.weight_files import Weights
-from gptqkit.formats.label import Label, normalise
+from gptqkit.formats.label import Label, normalise, stated_format
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, is_shuffled
 from gptqkit.formats.layouts import gptq, marlin, prepacked
 from gptqkit.formats.layouts.codec import KernelCodec
@@ -24,6 +24,7 @@ from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, row_ranges
 from gptqkit.serving.compatibility import LoadError
 
+SECOND_COPY = "quantize_config.json"
 # Stands in for a table's `*` while a name passes through renaming rules that expect digits.
 _ANY_NUMBER = "987654321"
 
@@ -63,8 +64,12 @@ class _Held(Tensor):
 
 class Checkpoint:
     def __init__(self, settings: Json) -> None:
-        self.path, self._model_type = "SRC", ""
-        self._packed: set[str] = set()  # from the safetensors headers; empty if there are none
+        self.path, self.model_type = "SRC", ""
+        self._is_packed: dict[str, bool] = {}  # by module, from the safetensors headers if there are any
+        self._packed_kinds: set[str] = set()
+        self._adopt(settings)
+
+    def _adopt(self, settings: Json) -> None:
         with self._reading():
             label = Label(normalise(settings, CONFIG), {CONFIG: settings})
             complete_label(label, Weights(), headers_only=True)
@@ -75,13 +80,27 @@ class Checkpoint:
         self._reader = gptq.GptqReader(self._model, None, None)
         self._label = label
 
-    def locate(self, path: str, model_type: str, tensors: Iterable[str]) -> None:
-        self.path, self._model_type = path, model_type
-        self._packed = {name.rpartition(".")[0] for name in tensors if roles.leaf(name) in ("qweight", "B")}
+    def locate(self, path: str, model_type: str, tensors: Iterable[str], second_copy: Json) -> None:
+        """`second_copy` is the settings in quantize_config.json, which may say more than config.json does."""
+        self.path, self.model_type = path, model_type
+        if second_copy:
+            self._merge(second_copy)
+        for module, _, suffix in (name.rpartition(".") for name in tensors):
+            if suffix in ("weight", "qweight", "B"):
+                self._is_packed[module] = suffix != "weight"
         self.rename(self.standard_name)
 
+    def _merge(self, second_copy: Json) -> None:
+        with self._reading():
+            other, own = normalise(second_copy, SECOND_COPY), self._label.settings
+        in_v2 = {stated_format(settings) == "gptq_v2" for settings in (own, other)}
+        # A symmetric layer's stored zero points show their format. Nothing shows an asymmetric one's.
+        if len(in_v2) > 1 and not all(settings.get("sym", True) for settings in (own, other)):
+            raise self.damaged(SECOND_COPY, f"It and {CONFIG} disagree on whether the zero points are v1 or v2.")
+        self._adopt(other | own)
+
     def standard_name(self, tensor: str) -> str:
-        return roles.standard_name(self._model_type, tensor)
+        return roles.standard_name(self.model_type, tensor)
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Follow a rule that renames tensors."""
@@ -90,13 +109,14 @@ class Checkpoint:
             tensor = new_name(module.replace("*", _ANY_NUMBER) + ".weight")
             return tensor.removesuffix(".weight").replace(_ANY_NUMBER, "*") if tensor else module
 
-        self._packed = set(map(renamed, self._packed))
+        self._is_packed = {renamed(module): packed for module, packed in self._is_packed.items()}
+        self._packed_kinds = {roles.wildcard(module) for module, packed in self._is_packed.items() if packed}
         table = as_object(self._label.settings.get("modules"))
         self._label.settings["modules"] = {renamed(module): entry for module, entry in table.items()}
 
     def stored_name(self, module: str) -> str | None:
         """None if the module is dense. vLLM's name may have a leading part that the stored one lacks."""
-        if not self.has_table and not self._packed:
+        if not self.has_table and not self._packed_kinds:
             label = self._label
             if roles.is_head(module):
                 return module if label.settings.get("lm_head") else None
@@ -104,10 +124,14 @@ class Checkpoint:
                 dense = roles.is_router(module) or label.scheme(module) is None or label.listed(module) is False
             return None if dense else module
         table = self._label.settings["modules"]
-        for name in (module.split(".", dropped)[-1] for dropped in range(module.count(".") + 1)):
-            if name in self._packed or name in table or roles.wildcard(name) in table:
-                return name if name in self._packed or prepacked.entry_for(self._label.settings, name) else None
-        return None
+        names = [module.split(".", dropped)[-1] for dropped in range(module.count(".") + 1)]
+        for name in names:
+            if name in self._is_packed:
+                return name if self._is_packed[name] else None
+            if name in table or roles.wildcard(name) in table:
+                return name if prepacked.entry_for(self._label.settings, name) else None
+        # Taken for dense, a module that is missing altogether would run on uninitialised memory.
+        return next((name for name in names if roles.wildcard(name) in self._packed_kinds), None)
 
     def declared(self, module: str) -> Declared:
         if not self.has_table:
@@ -176,7 +200,7 @@ class Checkpoint:
         """A plain module's spec, from its values."""
         spec, g_idx = linear.spec, groups.g_idx
         if groups.all_ones_fields and self._label.producer.name not in ("gptqmodel", "auto-round"):
-            cause = f"Its stored zero points have several readings, and {CONFIG} does not say which is meant."
+            cause = "Its stored zero points have several readings, and the config does not say which is meant."
             raise self.refusal(f"{linear.name}.qzeros", cause, "--for vllm+gptqkit")
         size = spec.group_size if spec.groups == 1 else int(np.count_nonzero(g_idx == 0))
         whole = size and spec._replace(group_size=size).groups == spec.groups
@@ -194,6 +218,9 @@ class Checkpoint:
 
     def damaged(self, place: str, cause: str) -> LoadError:
         return LoadError(f"gptqkit: {place}: {cause} Run {self.command('validate')} for the whole diagnosis.")
+
+    def surplus(self, tensor: str) -> LoadError:
+        return self.damaged(tensor, "The checkpoint has this tensor twice, or its config gives it no place.")
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

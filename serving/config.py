@@ -78,9 +78,14 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         from vllm.transformers_utils.config import get_safetensors_params_metadata
+        from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-        names = () if self.checkpoint.has_table else get_safetensors_params_metadata(model_name, revision=revision)
-        self.checkpoint.locate(model_name, getattr(hf_config, "model_type", ""), names)
+        names, second_copy = (), None
+        if not self.checkpoint.has_table:
+            names = get_safetensors_params_metadata(model_name, revision=revision)
+            second_copy = get_hf_file_to_dict(*self.get_config_filenames(), model_name, revision)
+        settings = second_copy if isinstance(second_copy, dict) else {}
+        self.checkpoint.locate(model_name, getattr(hf_config, "model_type", ""), names, settings)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.checkpoint.rename(hf_to_vllm_mapper.map_name)

@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import suppress
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,11 @@ from gptqkit.formats.layouts.codec import Codec, KernelCodec
 from gptqkit.serving import packed, plain
 from gptqkit.serving.checkpoint import Checkpoint, Module
 from gptqkit.serving.inbox import Inbox, log_unpacking, log_widening
-from gptqkit.serving.kernels import marlin_bias
+from gptqkit.serving.kernels import NAMES, marlin_bias
 from gptqkit.serving.packed import Parts, Window
 
 LAYERS = RoutedExperts
 _MARLIN_BACKENDS = (WNA16MoEBackend.MARLIN, WNA16MoEBackend.BATCHED_MARLIN)
-_NAMES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros"}
 
 
 def _tp_flag(layer: Any) -> str:
@@ -46,7 +46,7 @@ def method_for(checkpoint: Checkpoint, layer: Any, prefix: str) -> Any:
         config = AutoGPTQConfig.from_config(settings)
         config.is_sym = symmetric  # its constructor refuses what Marlin's expert kernel takes
         method = GptqExperts(config, moe)
-        if isinstance(codec, marlin.MarlinCodec):
+        if isinstance(codec, marlin.MarlinCodec) or not symmetric:
             method.prefer_marlin()
         if method.wna16_moe_backend in _MARLIN_BACKENDS:
             codecs: tuple[Codec, Codec] = marlin.EXPERT_FEEDER, marlin.EXPERT_DOWN
@@ -77,11 +77,12 @@ class Stack:
         self._sets = {"w13": ("w1", "w3") if layer.ckpt_up_proj_name else ("w1",), "w2": ("w2",)}
         # By the expert's number in the checkpoint, and the projection.
         self._arrived: dict[tuple[int, str], dict[str, Array]] = {}
-        self._ready: dict[tuple[int, str], Parts] = {}
+        self._placed: set[tuple[int, str]] = set()
+        self._stacks: dict[str, Any] = {}  # under vLLM's names
         self._biases: dict[tuple[int, str], Array] = {}
 
     def open(self, dtype: Any) -> None:
-        self.inbox = Inbox(self._checkpoint, self._layer, dtype)
+        self.inbox = Inbox(self._checkpoint, self._layer, self._prefix, dtype)
         for name, shards in self._sets.items():
             self.inbox.open(self._checkpoint.suffixes(self._name(0, shards[0])), self._receive, f"{name}_")
             self.inbox.open({"bias": "bias"}, self._receive, f"{name}_")
@@ -102,7 +103,9 @@ class Stack:
         if suffix == "bias":
             self._biases[key] = values
             return True
-        self._arrived.setdefault(key, {})[suffix] = values
+        if key in self._placed or suffix in self._arrived.setdefault(key, {}):
+            raise self._checkpoint.surplus(f"{name}.{suffix}")
+        self._arrived[key][suffix] = values
         if self._checkpoint.is_complete(name, self._arrived[key]):
             self._prepare(*key)
         return True
@@ -114,15 +117,27 @@ class Stack:
         return Window(channels, hidden) if shard == "w2" else Window(hidden, channels)
 
     def _prepare(self, expert: int, shard: str) -> None:
+        """Write this rank's share into the stacks, so that the host never holds more than a few modules."""
         module = self._checkpoint.read(self._name(expert, shard), self._arrived.pop((expert, shard), {}))
         self._check(module, shard)
+        name = "w2" if shard == "w2" else "w13"
+        shards, axis = self._sets[name], int(self._codecs[shard] is not rocm.MOE)
+        for part, values in self._share(module, shard).items():
+            piece, key = self.inbox.tensor(values), f"{name}_{NAMES[part]}"
+            if key not in self._stacks:
+                shape = list(piece.shape)
+                shape[axis] *= len(shards)
+                self._stacks[key] = piece.new_empty(len(self._experts()), *shape)
+            self._stacks[key][self._local(expert)].chunk(len(shards), axis)[shards.index(shard)].copy_(piece)
+        self._placed.add((expert, shard))
+
+    def _share(self, module: Module, shard: str) -> Parts:
         codec, window, stored = self._codecs[shard], self._window(shard), module.spec
         spec = self._scheme._replace(inputs=len(window.inputs), outputs=len(window.outputs))
         same = (stored.bits, stored.group_size, stored.symmetric) == (spec.bits, spec.group_size, spec.symmetric)
         if isinstance(codec, KernelCodec) and module.codec is codec:
             if same and packed.can_cut(codec, stored, window, is_last=True):
-                self._ready[expert, shard] = packed.join(codec, spec, [packed.cut(codec, stored, module.parts, window)])
-                return
+                return packed.join(codec, spec, [packed.cut(codec, stored, module.parts, window)])
             log_unpacking(f"their {codec.name} tensors cannot be cut or joined as needed")
         elif module.codec:
             log_unpacking(f"no expert kernel here reads their {module.codec.name} tensors")
@@ -135,7 +150,7 @@ class Stack:
             raise self._checkpoint.refusal(module.name, cause, f"--for vllm+gptqkit{_tp_flag(self._layer)}")
         # Marlin is packed here, not by vLLM, which orders the scales wrongly where a rank's width is one group.
         parts = codec.pack(layer, spec)
-        self._ready[expert, shard] = {part: parts[part] for part in parts if part != "g_idx"}
+        return {part: parts[part] for part in parts if part != "g_idx"}
 
     def _check(self, module: Module, shard: str) -> None:
         moe, spec, scheme = self._layer.moe_config, module.spec, self._scheme
@@ -158,18 +173,11 @@ class Stack:
     def weights(self) -> dict[str, Any]:
         """The stacked tensors, under vLLM's names. It closes the inbox."""
         self.inbox.close()
-        result = {}
-        for name, shards in self._sets.items():
-            experts = []
-            for expert in self._experts():
-                for shard in shards:
-                    if (expert, shard) not in self._ready:
-                        self._prepare(expert, shard)
-                codec, pieces = self._codecs[shards[0]], [self._ready.pop((expert, shard)) for shard in shards]
-                experts.append(packed.side_by_side(codec if isinstance(codec, KernelCodec) else None, pieces))
-            for part in experts[0]:
-                result[f"{name}_{_NAMES[part]}"] = self.inbox.tensor(np.stack([parts[part] for parts in experts]))
-        return result
+        for key in product(self._experts(), chain(*self._sets.values())):
+            if key not in self._placed:
+                self._prepare(*key)
+        stacks, self._stacks = self._stacks, {}
+        return stacks
 
     def biases(self) -> dict[str, Any]:
         """[experts, projections, outputs] in natural order, for each stack that has any."""
@@ -181,8 +189,9 @@ class Stack:
                 return np.zeros(len(outputs), FLOAT16)
             return bias[outputs.start : outputs.stop]
 
+        experts = self._experts()
         return {
-            f"{name}_bias": self.inbox.tensor(np.array([[share(x, shard) for shard in shards] for x in self._experts()]))
+            f"{name}_bias": self.inbox.tensor(np.array([[share(x, shard) for shard in shards] for x in experts]))
             for name, shards in self._sets.items()
             if any(shard in shards for _, shard in self._biases)
         }
@@ -198,7 +207,7 @@ class GptqExperts(AutoGPTQMoEMethod):  # type: ignore[misc]
     stack: Stack
 
     def prefer_marlin(self) -> None:
-        """Other backends may rank ahead of Marlin, but would need a repack."""
+        """Other backends may rank ahead of Marlin, but need a repack and are not given zero points."""
         if self.moe.moe_backend == "auto" and current_platform.is_cuda():
             moe = copy.copy(self.moe)
             moe.moe_backend = "marlin"

@@ -4,6 +4,7 @@ vLLM's own parameters slice as they load, which cannot work before the rows are 
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,28 @@ from gptqkit.serving.checkpoint import Checkpoint
 logger = init_logger("vllm.gptqkit")
 
 
+class _Placeholder(torch.nn.Parameter):  # type: ignore[misc]
+    """Some models, such as Falcon, rearrange a tensor along its parameter's `output_dim`, if that has one."""
+
+    suffix: str
+    refusal: Callable[[], Exception]
+
+    @property
+    def output_dim(self) -> int | None:
+        if self.suffix in ("qweight", "scales", "qzeros"):
+            return 1
+        if self.suffix == "g_idx" or self.suffix.endswith("_perm"):
+            return None
+        raise self.refusal()
+
+
 class Inbox:
     """Empty parameters under the stored names. `receive` gets a suffix, a tensor and the loader's arguments."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: Any, dtype: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, layer: Any, prefix: str, dtype: Any) -> None:
         self._checkpoint, self._layer, self.dtype = checkpoint, layer, dtype
+        cause = "vLLM rearranges this model's tensors as it loads them, which a kernel's layout does not survive."
+        self._refusal = partial(checkpoint.refusal, prefix, cause, "--for vllm+gptqkit")
         self._names: list[str] = []
         self.device = torch.empty(0).device  # vLLM builds the model with its device as the default
 
@@ -32,8 +50,8 @@ class Inbox:
             # vLLM warns about a tensor whose dtype is not its parameter's.
             words = torch.int8 if suffix == "hybrid_qweight" else torch.int32
             empty = torch.empty(0, dtype=self.dtype if part in ("scales", "bias") else words)
-            parameter = torch.nn.Parameter(empty, requires_grad=False)
-            parameter.weight_loader = loader_for(suffix)
+            parameter = _Placeholder(empty, requires_grad=False)
+            parameter.weight_loader, parameter.suffix, parameter.refusal = loader_for(suffix), suffix, self._refusal
             self._layer.register_parameter(prefix + suffix, parameter)
             self._names.append(prefix + suffix)
 

@@ -1,7 +1,7 @@
 """vLLM's linear kernels: find one for a shard, and give it its tensors."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from vllm import envs
@@ -22,7 +22,8 @@ from gptqkit.formats.layouts import exllama, gptq, marlin, rocm
 from gptqkit.formats.layouts.codec import KernelCodec
 from gptqkit.serving.inbox import Inbox
 
-_NAMES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros"}
+Install: TypeAlias = Callable[[Any], None]  # finishes a layer, once its bias has arrived too
+NAMES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros"}
 _OWN_KERNELS: dict[KernelCodec, Any] = {
     marlin.DENSE: MarlinLinearKernel,
     marlin.ORIGINAL: MarlinLinearKernel,
@@ -38,7 +39,8 @@ class Kernels:
 
     def __init__(self, full_shape: tuple[int, int], dtype: Any) -> None:
         self._full_shape, self._dtype = full_shape, dtype
-        self._user_chose = get_current_vllm_config().kernel_config.linear_backend != "auto"
+        wishes = get_current_vllm_config().kernel_config
+        self._user_chose = wishes.linear_backend != "auto" or bool(wishes.linear_backend_per_quant)
 
     def _config(self, spec: Spec, biased_type: bool) -> Any:
         return MPLinearLayerConfig(
@@ -54,7 +56,7 @@ class Kernels:
         """The kernel that reads this codec's bytes, or None if it cannot run the shard here."""
         kind = _OWN_KERNELS.get(codec)
         if kind is ExllamaLinearKernel:
-            if not exllama.vllm_reads_groups(spec):
+            if spec.inputs % 32 or not exllama.vllm_reads_groups(spec):
                 return None
             # It takes the group size from the shapes, but its Python side refuses -1.
             spec = spec._replace(group_size=spec.inputs) if spec.groups == 1 else spec
@@ -66,7 +68,7 @@ class Kernels:
             return None
         if self._user_chose and type(self.chosen(spec)) is not kind:
             return None
-        return kind(config, *_NAMES.values())
+        return kind(config, *NAMES.values())
 
     def chosen(self, spec: Spec) -> Any:
         """vLLM's choice for a plain shard, or None."""
@@ -78,39 +80,50 @@ class Kernels:
         # These two accept any number of inputs, and read 32 at a time.
         if kind in (ExllamaLinearKernel, RDNA3W4A16LinearKernel) and spec.inputs % 32:
             return None
-        return kind(config, *_NAMES.values())
+        return kind(config, *NAMES.values())
 
 
-def install_packed(inbox: Inbox, layer: Any, kernel: Any, parts: Mapping[str, Array]) -> None:
-    """Leave the layer as the kernel's own preparation would have."""
-    for part, values in parts.items():
-        inbox.install(_NAMES[part], inbox.tensor(values))
-    if isinstance(kernel, MarlinLinearKernel):
-        if "zeros" not in parts:
-            inbox.install("qzeros", torch.empty(0, dtype=torch.int32, device=inbox.device))
-        if getattr(layer, "bias", None) is not None:
-            inbox.install("bias", marlin_bias(layer.bias.data, parts["scales"].shape[1]))
+def stage_packed(inbox: Inbox, kernel: Any, parts: Mapping[str, Array]) -> Install:
+    """Move the parts to the device. The result leaves the layer as the kernel's own preparation would have."""
+    tensors = {NAMES[part]: inbox.tensor(values) for part, values in parts.items()}
+    for_marlin = isinstance(kernel, MarlinLinearKernel)
+    if for_marlin:
+        tensors.setdefault("qzeros", torch.empty(0, dtype=torch.int32, device=inbox.device))
+
+    def install(layer: Any) -> None:
+        for name, tensor in tensors.items():
+            inbox.install(name, tensor)
+        if for_marlin and getattr(layer, "bias", None) is not None:
+            inbox.install("bias", marlin_bias(layer.bias.data, tensors["scales"].shape[1]))
+
+    return install
 
 
 def marlin_bias(bias: Any, padded_outputs: int) -> Any:
     return marlin_permute_bias(torch.nn.functional.pad(bias, (0, padded_outputs - bias.shape[-1])))
 
 
-def install_plain(inbox: Inbox, layer: Any, kernel: Any, shard: Layer, spec: Spec) -> None:
-    """Let the kernel repack the shard.
+def stage_plain(inbox: Inbox, kernel: Any, shard: Layer, spec: Spec) -> Install:
+    """Move the shard to the device. The result has the kernel repack it.
 
     vLLM's kernels expect a symmetric layer as its GPTQ loader leaves it, and an asymmetric one as its
     compressed-tensors loader does: transposed, with true zero points.
     """
-    parts = gptq.codec_for("plain" if spec.symmetric else "v2").pack(shard, spec)
+    parts = gptq.codec_for("v2").pack(shard, spec)
     inputs, outputs = (0, 1) if spec.symmetric else (1, 0)
-    for part, name in _NAMES.items():
+    parameters = {}
+    for part in ("codes", "scales") if spec.symmetric else NAMES:
         data = inbox.tensor(parts[part] if spec.symmetric else parts[part].T)
         common = {"data": data, "input_dim": inputs, "output_dim": outputs, "weight_loader": None}
         if part == "scales":
-            parameter = GroupQuantScaleParameter(**common)
+            parameters[part] = GroupQuantScaleParameter(**common)
         else:
             along = inputs if part == "codes" else outputs
-            parameter = PackedvLLMParameter(packed_dim=along, packed_factor=32 // spec.bits, **common)
-        layer.register_parameter(name, parameter)
-    kernel.process_weights_after_loading(layer)
+            parameters[part] = PackedvLLMParameter(packed_dim=along, packed_factor=32 // spec.bits, **common)
+
+    def install(layer: Any) -> None:
+        for part, parameter in parameters.items():
+            layer.register_parameter(NAMES[part], parameter)
+        kernel.process_weights_after_loading(layer)
+
+    return install

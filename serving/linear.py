@@ -1,7 +1,6 @@
 """A linear layer: fuse and shard its stored modules, and gather its input where the rows were sorted."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +10,19 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.layer import Spec, sorting_order
-from gptqkit.formats.layouts import marlin
+from gptqkit.formats.layer import Layer, Spec, sorting_order
+from gptqkit.formats.layouts import exllama, marlin
 from gptqkit.serving import packed, plain
 from gptqkit.serving.checkpoint import Checkpoint, Module
 from gptqkit.serving.inbox import Inbox, log_unpacking, log_widening
-from gptqkit.serving.kernels import Kernels, install_packed, install_plain
+from gptqkit.serving.kernels import Install, Kernels, stage_packed, stage_plain
 from gptqkit.serving.packed import Window
 
 _USUAL_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_WITHOUT_PLUGIN = "--for vllm --act-order dense"
+_MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "fc1", "fc2")
+# vLLM reorders these modules' outputs as it loads them, in a way that is right only for a dense weight.
+_DENSE_ONLY = {"bloom": ("query_key_value",), "llama4": ("qkv_proj",), "llama4_text": ("qkv_proj",)}
 _KNOWN_LAYERS = (
     layers.ReplicatedLinear,
     layers.ColumnParallelLinear,
@@ -48,8 +51,10 @@ def method_for(checkpoint: Checkpoint, layer: Any, prefix: str, fused: Mapping[s
         raise checkpoint.refusal(prefix, "vLLM joins modules here of which only some are packed.", "--for vllm+gptqkit")
     if not any(is_packed) and checkpoint.stored_name(prefix) is None:
         return None if isinstance(layer, ParallelLMHead) else layers.UnquantizedLinearMethod()
+    if leaf in _DENSE_ONLY.get(checkpoint.model_type, ()) and not prefix.startswith("vision"):
+        raise checkpoint.refusal(prefix, "vLLM reorders this module's outputs wrongly if it is packed.", "--to dense")
     if not any(type(layer).weight_loader is known.weight_loader for known in _KNOWN_LAYERS):
-        raise checkpoint.refusal(prefix, f"The plugin cannot shard a {type(layer).__name__}.", "--for vllm")
+        raise checkpoint.refusal(prefix, f"The plugin cannot shard a {type(layer).__name__}.", _WITHOUT_PLUGIN)
     return GptqkitLinearMethod(checkpoint, prefix, parts if any(is_packed) else [prefix])
 
 
@@ -70,7 +75,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
     def __init__(self, checkpoint: Checkpoint, prefix: str, parts: Sequence[str]) -> None:
         self._checkpoint, self._prefix, self._parts = checkpoint, prefix, parts
         self._arrived: dict[tuple[int, ...], dict[str, Array]] = {}  # by the slots that a module fills
-        self._install: Callable[[], None] | None = None
+        self._install: Install | None = None
         self._order: Array | None = None
         self.kernel: Any = None
         self.gathers_across_ranks = False
@@ -90,9 +95,9 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
         self._slots, self._outputs = _slots(layer, output_partition_sizes, output_size), sum(output_partition_sizes)
         self._tp_flag = f" --tp {layer.tp_size}" if layer.tp_size > 1 else ""
         self._kernels = Kernels((input_size, output_size), params_dtype)
-        self._inbox = Inbox(self._checkpoint, layer, params_dtype)
+        self._inbox = Inbox(self._checkpoint, layer, self._prefix, params_dtype)
         suffixes = {suffix: part for name in self._parts for suffix, part in self._checkpoint.suffixes(name).items()}
-        self._inbox.open(suffixes, partial(self._receive, layer))
+        self._inbox.open(suffixes, self._receive)
 
     def _name(self, slots: tuple[int, ...]) -> str:
         if len(slots) == len(self._slots):
@@ -100,7 +105,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
         # Where there are fewer stored modules than slots, the first one fills several.
         return self._parts[max(0, slots[0] + len(self._parts) - len(self._slots))]
 
-    def _receive(self, layer: Any, suffix: str, tensor: Any, shard_id: Any = None) -> None:
+    def _receive(self, suffix: str, tensor: Any, shard_id: Any = None) -> None:
         if shard_id is None:
             slots = tuple(range(len(self._slots)))
         elif isinstance(shard_id, str):
@@ -109,13 +114,13 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
             slots = shard_id if isinstance(shard_id, tuple) else (shard_id,)
         name = f"{self._name(slots)}.{suffix}"
         if self.kernel is not None or suffix in self._arrived.setdefault(slots, {}):
-            raise self._checkpoint.damaged(name, "The layer was given this tensor twice, or has no place for it.")
+            raise self._checkpoint.surplus(name)
         self._arrived[slots][suffix] = self._inbox.array(name, tensor)
         # Cutting now means that a rank never holds much more than its own share of the model.
         if not self._empty_slots() and all(
             self._checkpoint.is_complete(self._name(slots), tensors) for slots, tensors in self._arrived.items()
         ):
-            self._prepare(layer)
+            self._prepare()
 
     def _empty_slots(self) -> list[int]:
         filled = {slot for slots in self._arrived for slot in slots}
@@ -136,7 +141,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
                 raise self._checkpoint.damaged(module.name, f"Its inputs and outputs are {sizes}.")
         return pieces
 
-    def _prepare(self, layer: Any) -> None:
+    def _prepare(self) -> None:
         pieces = self._pieces()
         first = pieces[0][0]
         for module, _ in pieces:
@@ -150,16 +155,16 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
                 )
                 flags = f"--for vllm --act-order dense --ignore g-idx-invalid{self._tp_flag}"
                 raise self._checkpoint.refusal(module.name, cause, flags)
-        if first.codec and self._prepare_packed(layer, pieces):
+        if first.codec and self._prepare_packed(pieces):
             order = first.parts.get("g_idx")
         else:
-            self._prepare_plain(layer, pieces)
+            self._prepare_plain(pieces)
             order = sorting_order(first.g_idx) if first.spec.act_order else None
         if order is not None:
             self._order = order[self._rows.start : self._rows.stop]
             self.gathers_across_ranks = len(self._rows) != self._inputs
 
-    def _prepare_packed(self, layer: Any, pieces: Sequence[tuple[Module, Window]]) -> bool:
+    def _prepare_packed(self, pieces: Sequence[tuple[Module, Window]]) -> bool:
         first = pieces[0][0]
         assert first.codec is not None
         codec, spec = first.codec, packed.shard_spec(first.spec, len(self._rows), self._outputs)
@@ -179,21 +184,22 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
             return False
         cuts = [packed.cut(codec, module.spec, module.parts, window) for module, window in pieces]
         parts = packed.join(marlin.DENSE if codec is marlin.ORIGINAL else codec, spec, cuts)
-        self.kernel, self._install = kernel, partial(install_packed, self._inbox, layer, kernel, parts)
+        self.kernel, self._install = kernel, stage_packed(self._inbox, kernel, parts)
         return True
 
-    def _prepare_plain(self, layer: Any, pieces: Sequence[tuple[Module, Window]]) -> None:
+    def _prepare_plain(self, pieces: Sequence[tuple[Module, Window]]) -> None:
         first, inputs = pieces[0][0], len(self._rows)
         stored = packed.shard_spec(first.spec, inputs, self._outputs).group_size
         size = -1 if stored == -1 else plain.kernel_group_size(stored, inputs) or -(first.spec.groups == 1)
-        ways = (f"--for vllm+gptqkit{self._tp_flag}", "--to dense")
         if not size or inputs % 8 or self._outputs % (4 if first.spec.bits == 8 else 8):
             cause = f"No kernel takes a rank's {inputs} x {self._outputs} in groups of {stored}."
-            raise self._checkpoint.refusal(first.name, cause, *ways)
+            paddable = roles.leaf(first.name) in _MLP and (stored == -1 or stored % 32 == 0)
+            ways = [f"--for vllm+gptqkit{self._tp_flag}"] if paddable else []
+            raise self._checkpoint.refusal(first.name, cause, *ways, "--to dense")
         shard = plain.join([plain.cut(module.layer(), window, size) for module, window in pieces], self._outputs)
         if shard.bits == 8 and shard.zeros is not None:
-            cause = "It has 8 bits and asymmetric zero points, which only the exllama kernel takes, in float16."
-            raise self._checkpoint.refusal(first.name, cause, f"--to exllama{self._tp_flag}", "--to dense")
+            self._prepare_asymmetric_bytes(first.name, shard, size)
+            return
         for bits in (4, 8) if shard.bits <= 4 else (8,):
             symmetric = shard.zeros is None or bits > shard.bits
             spec = Spec(bits, inputs, self._outputs, size, shard.scales.dtype, symmetric)
@@ -201,14 +207,26 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
                 if bits > shard.bits:
                     log_widening(shard.bits, bits)
                     shard = plain.widen(shard, bits)
-                self.kernel, self._install = kernel, partial(install_plain, self._inbox, layer, kernel, shard, spec)
+                self.kernel, self._install = kernel, stage_plain(self._inbox, kernel, shard, spec)
                 return
         cause = f"vLLM has no kernel here for a rank's {inputs} x {self._outputs} at {shard.bits} bits."
         raise self._checkpoint.refusal(first.name, cause, "--to dense")
 
+    def _prepare_asymmetric_bytes(self, name: str, shard: Layer, group_size: int) -> None:
+        """Eight bits cannot be widened, and only the exllama kernel takes their zero points."""
+        spec = Spec(8, shard.inputs, shard.outputs, group_size, shard.scales.dtype, symmetric=False)
+        kernel = self._kernels.own(exllama.CODEC, spec)
+        if kernel is None:
+            cause = "It is asymmetric at 8 bits, which only the exllama kernel takes: on a GPU, with `--dtype float16`."
+            raise self._checkpoint.refusal(name, cause, "--to dense")
+        if not shard.zero_points().all():
+            cause = "It is asymmetric at 8 bits, which only the exllama kernel takes, but has a zero point of 0."
+            raise self._checkpoint.refusal(name, cause, f"--to exllama{self._tp_flag}")
+        self.kernel, self._install = kernel, stage_packed(self._inbox, kernel, exllama.CODEC.pack(shard, spec))
+
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.kernel is None:
-            self._prepare(layer)
+            self._prepare()
         install, self._install = self._install, None
         if install is None:
             return
@@ -219,7 +237,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
         kept = layer.bias if getattr(layer, "skip_bias_add", False) else None
         if kept is not None:
             layer.bias = None
-        install()
+        install(layer)
         if kept is not None:
             layer.bias = kept
 

@@ -65,14 +65,10 @@ def cut(codec: KernelCodec, spec: Spec, parts: Mapping[str, Array], window: Wind
     return result
 
 
-def side_by_side(codec: KernelCodec | None, pieces: Sequence[Parts]) -> Parts:
-    axis = int(codec not in _OUTPUTS_FIRST)
-    return {part: np.concatenate([piece[part] for piece in pieces], axis) for part in pieces[0]}
-
-
 def join(codec: KernelCodec, spec: Spec, pieces: Sequence[Parts]) -> Parts:
     """What `codec.pack` would give for the fused shard, which `spec` describes."""
-    parts = side_by_side(codec, pieces)
+    axis = int(codec not in _OUTPUTS_FIRST)
+    parts = {part: np.concatenate([piece[part] for piece in pieces], axis) for part in pieces[0]}
     if isinstance(codec, MarlinCodec):
         for part, (_, shape) in codec.sorted_outline(spec).items():
             parts[part] = np.pad(parts[part], [(0, a - b) for a, b in zip(shape, parts[part].shape, strict=True)])
