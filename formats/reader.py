@@ -67,7 +67,7 @@ def _layout(label: Label, suffixes: set[str]) -> str:
     elif method == "compressed-tensors":
         compressed_tensors.check_label(label)
         return method
-    elif method == "awq" and stated in (None, "gemm"):
+    elif method == "awq" and stated in (None, "gemm", "gptq"):
         return "awq"
     elif method is None and not label.copies and not suffixes & {*_PACKED_SUFFIXES, "qzeros"}:
         return "marlin" if {"B", "s"} <= suffixes else "dense"
@@ -75,7 +75,8 @@ def _layout(label: Label, suffixes: set[str]) -> str:
         return "marlin"
     elif method in (None, "gptq") and stated in _GPTQ_FORMATS:
         return _GPTQ_FORMATS[stated]
-    message = f"The config says `quant_method` {method!r}{f' in the format {stated!r}' if stated else ''}."
+    form = f" in the format {stated!r}" if stated else ""
+    message = f"The config says `quant_method` {method!r}{form}, which gptqkit does not read."
     raise unreadable("format-unsupported", message, label.file)
 
 

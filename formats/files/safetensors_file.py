@@ -106,7 +106,7 @@ def _check_coverage(file: File, tensors: dict[str, StoredTensor], start: int) ->
         raise _corrupt(file, f"The file has {file.size - position:,} bytes after its last tensor.")
 
 
-def build_header(tensors: Iterable[tuple[str, DType, Shape, name_of]]) -> tuple[bytes, dict[str, int], int]:
+def build_header(tensors: Iterable[tuple[str, DType, Shape]]) -> tuple[bytes, dict[str, int], int]:
     """The bytes that open a file, each tensor's offset in it, and the file's size."""
     sized = [(name, dtype, shape, math.prod(shape) * dtype.itemsize) for name, dtype, shape in tensors]
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.

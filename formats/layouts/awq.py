@@ -9,7 +9,7 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array
-from gptqkit.formats.faults import CheckpointError, Fault
+from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import pack_rows, unpack_rows
 from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
@@ -76,7 +76,8 @@ def describe(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
     inputs, (groups, outputs) = stored["codes"].shape[0], stored["scales"].shape
     group_size = group_size_for(inputs, groups, model.label.base.group_size)
     if stored["codes"].shape[1] == outputs:
-        raise misshapen(CODEC, module, stored, "codes", "It has GPTQ's shape, but `quant_method` says AWQ.")
+        message, fix = "It has GPTQ's shape, but `quant_method` says AWQ.", 'Set `quant_method` to "gptq".'
+        raise unreadable("config-tensor-mismatch", message, stored["codes"].file, f"{module}.qweight", fix)
     if group_size is None or inputs % 8 or outputs % 8:
         raise misshapen(CODEC, module, stored, "scales", f"Its shape does not fit {inputs} inputs at 4 bits.")
     spec = Spec(4, inputs, outputs, group_size, stored["scales"].dtype, symmetric=False)

@@ -13,7 +13,7 @@ from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sortin
 from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.tensor import Tensor
 
-Outline: TypeAlias = dict[str, tuple[DType, Shape, name_of]]
+Outline: TypeAlias = dict[str, tuple[DType, Shape]]
 
 
 class DecodeError(Exception):

@@ -46,7 +46,7 @@ class Lmdeploy(Profile):
 
     @property
     def knows_rope_parameters(self) -> bool:
-        return self.target.since(0, 12) or self.layout == "turbomind"
+        return self.target.since(0, 12, 3) or self.layout == "turbomind"
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         return roles.is_router(name) or roles.is_head(name)
@@ -73,7 +73,7 @@ class Lmdeploy(Profile):
         target, architecture = self.target, self.case.architecture or ""
         if target.gpu.capability < 70:
             return refused("engine-cannot-load", "TurboMind needs an NVIDIA GPU of sm70 or later", "gemm kernels")
-        known = _EVERY_RELEASE + (() if target.since(0, 18) else _OLD_ONLY) + (_NEW_ONLY if self._current else ())
+        known = _EVERY_RELEASE + (() if target.since(0, 14) else _OLD_ONLY) + (_NEW_ONLY if self._current else ())
         if architecture not in {family + ending for family in known for ending in _ENDINGS}:
             return refused(
                 "engine-cannot-load", f"TurboMind has no {architecture or 'unnamed'} model", "supported_models.py"

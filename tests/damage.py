@@ -1,0 +1,150 @@
+"""Ways to damage a checkpoint from `make_checkpoint`, and harmless changes that look like them.
+
+Each function here returns an edit: something that takes the checkpoint's folder.
+"""
+
+import json
+import pickle
+
+import numpy as np
+from support import dequantize, edit_json, edit_tensors, load, quantize, save, set_config, set_label
+
+FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
+PARTS = ("qweight", "qzeros", "scales", "g_idx")
+
+
+def together(*edits):
+    def edit(folder):
+        for each in edits:
+            each(folder)
+
+    return edit
+
+
+def config(**changes):
+    return lambda folder: set_config(folder, **changes)
+
+
+def label(**changes):
+    return lambda folder: set_label(folder, **changes)
+
+
+def write(name, content):
+    data = content if isinstance(content, bytes) else json.dumps(content).encode()
+    return lambda folder: (folder / name).write_bytes(data)
+
+
+def rewrite(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def remove(name):
+    return lambda folder: (folder / name).unlink()
+
+
+def tensors(change):
+    def edit(folder):
+        with edit_tensors(folder) as stored:
+            change(stored)
+
+    return edit
+
+
+def assign(name, index, value):
+    return tensors(lambda stored: stored[name].__setitem__(index, value))
+
+
+def replace(name, change):
+    return tensors(lambda stored: stored.update({name: change(stored.get(name))}))
+
+
+def add(name, values):
+    return replace(name, lambda _: values)
+
+
+def drop(prefix):
+    return tensors(lambda stored: [stored.pop(name) for name in list(stored) if name.startswith(prefix)])
+
+
+def rename(*pairs):
+    def change(stored):
+        for old, new in pairs:
+            stored.update({name.replace(old, new): stored.pop(name) for name in list(stored) if old in name})
+
+    return tensors(change)
+
+
+def unpacked(module):
+    def change(stored):
+        stored[f"{module}.weight"] = dequantize(stored, module).T.astype(np.float16)
+        for part in PARTS:
+            del stored[f"{module}.{part}"]
+
+    return tensors(change)
+
+
+def packed(module, **settings):
+    """Quantize a dense module, or a packed one again."""
+
+    def change(stored):
+        dense = stored.pop(f"{module}.weight", None)
+        weight = dequantize(stored, module) if dense is None else dense.T.astype(np.float32)
+        stored.update({f"{module}.{part}": values for part, values in quantize(weight, **settings).items()})
+
+    return tensors(change)
+
+
+def sharded(folder):
+    """Every module is split across the two shards."""
+    stored, weight_map = load(folder), {}
+    (folder / FILE).unlink()
+    for number, file in enumerate(SHARDS):
+        names = sorted(stored)[number::2]
+        save({name: stored[name] for name in names}, folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    write(INDEX, {"metadata": {}, "weight_map": weight_map})(folder)
+
+
+def index(changes):
+    def edit(folder):
+        with edit_json(folder / INDEX) as content:
+            content["weight_map"].update(changes)
+
+    return edit
+
+
+def label_in_own_file(keep, **changes):
+    def edit(folder):
+        with edit_json(folder / "config.json") as content:
+            settings = content["quantization_config"] if keep else content.pop("quantization_config")
+            write("quantize_config.json", settings | changes)(folder)
+
+    return edit
+
+
+def pickled(folder):
+    import torch
+
+    torch.save({name: torch.from_numpy(values) for name, values in load(folder).items()}, folder / "pytorch_model.bin")
+    (folder / FILE).unlink()
+
+
+def pickle_that_runs_code(folder):
+    class Marker:
+        def __reduce__(self):
+            return open, (str(folder / "ran"), "w")
+
+    (folder / FILE).unlink()
+    write("pytorch_model.bin", pickle.dumps({"weight": Marker()}, protocol=2))(folder)
+
+
+def tokenizer(highest, added=None):
+    tokens = [{"id": number, "content": text} for text, number in (added or {}).items()]
+    return write("tokenizer.json", {"model": {"vocab": {"a": 0, "z": highest}}, "added_tokens": tokens})
+
+
+GPTQMODEL_NAMES = rename(
+    ("block_sparse_moe", "mlp"), (".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")
+)

@@ -1,0 +1,108 @@
+"""The architecture table, and the fallback for what it lacks, against transformers' own models."""
+
+import subprocess
+import sys
+
+import damage as d
+import numpy as np
+import pytest
+from support import LLAMA, make_checkpoint, quantize, rules, write_checkpoint
+
+import gptqkit
+from gptqkit.formats.architectures.table import FAMILIES, build_blueprint
+from gptqkit.validators.rules.meta_model import meta_blueprints
+
+SIZES = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type", "rope_theta")}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 4}
+del SIZES["tie_word_embeddings"]
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+DEEPSEEK = EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 2, "n_group": 1, "topk_group": 1, "v_head_dim": 24}
+DEEPSEEK |= {"q_lora_rank": 96, "kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
+NEEDED = {
+    "mixtral": {"num_local_experts": 3},
+    "qwen2_moe": EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 96},
+    "qwen3_moe": EXPERTS | {"num_experts": 3},
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK,
+    "opt": {"ffn_dim": 512},
+    "gpt2": {"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 2048},
+}
+OPTIONS = [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "tie_word_embeddings": True}),
+    ("qwen2_moe", {"mlp_only_layers": [1], "decoder_sparse_step": 2, "qkv_bias": False}),
+    ("qwen3", {"attention_bias": True}),
+    ("cohere", {"use_qk_norm": True}),
+    ("phi", {"qk_layernorm": True}),
+    ("deepseek_v2", {"q_lora_rank": None, "first_k_dense_replace": 1, "attention_bias": True}),
+    ("opt", {"word_embed_proj_dim": 64, "do_layer_norm_before": False, "enable_bias": False}),
+    ("gpt2", {"n_inner": 96}),
+]
+
+
+def outline(blueprint):
+    shapes = dict(blueprint.tensors)
+    for name, (inputs, outputs, bias, *_) in blueprint.projections.items():
+        shapes |= {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+    return shapes, blueprint.embedding, blueprint.head, blueprint.tied
+
+
+@pytest.mark.parametrize(("family", "options"), [*((family, {}) for family in FAMILIES), *OPTIONS])
+def test_table_agrees_with_transformers(family, options):
+    config = SIZES | {"model_type": family} | NEEDED.get(family, {}) | options
+    assert outline(build_blueprint(config)) == outline(meta_blueprints(config)[0])
+
+
+def quantized_by_transformers_names(path, model_type, **settings):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | {"num_hidden_layers": 2} | settings)
+    transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(path / "dense")
+    tensors = {}
+    for name, values in d.load(path / "dense").items():
+        if values.ndim == 2 and any(part.isdigit() for part in name.split(".")) and min(values.shape) >= 32:
+            parts = quantize(values.T.astype(np.float32), group_size=64)
+            tensors |= {f"{name.removesuffix('.weight')}.{part}": x for part, x in parts.items()}
+        else:
+            tensors[name] = values
+    with d.edit_json(path / "dense" / "config.json") as saved:
+        label = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False}
+        return write_checkpoint(path / "model", tensors, saved | {"quantization_config": label})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("granite", {}),
+        ("olmo2", {}),
+        ("starcoder2", {}),
+        ("gpt_neox", {}),
+        ("falcon", {}),
+        ("bloom", {}),
+        ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2}),
+    ],
+)
+def test_other_families_are_checked_against_transformers(tmp_path, model_type, settings):
+    folder = quantized_by_transformers_names(tmp_path, model_type, **settings)
+    assert gptqkit.validate(folder, strict=True).findings == ()
+    assert gptqkit.convert(folder, tmp_path / "out", to="marlin").ok
+    d.drop(max(name for name in d.load(folder) if name.endswith(".qweight")).removesuffix("qweight"))(folder)
+    assert rules(gptqkit.validate(folder)) == {"missing-tensor"}
+
+
+def test_unknown_architecture_converts_and_says_what_was_skipped(tmp_path):
+    folder = make_checkpoint(tmp_path / "model")
+    d.together(d.rename(("model.layers", "stack")), d.config(model_type="novel", architectures=["Novel"]))(folder)
+    report = gptqkit.convert(folder, tmp_path / "out", to="marlin")
+    assert (report.proof.verdict, rules(report)) == ("equal", {"check-skipped"})
+
+
+def test_families_in_the_table_need_no_torch(tmp_path):
+    folder = make_checkpoint(tmp_path / "model")
+    script = f"""
+import sys, gptqkit
+assert gptqkit.validate({str(folder)!r}, engine=["vllm", "transformers"]).ok
+print(sorted(sys.modules.keys() & {{"torch", "transformers", "numba", "huggingface_hub"}}))
+assert gptqkit.convert({str(folder)!r}, {str(tmp_path / "out")!r}, to="marlin").ok
+print(sorted(sys.modules.keys() & {{"torch", "transformers"}}))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["[]", "[]"]
