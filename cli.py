@@ -187,7 +187,7 @@ def number(flag: str, default: float, text: str) -> Callable[[Command], Command]
 @one_setting
 @click.option("--endpoint", metavar="URL", help="Compare an OpenAI-compatible server. Key: $GPTQKIT_API_KEY.")
 @click.option("--served-model", metavar="NAME", help="The model's name there. Default: the only one listed.")
-@number("--server-tolerance", Thresholds.server_tolerance, "Fail above this gap to the server, in nats a token.")
+@click.option("--server-tolerance", type=float, metavar="X", help="Fail above this gap, in nats. Default: up to 0.3.")
 @number("--timeout", DEFAULT_TIMEOUT, "Seconds to wait for each reply.")
 @options(reading, revision, prints_report)
 def probe_command(display: Display, /, **arguments: Any) -> Report:

@@ -17,7 +17,7 @@ from gptqkit.validators.tasks import Runner
 
 DEFAULT_TIMEOUT = 120.0
 _LONGEST_TIMEOUT = 86400
-_MOST_CHARACTERS = 1 << 24
+_MOST_TOKENS, _MOST_CHARACTERS = 1 << 18, 1 << 24
 _BASE_DEFAULTS = (Thresholds.max_error_ratio, Thresholds.max_kl, Thresholds.min_agreement)
 
 
@@ -38,7 +38,7 @@ def probe(
     max_error_ratio: float = Thresholds.max_error_ratio,
     max_kl: float = Thresholds.max_kl,
     min_agreement: float = Thresholds.min_agreement,
-    server_tolerance: float = Thresholds.server_tolerance,
+    server_tolerance: float | None = Thresholds.server_tolerance,
     ignore: Iterable[str] = (),
     zero_rule: str | None = None,
     zero_format: str | None = None,
@@ -54,13 +54,14 @@ def probe(
 
     if (gpu or tp is not None) and not engine:
         raise CannotRunError("--gpu and --tp describe an engine's setting.", "Add --for ENGINE, such as --for vllm.")
-    if served_model and endpoint is None:
-        raise CannotRunError("--served-model names a model on a server.", "Add --endpoint URL.")
+    if endpoint is None and (served_model or server_tolerance is not None):
+        raise CannotRunError("--served-model and --server-tolerance are about a server.", "Add --endpoint URL.")
     if against is None and (max_error_ratio, max_kl, min_agreement) != _BASE_DEFAULTS:
         message = "--max-error-ratio, --max-kl and --min-agreement are limits on the distance from a base."
         raise CannotRunError(message, "Add --against BASE.")
     lengths = [length] if isinstance(length, int) else list(length) or list(DEFAULT_LENGTHS)
-    _check_range("--length", min(lengths), 2)
+    for each in lengths:
+        _check_range("--length", each, 2, _MOST_TOKENS)
     _check_range("--timeout", timeout, 0.001, _LONGEST_TIMEOUT)
     _check_range("--max-perplexity", max_perplexity, 1)
     _check_range("--max-error-ratio", max_error_ratio, 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.mlp import copies_in, whole_mlps
-from gptqkit.formats.dtypes import Array, rounded, widened
+from gptqkit.formats.dtypes import Array, name_of, rounded, widened
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
 from gptqkit.formats.files.folder import LocalFile
 from gptqkit.formats.files.json_file import as_object, read_object
@@ -24,9 +24,13 @@ def read_exponents(path: Path) -> dict[str, dict[int, int]]:
     """The report's `rescale` list, each entry a `module`, a `group` and an `exponent`."""
     fix = "Give the output of `gptqkit probe SRC --for ENGINE --gpu G --format json`."
     try:
-        entries = read_object(LocalFile(path, path.name)).get("rescale")
+        report = read_object(LocalFile(path, path.name))
     except CheckpointError as error:
         raise CannotRunError(f"{path}: {error}", fix) from None
+    entries, findings = report.get("rescale"), report.get("findings")
+    rules = [as_object(finding).get("rule") for finding in findings] if isinstance(findings, list) else []
+    if entries == [] and "kernel-overflow" in rules:
+        raise CannotRunError(f"{path} reports an overflow that no rescale cures.", "Follow the fix that it gives.")
     exponents: dict[str, dict[int, int]] = {}
     for entry in map(as_object, entries if isinstance(entries, list) else [None]):
         values = [entry.get(key) for key in ("module", "group", "exponent")]
@@ -51,7 +55,7 @@ def rescale(draft: Draft, exponents: Mapping[str, Mapping[int, int]]) -> None:
             raise CheckpointError(
                 Fault("layout-unsupported", message, None, name, "Probe this checkpoint again.", True)
             )
-        factors = np.ones(down.spec.groups, np.float32)
+        factors = np.ones(down.spec.groups)
         factors[list(by_group)] = np.exp2(list(by_group.values()))
         inverse = 1 / factors[down.groups().g_idx]
         inverse = np.concatenate([np.ones_like(inverse)] * (copies_in(up.name) - 1) + [inverse])
@@ -72,10 +76,10 @@ def _with_scales(linear: Linear, change: Callable[[Array], Array]) -> Layer:
 
 
 def _exactly_times(linear: Linear, factors: Array, values: Array) -> Array:
-    exact = widened(values) * factors
+    exact = widened(values) * factors  # in float64, where it can neither overflow nor vanish
     result = rounded(exact, values.dtype)
     if lost := int(np.count_nonzero(widened(result) != exact)):
-        message = f"The rescale would cost {lost:,} of its {values.dtype} scales or biases some bits."
+        message = f"The rescale would cost {lost:,} of its {name_of(values.dtype)} scales or biases some bits."
         fix = "Serve it with a kernel that sums in float32, such as Marlin."
         raise CheckpointError(linear.fault("layout-unsupported", message, "scales", fix=fix, fatal=True))
     return result

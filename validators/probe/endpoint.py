@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.json_file import Json, as_object
+from gptqkit.formats.files.json_file import Json, as_int, as_object
 
 # Not OPENAI_API_KEY: a key that was set for another service must not travel to this address.
 KEY_VARIABLE = "GPTQKIT_API_KEY"
@@ -23,6 +23,10 @@ _LARGEST_REPLY = 64 << 20
 
 class DeclinedError(CannotRunError):
     """The server will not answer this request, though it may answer a plainer one."""
+
+
+class _NotFoundError(CannotRunError):
+    """No such route or model, or any other status without a meaning of its own here."""
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -57,15 +61,21 @@ class Endpoint:
         path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         return cls(f"{parts.scheme}://{parts.netloc}{path}", model, timeout, key)
 
-    def served_model(self) -> str:
-        if self.model:
-            return self.model
-        listed = self.request("models").get("data")
-        names = [str(as_object(entry).get("id")) for entry in listed] if isinstance(listed, list) else []
-        if len(names) != 1:
-            shown = f": {self.quote(', '.join(names))}" if names else ""
-            raise CannotRunError(f"{self.url} lists {len(names)} models{shown}.", "Name one with --served-model.")
-        return names[0]
+    def served_model(self) -> tuple[str, int | None]:
+        """Its name, and the most tokens that the server takes, if it says."""
+        try:
+            listed = self.request("models").get("data")
+        except (DeclinedError, _NotFoundError):
+            if not self.model:
+                raise
+            listed = None
+        entries = map(as_object, listed if isinstance(listed, list) else [])
+        limits = {str(entry.get("id")): as_int(entry.get("max_model_len")) for entry in entries}
+        if not self.model and len(limits) != 1:
+            shown = f": {self.quote(', '.join(limits))}" if limits else ""
+            raise CannotRunError(f"{self.url} lists {len(limits)} models{shown}.", "Name one with --served-model.")
+        name = self.model or next(iter(limits))
+        return name, limits.get(name)
 
     def request(self, route: str, body: Json | None = None) -> Json:
         url, attempt = f"{self.url}/{route}", 1
@@ -104,7 +114,7 @@ class Endpoint:
         if status in (400, 422, 500, 501):
             fix = "Look at its log. If the prompt is too long for it, choose shorter ones with --length."
             return DeclinedError(f"{url} answered {status}: {words}", fix)
-        return CannotRunError(f"{url} answered {status}: {words}", "Check --endpoint and --served-model.")
+        return _NotFoundError(f"{url} answered {status}: {words}", "Check --endpoint and --served-model.")
 
     def _exchange(self, url: str, body: Json | None) -> tuple[int, str, bytes]:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})

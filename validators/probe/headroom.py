@@ -1,14 +1,15 @@
 """How near real activations bring an engine's kernel to overflow, and the rescale that would cure it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import Array, all_finite, rounded, widened
-from gptqkit.formats.faults import Fault
+from gptqkit.formats.faults import CannotRunError, Fault
 from gptqkit.formats.layer import sorting_order
 from gptqkit.formats.model import Linear
 from gptqkit.validators.engines.case import Case
@@ -20,6 +21,8 @@ from gptqkit.validators.probe.records import Rescale, at_lengths
 # Each is a headroom: below it a module is emulated, is warned about, or is not left by a rescale.
 _EMULATED_BELOW, _WARNED_BELOW, _RESCALED_TO = 8, 2, 4
 _OTHER_KERNEL = "No exact rescale cures this module. Serve it with a kernel that sums in float32, such as Marlin."
+_BFLOAT16 = "No rescale cures this. Serve it in bfloat16, on a kernel that has it, such as Marlin."
+_WITHIN_ROUNDING = 0.99
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Sums:
 
     @property
     def emulated(self) -> bool:
-        return self.group_peaks is not None and self.group_peaks.max() >= self.bound
+        return self.group_peaks is not None and bool(self.group_peaks.max() >= self.bound)
 
     @property
     def peak(self) -> float:
@@ -50,16 +53,33 @@ class KernelWatch:
         self._case, self._target = case, target
         self._exllamav2 = target.engine == "exllamav2"
         self._most_tokens = 32 if self._exllamav2 else 50  # past this it scales the weights first
+        # Where vLLM runs experts on this kernel, it runs each on every token and then masks: 0 times inf is NaN.
+        self.every_expert = not self._exllamav2
         profile = PROFILES[target.engine](case, target)
         self.watched = {
             name
             for name, linear in case.model.linears.items()
-            if linear.spec.bits in RUN_ROWS and profile.kernel(name, linear.spec) == "Exllama"
+            if linear.spec.bits in RUN_ROWS
+            and profile.kernel(name, linear.spec) == "Exllama"
+            and not self._left_unshuffled(linear)
         }
         self.sums: dict[str, Sums] = {}
 
+    def _left_unshuffled(self, linear: Linear) -> bool:
+        """An act-order layer that is split by rows goes to another kernel, which scales its weights first."""
+        split = self._target.tp > 1 and roles.split_of(linear.name) == "row" and not roles.expert_of(linear.name)
+        return split and linear.spec.act_order
+
+    def check_covers(self, lengths: Iterable[int]) -> None:
+        if self.watched and not any(map(self.wants, lengths)):
+            message = f"{self._target} sums in float16 up to {self._most_tokens} tokens, and no prompt is that short."
+            raise CannotRunError(message, f"Add --length {self._most_tokens}.")
+
+    def wants(self, length: int) -> bool:
+        return length <= self._most_tokens
+
     def observe(self, length: int, linear: Linear, activations: Any) -> None:
-        if linear.name not in self.watched or len(activations) > self._most_tokens:
+        if linear.name not in self.watched:
             return
         inputs = activations.numpy()
         inputs = inputs[np.isfinite(inputs).all(axis=1)]  # those are no fault of the kernel's
@@ -76,10 +96,8 @@ class KernelWatch:
                 sums.overflows_at.add(length)
 
     def conclude(self) -> tuple[list[Fault], list[Rescale]]:
-        faults, rescales = [], []
-        if self.watched and not self.sums:
-            message = f"The exllama kernel was not emulated: no prompt has {self._most_tokens} tokens or fewer."
-            faults.append(Fault("check-skipped", message, fix=f"Add --length {self._most_tokens}."))
+        faults: list[Fault] = []
+        rescales: list[Rescale] = []
         for name, sums in self.sums.items():
             if not sums.overflows_at and sums.peak <= FLOAT16_MAX / _WARNED_BELOW:
                 continue
@@ -87,7 +105,10 @@ class KernelWatch:
             rescales += cure
             kernel = f"The exllama kernel of {self._target} on {self._target.gpu.name}"
             reach = f"its unscaled sums reach {sums.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
-            if sums.overflows_at:
+            if sums.overflows_at and sums.peak <= FLOAT16_MAX * _WITHIN_ROUNDING:
+                message = f"{kernel} overflows in {name} {at_lengths(sums.overflows_at)}: its output passes float16."
+                faults.append(linear.fault("kernel-overflow", message, fix=_BFLOAT16))
+            elif sums.overflows_at:
                 message = f"{kernel} overflows in {name} {at_lengths(sums.overflows_at)}: {reach}."
                 message += f" Batches of over {self._most_tokens} tokens take another path."
                 faults.append(linear.fault("kernel-overflow", message, fix=None if cure else _OTHER_KERNEL))
@@ -121,5 +142,5 @@ class KernelWatch:
 
 
 def _survives(values: Array, exponent: int) -> bool:
-    exact = np.ldexp(values.astype(np.float64), exponent)
+    exact = np.ldexp(widened(values).astype(np.float64), exponent)
     return bool((widened(rounded(exact, values.dtype)) == exact).all())

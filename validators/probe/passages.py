@@ -60,7 +60,7 @@ are cheap, because every farmer has more than enough. After a late frost, the sa
 prices encourage growers to plant more trees, but a tree takes several years to bear fruit, so the supply cannot change
 quickly. By the time the new orchards are ready, there may be too many apples again, and the price falls. For this
 reason, careful farmers grow more than one crop and save some money in the good years.
-""".split("\n\n")
+"""
 
 CHINESE = """\
 这个村子坐落在山脚下，一条小河从村口缓缓流过。一年中的大部分时间，河水又浅又清，孩子们可以踩着石头走到对
@@ -108,10 +108,10 @@ CHINESE = """\
 睡眠对身体健康的影响，比很多人想象的还要大。人在睡觉的时候，大脑并没有停止工作，而是在整理白天学到的知
 识。如果长期睡眠不足，不但容易生病，注意力和记忆力也会明显下降。医生建议，每天尽量在相同的时间上床和起
 床，晚饭不要吃得太饱，睡觉以前少看手机。这些习惯听起来都很普通，但是真正能够坚持下来的人并不多。
-""".split("\n\n")
+"""
 
 # The lines are wrapped for this file alone.
 BUNDLED = {
-    "english": [" ".join(paragraph.split()) for paragraph in ENGLISH],
-    "chinese": ["".join(paragraph.split()) for paragraph in CHINESE],
+    "english": [" ".join(paragraph.split()) for paragraph in ENGLISH.split("\n\n")],
+    "chinese": ["".join(paragraph.split()) for paragraph in CHINESE.split("\n\n")],
 }

@@ -13,10 +13,10 @@ from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import Fault
 from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX
 from gptqkit.validators.probe.prompts import RANDOM_IDS, Prompt
-from gptqkit.validators.probe.records import at_lengths
+from gptqkit.validators.probe.records import at_lengths, large
 from gptqkit.validators.probe.reference import Trace
 
-BROKEN_PERPLEXITY = 1000.0
+_BROKEN_PERPLEXITY = 1000.0
 _FEWEST_TOKENS_JUDGED = 32  # a few unlucky tokens decide the figures of a shorter prompt
 _COLLAPSED = 0.9
 _FLAT_WITHIN = 2.0  # nats of entropy below a uniform guess
@@ -32,6 +32,7 @@ class Prediction:
     scores: Array
     top: Array  # the likeliest token after each of the prompt's
     entropy: float  # the mean over a sample of positions
+    spread: float  # the standard deviation of the logits, likewise
     vocabulary: int
     constant: bool  # the logits are the same at every position
     # From the prompt's last position on, or from its first if there is a base to compare with.
@@ -52,6 +53,7 @@ class Prediction:
             scores,
             np.concatenate(top)[:length],
             float(torch.special.entr(sample.exp()).sum(-1).mean()),
+            float(sample.nan_to_num(neginf=-100).std(-1).mean()),
             logits.shape[1],
             bool((sample - sample[0]).abs().max() < 1e-4) and len(set(prompt.ids)) > 1,
             logits if keep_all else logits[length - 1 :].clone(),
@@ -78,14 +80,16 @@ class Prediction:
         return self.repetition >= _COLLAPSED and _commonest(self.prompt.ids)[1] < 0.5
 
     @property
-    def like_random_weights(self) -> bool:
-        """No better than chance, and either unsure or, as a tied head makes it, echoing its input.
+    def chance(self) -> float:
+        """The perplexity above which it is hardly better than a uniform guess."""
+        return self.vocabulary / 4
 
-        A trained model that is damaged is confidently wrong instead.
-        """
+    @property
+    def like_random_weights(self) -> bool:
+        """No better than chance, and either unsure or, as a tied head makes it, echoing its input."""
         flat = self.entropy > math.log(self.vocabulary) - _FLAT_WITHIN
         echoes = (self.top == self.prompt.ids).mean() > 0.5
-        return self.perplexity > self.vocabulary / 4 and bool(flat or echoes)
+        return self.perplexity > self.chance and bool(flat or echoes)
 
     def divergence_from(self, base_logits: Any) -> tuple[float, float]:
         """The mean KL(base || this) in nats, and the share of positions with the same likeliest token."""
@@ -93,7 +97,7 @@ class Prediction:
         shared = min(self.vocabulary, base_logits.shape[1])  # one may be padded with rows that no token has
         for ours, theirs in zip(self.distributions[: self.length].split(_ROWS), base_logits.split(_ROWS), strict=True):
             ours, theirs = ours[:, :shared].log_softmax(-1), theirs[:, :shared].log_softmax(-1)
-            total += float((theirs.exp() * (theirs - ours)).sum())
+            total += float((theirs.exp() * (theirs - ours)).nansum())  # NaN only for a token that both rule out
             same += int((ours.numpy().argmax(axis=1) == theirs.numpy().argmax(axis=1)).sum())
         return max(total / self.length, 0.0), same / self.length
 
@@ -107,10 +111,10 @@ def check_activations(predictions: Sequence[Prediction]) -> Iterator[Fault]:
     for place in dict.fromkeys(x.trace.first_non_finite for x in predictions if not x.finite):
         lengths = at_lengths(x.length for x in predictions if x.trace.first_non_finite == place)
         yield Fault("probe-non-finite", f"NaN or infinity first appears in {place}, {lengths}.", tensor=_module(place))
-    if large := [x for x in predictions if x.trace.peak > FLOAT16_MAX]:
-        worst = max((x.trace for x in large), key=lambda trace: trace.peak)
-        message = f"Activations pass float16's {FLOAT16_MAX:,.0f} {at_lengths(x.length for x in large)}."
-        message += f" The largest is {worst.peak:,.0f}, in {worst.peak_at}."
+    if beyond := [x for x in predictions if x.trace.peak > FLOAT16_MAX]:
+        worst = max((x.trace for x in beyond), key=lambda trace: trace.peak)
+        message = f"Activations pass float16's {FLOAT16_MAX:,.0f} {at_lengths(x.length for x in beyond)}."
+        message += f" The largest is {large(worst.peak)}, in {worst.peak_at}."
         yield Fault("activation-range", message, tensor=_module(worst.peak_at))
 
 
@@ -118,7 +122,8 @@ def _module(place: str | None) -> str | None:
     return place and place.rpartition(" ")[2]
 
 
-def check_quality(predictions: Sequence[Prediction], max_perplexity: float | None) -> Iterator[Fault]:
+def check_quality(predictions: Sequence[Prediction], max_perplexity: float | None, fresh: bool) -> Iterator[Fault]:
+    """`fresh` says that the embedding shows no sign of training."""
     finite = [x for x in predictions if x.finite]
     if constant := [x for x in finite if x.constant]:
         yield Fault("probe-repetition", f"The logits do not depend on the input, {_where(constant)}.")
@@ -130,19 +135,19 @@ def check_quality(predictions: Sequence[Prediction], max_perplexity: float | Non
         over = [x for x in judged or finite if max_perplexity is not None and x.perplexity > max_perplexity]
         if over:
             worst = max(x.perplexity for x in over)
-            message = f"Perplexity is up to {worst:,.1f} {_where(over)}, above --max-perplexity {max_perplexity:g}."
+            message = f"Perplexity is up to {large(worst)} {_where(over)}, above --max-perplexity {max_perplexity:g}."
             yield Fault("probe-perplexity", message)
         if judged:
-            yield from _check_long_prompts(judged, max_perplexity is None)
+            yield from _check_long_prompts(judged, max_perplexity is None, fresh)
         else:
             message = f"The prompts are too short to vouch for the model: none has {_FEWEST_TOKENS_JUDGED} tokens."
             yield Fault("check-skipped", message, fix="Give a longer text, or a larger --length.")
 
 
-def _check_long_prompts(predictions: Sequence[Prediction], judge_perplexity: bool) -> Iterator[Fault]:
-    if all(x.like_random_weights for x in predictions):
+def _check_long_prompts(predictions: Sequence[Prediction], judge_perplexity: bool, fresh: bool) -> Iterator[Fault]:
+    if fresh and 2 * sum(x.like_random_weights for x in predictions) > len(predictions):
         best = min(x.perplexity for x in predictions)
-        message = f"Its best perplexity is {best:,.0f}, with a vocabulary of {predictions[0].vocabulary:,}."
+        message = f"Its best perplexity is {large(best)}, with a vocabulary of {predictions[0].vocabulary:,}."
         yield Fault("probe-untrained", message)
         return
     # A model need not know every language, so a length fails only if all its texts do.
@@ -150,10 +155,11 @@ def _check_long_prompts(predictions: Sequence[Prediction], judge_perplexity: boo
     if collapsed := [x for texts in alike if all(x.collapsed for x in texts) for x in texts]:
         token, share = _commonest(collapsed[0].top.tolist())
         yield Fault("probe-repetition", f"It predicts token {token} at {share:.0%} of positions, {_where(collapsed)}.")
-    poor = [x for texts in alike if all(x.perplexity > BROKEN_PERPLEXITY for x in texts) for x in texts]
+    limit = min(_BROKEN_PERPLEXITY, predictions[0].chance)
+    poor = [x for texts in alike if all(x.perplexity > limit for x in texts) for x in texts]
     if poor and judge_perplexity:
-        message = f"Perplexity is {min(x.perplexity for x in poor):,.0f} or more {_where(poor)}."
-        yield Fault("probe-perplexity", f"{message} A working model stays far below {BROKEN_PERPLEXITY:,.0f}.")
+        message = f"Perplexity is {large(min(x.perplexity for x in poor))} or more {_where(poor)}."
+        yield Fault("probe-perplexity", f"{message} A working model stays far below {limit:,.0f}.")
 
 
 def _where(predictions: Sequence[Prediction]) -> str:

@@ -14,13 +14,14 @@ from gptqkit.validators.probe.passages import BUNDLED
 DEFAULT_LENGTHS = (8, 50, 51, 1024)
 RANDOM_IDS = "random ids"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
-_MOST_CHARACTERS_A_TOKEN = 64
+_MOST_CHARACTERS_A_TOKEN, _FEWEST_TOKENS_A_PARAGRAPH = 64, 50
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str  # the name of the text that it was cut from
     ids: tuple[int, ...]
+    spelled: str | None = None  # for a server that takes no token ids
 
 
 def load_tokenizer(folder: Folder) -> Any:
@@ -53,17 +54,21 @@ def make_prompts(tokenizer: Any, texts: Mapping[str, str], lengths: Sequence[int
         return [Prompt(RANDOM_IDS, tuple(random.integers(vocabulary, size=length).tolist())) for length in lengths]
     prompts = []
     for turn, length in enumerate(lengths):
-        for name, text in (texts or _bundled(turn)).items():
+        for name, text in (texts or _bundled(turn, length)).items():
             ids = tuple(tokenizer.encode(text[: length * _MOST_CHARACTERS_A_TOKEN])[:length])
             if len(ids) < 2:
-                raise CannotRunError(f"The text {name!r} has fewer than 2 tokens.", "Give a longer one.")
+                raise CannotRunError(f"There are fewer than 2 tokens in {name}.", "Give a longer text.")
             prompts.append(Prompt(name, ids))
     return sorted(dict.fromkeys(prompts), key=lambda prompt: len(prompt.ids))
 
 
-def _bundled(turn: int) -> dict[str, str]:
-    """Each length starts at another paragraph, so that a server cannot answer one from its cache of the last."""
+def _bundled(turn: int, length: int) -> dict[str, str]:
+    """Each length starts at another paragraph, so that a server cannot answer one from its cache of the last.
+
+    The paragraphs come round again for a length that needs more of them.
+    """
+    count = length // _FEWEST_TOKENS_A_PARAGRAPH + 1
     return {
-        name: "\n\n".join(paragraphs[turn % len(paragraphs) :] + paragraphs[: turn % len(paragraphs)])
+        name: "\n\n".join(paragraphs[(turn + step) % len(paragraphs)] for step in range(count))
         for name, paragraphs in BUNDLED.items()
     }

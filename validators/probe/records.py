@@ -11,9 +11,9 @@ from gptqkit.validators.findings import Report
 class Thresholds:
     max_perplexity: float | None = None
     max_error_ratio: float = 4.0
-    max_kl: float = 1.0
+    max_kl: float = 2.0
     min_agreement: float = 0.0
-    server_tolerance: float = 0.3
+    server_tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class ProbeReport(Report):
 
     source: str
     verdict: str
+    zero_rule: str | None = None
     base: str | None = None
     kl_divergence: float | None = None
     top1_agreement: float | None = None
@@ -72,6 +73,16 @@ class ProbeReport(Report):
     prompts: tuple[PromptResult, ...] = ()
     modules: tuple[ModuleResult, ...] = ()
     rescale: tuple[Rescale, ...] = ()
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        """As the other reports name them, for the formats that they share."""
+        return (self.engine,) if self.engine else ()
+
+
+def large(value: float) -> str:
+    """A figure that may have any size."""
+    return f"{value:,.1f}" if value < 1000 else f"{value:,.0f}" if value < 1e9 else f"{value:.1e}"
 
 
 def at_lengths(lengths: Iterable[int]) -> str:

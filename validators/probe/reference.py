@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,8 +28,13 @@ class Trace:
     peak_at: str | None = None
 
 
-# Gets a prompt's length, a packed module, and its inputs as [tokens, K].
-Watcher = Callable[[int, Linear, Any], None]
+class Watcher(Protocol):
+    every_expert: bool  # show each expert all the tokens, not only those routed to it
+
+    def wants(self, length: int) -> bool: ...
+
+    def observe(self, length: int, linear: Linear, activations: Any) -> None:
+        """Gets a prompt's length, a packed module, and its inputs as [tokens, K]."""
 
 
 def layers_of(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -55,9 +60,7 @@ class Reference:
         self._finish, self._watch = finish, watch
         self._lockstep = Lockstep()
         self._layers = dict(layers_of(self._module))
-        names = {child: name for name, child in self._module.named_modules()}
-        self._embedding = names[self._module.get_input_embeddings()]
-        self._head = names[self._module.get_output_embeddings()]
+        self._embedding, self._head = weights.embedding, weights.head
 
     def run(self, runner: Runner, title: str) -> None:
         module, weights = self._module, self._weights
@@ -138,12 +141,10 @@ class Reference:
 
     def _embedding_rows(self) -> Any:
         """Only the rows of the tokens in use are written, so the system never backs the rest with memory."""
-        name = f"{self._embedding}.weight"
-        table = torch.empty(self._weights.held[name].shape)
+        table = torch.empty(self._weights.held[f"{self._embedding}.weight"].shape)
         used = np.unique(np.concatenate([trace.ids for trace in self._traces]))
-        for start, block in self._weights.blocks(name):
-            rows = used[(used >= start) & (used < start + len(block))]
-            table[torch.from_numpy(rows)] = as_torch(block[rows - start])
+        for tokens, rows in self._weights.embedding_rows(used):
+            table[tokens] = rows
         return table
 
     def _apply_head(self, hidden: Any) -> Any:
@@ -170,21 +171,23 @@ class Reference:
         self._note(name, output)
         length = self._traces[self._lockstep.current].prompt
         for piece in pieces:
-            if self._watch and piece.linear:
-                self._watch(length, piece.linear, inputs[0].flatten(0, -2)[:length])
+            if self._watch and piece.linear and self._watch.wants(length):
+                self._watch.observe(length, piece.linear, inputs[0].flatten(0, -2)[:length])
 
     def _before_experts(
         self, watch: Watcher, pieces: list[Piece], experts: Any, inputs: tuple[Any, ...], named: dict[str, Any]
     ) -> None:
         """Stacked experts are one module, so the inputs of each projection are worked out again."""
         length = self._traces[self._lockstep.current].prompt
+        if not watch.wants(length):
+            return
         hidden, chosen = (value[:length] for value in (*inputs, *named.values())[:2])
         for piece in pieces:
-            rows = hidden[(chosen == piece.slot.expert).any(-1)] if piece.linear else ()
+            rows = hidden if watch.every_expert else hidden[(chosen == piece.slot.expert).any(-1)]
             if piece.linear and len(rows):
                 if piece.slot.parameter.endswith("down_proj"):
                     rows = experts._apply_gate(rows @ experts.gate_up_proj[piece.slot.expert].T)
-                watch(length, piece.linear, rows)
+                watch.observe(length, piece.linear, rows)
 
     def _note(self, place: str, output: Any) -> None:
         trace = self._traces[self._lockstep.current]

@@ -52,6 +52,7 @@ class _Probe:
         self.report = ProbeReport(ok=False, source=folder.title, verdict="", base=base.title if base else None)
         self.faults: list[Fault] = []  # of the checkpoint
         self.engine_faults: list[Fault] = []
+        self.vouched = False  # its predictions were judged, and are those of a working model
         self.clauses: list[str] = []  # of the verdict, after the one on the checkpoint
 
     def run(self) -> ProbeReport:
@@ -78,28 +79,34 @@ class _Probe:
             return f"the checkpoint is at fault ({rules})"
         if any(map(is_error, self.faults)):
             return "the checkpoint has only the faults that were ignored"
-        if any(fault.rule in ("probe-untrained", "check-skipped") for fault in self.faults):
-            return "the checkpoint runs, but the run cannot vouch for it"
-        return "the checkpoint is sound"
+        return "the checkpoint is sound" if self.vouched else "the checkpoint runs, but the run cannot vouch for it"
 
     def _probe(self) -> None:
         request = self.request
         audit, weights = self._open(self.folder, request.options)
+        self.report = replace(self.report, zero_rule=audit.model.zero_rule)
         base = self._open_base(self.base) if self.base else None
         comparison = Comparison(weights, base, audit.blueprint) if base else None
         tokenizer = load_tokenizer(self.folder) or (load_tokenizer(self.base) if self.base else None)
-        prompts = self._prompts(tokenizer, [weights, *([base] if base else [])])
         server = Server(request.endpoint, tokenizer, weights.vocabulary) if request.endpoint else None
-        answers = server.ask_all(prompts, self.runner) if server else [Answer()] * len(prompts)
+        prompts = self._prompts(tokenizer, [weights, *([base] if base else [])], server)
+        watch = KernelWatch(Case(audit.model, audit.blueprint), request.target) if request.target else None
+        if watch:
+            watch.check_covers(len(prompt.ids) for prompt in prompts)
+        prompts, answers = server.ask_all(prompts, self.runner) if server else (prompts, [Answer()] * len(prompts))
         audit.scan()
         if any(fault.fatal for fault in audit.faults):
             raise CheckpointError(*filter(is_error, audit.faults))
-        watch = KernelWatch(Case(audit.model, audit.blueprint), request.target) if request.target else None
 
         predictions = self._predict(weights, prompts, answers, watch)
         audit.check_unchanged()
-        self.faults += [*filter(is_error, audit.faults), *_check_all_ran(weights), *check_activations(predictions)]
-        self.faults += check_quality(predictions, request.thresholds.max_perplexity)
+        self.faults += [*filter(is_error, audit.faults), *check_activations(predictions)]
+        fresh = weights.embedding_is_noise([token for prompt in prompts for token in prompt.ids])
+        quality = list(check_quality(predictions, request.thresholds.max_perplexity, fresh))
+        self.faults += [*quality, *_check_what_ran(weights)]
+        self.vouched = not quality
+        if any(fault.rule == "activation-range" for fault in self._counted(self.faults)):
+            self.clauses.append("its activations do not fit float16")
         results = [_result(prediction) for prediction in predictions]
         distances: list[Distance] = []
         if watch and request.target:
@@ -144,9 +151,12 @@ class _Probe:
             raise CannotRunError(message, "Run `gptqkit validate` on it.", first.file) from None
         return weights
 
-    def _prompts(self, tokenizer: Any, models: list[Weights]) -> list[Prompt]:
-        room = GREEDY_TOKENS if self.request.endpoint else 0
-        limits = [max(model.longest_input - room, 2) for model in models if model.longest_input]
+    def _prompts(self, tokenizer: Any, models: list[Weights], server: Server | None) -> list[Prompt]:
+        if tokenizer is None and self.request.thresholds.max_perplexity is not None:
+            message = f"{self.folder.title} has no tokenizer that loads, so --max-perplexity cannot be judged."
+            raise CannotRunError(message, "Copy the base model's tokenizer files into it.")
+        stated = [*(model.longest_input for model in models), server.longest_input if server else None]
+        limits = [max(limit - (GREEDY_TOKENS if server else 0), 2) for limit in stated if limit and limit > 0]
         lengths = sorted({min([length, *limits]) for length in self.request.lengths})
         vocabulary = min(model.vocabulary for model in models)
         prompts = make_prompts(tokenizer, self.request.texts, lengths, vocabulary)
@@ -164,9 +174,7 @@ class _Probe:
         def finish(index: int, logits: Any) -> None:
             found[index] = Prediction.of(prompts[index], traces[index], logits, keep_all=self.base is not None)
 
-        Reference(weights, traces, finish, watch.observe if watch and watch.watched else None).run(
-            self.runner, "running"
-        )
+        Reference(weights, traces, finish, watch if watch and watch.watched else None).run(self.runner, "running")
         return [found.pop(index) for index in range(len(prompts))]
 
     def _judge_engine(self, audit: Audit, watch: KernelWatch, target: Target) -> None:
@@ -214,7 +222,10 @@ class _Probe:
         ]
 
 
-def _check_all_ran(weights: Weights) -> Iterator[Fault]:
+def _check_what_ran(weights: Weights) -> Iterator[Fault]:
+    if "auto_map" in weights.model.config:
+        message = f"It ran as transformers' {type(weights.module).__name__}. Its own code (`auto_map`) was not run."
+        yield Fault("check-skipped", message, "config.json", fix="Nothing, unless that code computes something else.")
     if unused := weights.unused:
         message = f"transformers' model has no place for {len(unused):,} of the packed modules, so they were not run."
         yield Fault("check-skipped", message, tensor=unused[0], fix="Expected of a draft or prediction layer.")
@@ -242,5 +253,5 @@ def _modules(weights: Weights, distances: list[Distance], sums: dict[str, Sums])
         for x in distances
     } or {name: ModuleResult(name) for name in packed}
     for name, each in sums.items():
-        modules[name] = replace(modules[name], headroom=each.headroom, emulated=bool(each.emulated))
+        modules[name] = replace(modules[name], headroom=each.headroom, emulated=each.emulated)
     return tuple(modules.values())

@@ -6,7 +6,7 @@ would take one pass over the weights for every token.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from gptqkit.validators.probe.records import PromptResult, at_lengths
 from gptqkit.validators.tasks import Runner
 
 GREEDY_TOKENS = 8
+_TOLERANCE = 0.3  # nats a token
+_USUAL_SPREAD = 2.0  # of a trained model's logits, at the least
 _WINDOW = 32  # tokens; a mean over the whole prompt would hide a fault near its end
 _GREEDY_SLACK = 3  # one token's gap varies more than a window's mean does
 _CANDIDATES, _CONTEXT = 64, 8
@@ -38,19 +40,39 @@ class Answer:
 class Server:
     def __init__(self, endpoint: Endpoint, tokenizer: Any, vocabulary: int) -> None:
         self._endpoint, self._tokenizer, self._vocabulary = endpoint, tokenizer, vocabulary
-        self._model = endpoint.served_model()
+        self._model, self.longest_input = endpoint.served_model()
 
-    def ask_all(self, prompts: Sequence[Prompt], runner: Runner) -> list[Answer]:
-        """One at a time: a kernel's path depends on how many tokens share the batch."""
-        answers = []
+    def ask_all(self, prompts: Sequence[Prompt], runner: Runner) -> tuple[list[Prompt], list[Answer]]:
+        """The prompts as they were sent, and their answers.
+
+        One at a time: a kernel's path depends on how many tokens share the batch.
+        """
+        sent, answers = list(prompts), []
         with runner.bar("asking the server", len(prompts), "prompt") as advance:
-            for prompt in prompts:
-                answers.append(self._scored(prompt) or self._greedy(prompt))
+            for index in range(len(sent)):
+                try:
+                    answers.append(self._ask(sent[index]))
+                except DeclinedError:
+                    if index or self._tokenizer is None:
+                        raise
+                    sent = [self._spelled(prompt) for prompt in prompts]
+                    answers.append(self._ask(sent[index]))
                 advance(1)
-        return answers
+        return sent, answers
+
+    def _ask(self, prompt: Prompt) -> Answer:
+        return self._scored(prompt) or self._greedy(prompt)
+
+    def _spelled(self, prompt: Prompt) -> Prompt:
+        """The nearest prompt that text can carry: a cut may have fallen inside a character."""
+        text = self._decode(prompt.ids).rstrip(_BROKEN_CHARACTER)
+        ids = tuple(self._tokenizer.encode(text))
+        if len(ids) < 2:
+            raise CannotRunError(f"{self._endpoint.url} takes only text, and a prompt is too short.", "Raise --length.")
+        return replace(prompt, ids=ids, spelled=text)
 
     def _complete(self, prompt: Prompt, **options: object) -> Json:
-        body = {"model": self._model, "prompt": list(prompt.ids), "temperature": 0, **options}
+        body = {"model": self._model, "prompt": prompt.spelled or list(prompt.ids), "temperature": 0, **options}
         reply = self._endpoint.request("completions", body)
         choices, counted = reply.get("choices"), as_object(reply.get("usage")).get("prompt_tokens")
         choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
@@ -59,6 +81,8 @@ class Server:
         if type(counted) is int and counted not in (0, len(prompt.ids)):
             message = f"{self._endpoint.url} counts {counted} tokens in a prompt of {len(prompt.ids)}."
             raise CannotRunError(message, "It must not add to or cut a prompt. Check its limit, or use --length.")
+        if prompt.spelled and not counted:
+            raise self._endpoint.malformed("completions", "has no `usage.prompt_tokens` to show how it read the text")
         return choice
 
     def _scored(self, prompt: Prompt) -> Answer | None:
@@ -94,8 +118,10 @@ class Server:
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def compare(self, answer: Answer, prediction: Prediction, tolerance: float) -> tuple[str, float, bool]:
+    def compare(self, answer: Answer, prediction: Prediction, tolerance: float | None) -> tuple[str, float, bool]:
         """How they were compared, the gap in nats, and whether they agree."""
+        if tolerance is None:  # where the logits are nearly flat, even a wrong answer is near
+            tolerance = _TOLERANCE * min(max(prediction.spread / _USUAL_SPREAD, 0.01), 1)
         if answer.scores is None:
             gap = self._greedy_gap(answer, prediction, tolerance * _GREEDY_SLACK)
             return "greedy", gap, gap <= tolerance * _GREEDY_SLACK

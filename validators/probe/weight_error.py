@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,35 +11,43 @@ import torch
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
+from gptqkit.formats.dtypes import is_float, widened
 from gptqkit.formats.faults import CannotRunError, Fault
 from gptqkit.formats.model import Linear
+from gptqkit.validators.probe.channel_matching import by_channel, matching, powers_of_two
 from gptqkit.validators.probe.reference import layers_of
-from gptqkit.validators.probe.weights import Piece, Slot, Weights
+from gptqkit.validators.probe.weights import Piece, Weights, as_torch
 from gptqkit.validators.tasks import Runner
 
 _CAST_ERROR = 0.003  # one rounding to bfloat16
 _UNRELATED = 1.0  # all zeros are this far off; scrambled weights are at 1.2 to 1.4
-_MATCHED_COLUMNS, _MATCHED_ROWS = 256, 2048
+_CHANGED_VECTOR, _CHANGED_TABLE = 0.25, 0.5  # a head may have been quantized and stored dense again
+_MOST_NEIGHBOURS = 8
+_LARGEST_SMOOTHING = 256
 
 
 class Distance(NamedTuple):
-    """`expected` is None for a module that is stored dense: nothing says how it was rounded."""
+    """`expected` is None for a tensor that is stored dense: nothing says how it was rounded."""
 
     piece: Piece
     error: float
     expected: float | None
+    dense_limit: float = _UNRELATED
 
-    def limit(self, ratio: float) -> float:
-        return _UNRELATED if self.expected is None else min(ratio * self.expected, _UNRELATED)
+    def too_far(self, ratio: float) -> bool:
+        if self.expected is None:
+            return not self.error < self.dense_limit
+        # At 2 bits, a few times the expected error is more than scrambling gives.
+        return not self.error < min(ratio * self.expected, math.hypot(_UNRELATED, self.expected))
 
     def faults(self, ratio: float) -> Iterator[Fault]:
-        if not self.error < self.limit(ratio):
+        if self.too_far(ratio):
             piece, message = self.piece, f"{self.piece.name} is {self.error:.1%} away from the base's weights"
             if piece.linear and self.expected:
                 explained = f"{piece.linear.spec.bits}-bit codes explain {self.expected:.1%}"
                 yield piece.linear.fault("weight-error", f"{message}, where its {explained}.")
             else:
-                yield Fault("weight-error", f"{message}, as unrelated ones are.", piece.tensor.file, piece.name)
+                yield Fault("weight-error", f"{message}, though it is not quantized.", piece.tensor.file, piece.name)
 
 
 class Comparison:
@@ -57,6 +66,17 @@ class Comparison:
         self._mlps = [names for names in mlps if self._pieces.keys() >= set(names)]
         self._in_mlp = {name for names in self._mlps for name in names}
         self._check_alike()
+        # The biases of hidden channels follow those wherever a conversion moves them.
+        moved = {f"{name}.bias" for names in self._mlps for name in names[:-1]}
+        self._vectors = [
+            piece
+            for name, pieces in source.pieces.items()
+            for piece in pieces
+            if len(piece.tensor.shape) == 1 and piece.name not in moved
+            if source.held[name].shape == base.held[name].shape and is_float(piece.tensor.dtype)
+        ]
+        config = source.module.config.get_text_config()
+        self._relu = any("relu" in str(getattr(config, key, "")) for key in ("hidden_act", "activation_function"))
 
     def _check_alike(self) -> None:
         source, base = self._source, self._base
@@ -65,6 +85,9 @@ class Comparison:
             for piece in self._pieces.values()
             if self._fixed_sizes(source, piece) != self._fixed_sizes(base, piece)
         ]
+        table = f"{source.embedding}.weight"
+        if not differing and source.held[table].shape[1:] != base.held[table].shape[1:]:
+            differing = [table]
         if differing:
             titles = f"{base.model.folder.title} is not the architecture of {source.model.folder.title}"
             raise CannotRunError(f"{titles}: they differ at {differing[0]}.", "Give the model that was quantized.")
@@ -79,13 +102,23 @@ class Comparison:
 
     @cached_property
     def _smoothed(self) -> bool:
-        """AWQ and SmoothQuant move a factor per channel between norms and projections. The norms give that away."""
-        source, base = self._source, self._base
-        return any(
-            not torch.allclose(source.read(Slot(name)), base.read(Slot(name)), rtol=0.05, atol=1e-3)
-            for name, value in source.held.items()
-            if name.endswith("norm.weight") and value.shape == base.held[name].shape
-        )
+        """Whether factors per channel were moved between norms and projections, as AWQ and SmoothQuant move them."""
+        return any(self._is_offset(piece) for piece in self._vectors if "norm" in piece.name or "ln" in piece.name)
+
+    def _is_offset(self, norm: Piece) -> bool:
+        """Whether the norm was changed, and a projection beside it undoes that. Damage to a norm has no such twin."""
+        ours, theirs = self._source.read(norm.slot), self._base.read(norm.slot)
+        if torch.allclose(ours, theirs, rtol=0.05, atol=1e-3):
+            return False
+        layer = norm.name.rpartition(".")[0] + "."
+        beside = (x for name, x in self._pieces.items() if name.startswith(layer) and len(ours) in x.tensor.shape)
+        for piece in islice(beside, _MOST_NEIGHBOURS):
+            left, right = (self._matrix(side, piece).norm(dim=0) for side in (self._source, self._base))
+            for shift in (0, 1) if left.shape == right.shape == ours.shape else ():  # Gemma's norms store w - 1
+                change = ((ours + shift) / (theirs + shift)).abs().log()
+                if (change + (left / right).log()).abs().nanmean() < change.abs().nanmean() / 2:
+                    return True
+        return False
 
     def measure(self, ratio: float, runner: Runner) -> list[Distance]:
         found: dict[str, Distance] = {}
@@ -94,24 +127,44 @@ class Comparison:
                 pieces = [self._pieces[name] for name in names]
                 found |= {distance.piece.name: distance for distance in self._compare(pieces, ratio)}
                 advance(len(names))
-        return [found[name] for name in self._pieces]
+        return [*(found[name] for name in self._pieces), *(x for x in self._untouched() if x.too_far(ratio))]
+
+    def _untouched(self) -> Iterator[Distance]:
+        """The tensors that quantizing leaves alone: embedding, head, norms and biases."""
+        source, base = self._source, self._base
+        tables = {source.pieces[f"{name}.weight"][0].name: f"{name}.weight" for name in (source.head, source.embedding)}
+        for parameter in (parameter for name, parameter in tables.items() if name not in self._pieces):
+            difference = size = 0.0
+            for (_, left), (_, right) in zip(source.blocks(parameter), base.blocks(parameter), strict=False):
+                ours, theirs = as_torch(left[: len(right)]), as_torch(right[: len(left)])  # one may have more rows
+                difference, size = math.hypot(difference, _norm(ours - theirs)), math.hypot(size, _norm(theirs))
+            yield Distance(source.pieces[parameter][0], difference / (size or 1), None, _CHANGED_TABLE)
+        for piece in () if self._smoothed else self._vectors:
+            ours, theirs = source.read(piece.slot), base.read(piece.slot)
+            yield Distance(piece, _relative(ours[None], theirs[None]), None, _CHANGED_VECTOR)
 
     def _compare(self, pieces: list[Piece], ratio: float) -> list[Distance]:
         """One module, or the modules of one MLP with its down projection last."""
         ours, theirs = ([self._matrix(side, piece) for piece in pieces] for side in (self._source, self._base))
+        if self._relu and roles.split_of(pieces[-1].name) == "row" and ours[-1].shape == theirs[-1].shape:
+            # GPTQ zeroes the weights of an input that never fired on its calibration text.
+            alive = ours[-1].any(dim=0)
+            theirs[-1] = theirs[-1] * alive if alive.any() else theirs[-1]
         expected = [self._expected(*each) for each in zip(pieces, ours, theirs, strict=True)]
 
         def distances(errors: Sequence[float]) -> list[Distance]:
+            if len(errors) > len(pieces):  # the halves of a fused gate_up_proj
+                errors = [math.hypot(*errors[:2]) / math.sqrt(2), errors[2]]
             return [Distance(*each) for each in zip(pieces, errors, expected, strict=True)]
 
         if len(pieces) == 1:
             return distances([self._error(ours[0], theirs[0])])
-        left, right = _by_channel(ours, theirs)
+        left, right = by_channel(ours, theirs)
         errors = self._mlp_errors(left, right)
-        if any(not x.error < x.limit(ratio) for x in distances(errors)):
-            order = _matching(left, right)
+        if any(x.too_far(ratio) for x in distances(errors)):
+            order = matching(left, right)
             errors = min(errors, self._mlp_errors(left, [matrix[order] for matrix in right]), key=sum)
-        return distances(errors if len(errors) == len(pieces) else [math.hypot(*errors[:2]) / 2**0.5, errors[2]])
+        return distances(errors)
 
     def _matrix(self, weights: Weights, piece: Piece) -> Any:
         """[N, K]."""
@@ -131,7 +184,7 @@ class Comparison:
     def _mlp_errors(self, ours: list[Any], theirs: list[Any]) -> list[float]:
         errors = [self._error(*pair) for pair in zip(ours, theirs, strict=True)]
         if len(ours) == 3:  # gated, so a power of two may have moved between up and down
-            factors = (ours[1].norm(dim=1) / theirs[1].norm(dim=1)).log2().round().nan_to_num(0, 0, 0).exp2()[:, None]
+            factors = powers_of_two(ours[1], theirs[1])
             if (factors != 1).any():
                 traded = [self._error(ours[1] / factors, theirs[1]), self._error(ours[2] * factors, theirs[2])]
                 # A real trade brings both nearer. Otherwise the blame stays where it is.
@@ -141,10 +194,14 @@ class Comparison:
 
     def _error(self, ours: Any, theirs: Any) -> float:
         for axis in (0, 1) * 3 if self._smoothed else ():
-            sizes = (matrix.norm(dim=axis, keepdim=True) for matrix in (theirs, ours))
-            ours = ours * torch.div(*sizes).nan_to_num(1, 1, 1)
-        difference = _norm(ours - theirs)
-        return difference and difference / (_norm(theirs) or _norm(ours))
+            sizes = (matrix.norm(dim=axis, keepdim=True) for matrix in (ours, theirs))
+            theirs = theirs * torch.div(*sizes).nan_to_num(1, 1, 1).clamp(1 / _LARGEST_SMOOTHING, _LARGEST_SMOOTHING)
+        return _relative(ours, theirs)
+
+
+def _relative(ours: Any, theirs: Any) -> float:
+    difference = _norm(ours - theirs)
+    return difference and difference / (_norm(theirs) or _norm(ours))
 
 
 def _norm(matrix: Any) -> float:
@@ -153,34 +210,4 @@ def _norm(matrix: Any) -> float:
 
 
 def _mean_square_step(linear: Linear) -> float:
-    return float(np.square(linear.groups().scales.astype(np.float64)).mean())
-
-
-def _by_channel(ours: list[Any], theirs: list[Any]) -> list[list[Any]]:
-    """Both MLPs with a row for each hidden channel in every matrix, and padded with zeros to one width."""
-    width, sides = max(ours[-1].shape[1], theirs[-1].shape[1]), []
-    for *feeders, down in (ours, theirs):
-        matrices = [*(part for feeder in feeders for part in feeder.split(down.shape[1])), down.T]
-        sides.append(
-            [x if len(x) == width else torch.nn.functional.pad(x, (0, 0, 0, width - len(x))) for x in matrices]
-        )
-    return sides
-
-
-def _matching(ours: list[Any], theirs: list[Any]) -> Any:
-    """For each of our hidden channels, the base's most like it, as a folded act-order needs.
-
-    The result is always a permutation and applies to the whole MLP, so it cannot excuse a change of function.
-    """
-    left, right = (
-        torch.cat([torch.nn.functional.normalize(x[:, :_MATCHED_COLUMNS].nan_to_num(0, 0, 0)) for x in side], dim=1)
-        for side in (ours, theirs)
-    )
-    nearest = [(rows @ right.T).max(dim=1) for rows in left.split(_MATCHED_ROWS)]
-    likeness, best = (torch.cat(parts).numpy() for parts in zip(*nearest, strict=True))
-    surest_first = np.argsort(-likeness, kind="stable")
-    taken, claimants = np.unique(best[surest_first], return_index=True)
-    order = np.full(len(best), -1)
-    order[surest_first[claimants]] = taken
-    order[order < 0] = np.setdiff1d(np.arange(len(best)), taken)
-    return torch.from_numpy(order)
+    return float(np.square(widened(linear.groups().scales), dtype=np.float64).mean())

@@ -1,6 +1,6 @@
 """transformers' own model with no storage, and where in the checkpoint each of its parameters comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,17 +19,23 @@ from gptqkit.validators.rules.meta_model import installed_transformers_knows, me
 
 _STILL_WORKS = "`gptqkit validate`, `convert` and `verify` do not need it."
 _HALVES = ("gate_proj", "up_proj")
+_FEWEST_ROWS, _ROWS_SAMPLED = 16, 256
 
 
 class Slot(NamedTuple):
-    """A parameter, or the part of it that one stored module fills: one expert, or the gate (0) or up (1) half."""
+    """A parameter, or the part of it that one stored module fills: one expert, or the gate (0) or up (1) half.
+
+    `transposed` is for stacked experts that the model holds inputs first, as Llama 4 does.
+    """
 
     parameter: str
     expert: int | None = None
     half: int | None = None
+    transposed: bool = False
 
     def within(self, whole: Any) -> Any:
         part = whole if self.expert is None else whole[self.expert]
+        part = part.T if self.transposed else part
         return part if self.half is None else part.chunk(2)[self.half]
 
 
@@ -48,6 +54,13 @@ def as_torch(values: Array) -> Any:
     return torch.from_numpy(values).float() if is_float(values.dtype) else torch.from_numpy(values)
 
 
+def _experts_transposed(experts: Any) -> bool | None:
+    """None where it is not known that the gate half comes whole before the up half."""
+    if type(experts).__name__ == "Llama4TextExperts":
+        return True
+    return bool(experts.is_transposed) if getattr(experts, "is_concatenated", False) else None
+
+
 def skeleton(model: Model) -> Any:
     """Raises CannotRunError unless transformers itself has code for the model."""
     title, kind = model.folder.title, model.model_type
@@ -58,7 +71,7 @@ def skeleton(model: Model) -> Any:
         unknown = f"The installed transformers does not know the model_type {kind!r} of {title}."
         raise remote if "auto_map" in model.config else CannotRunError(unknown, f"Upgrade it. {_STILL_WORKS}")
     try:
-        module = meta_module(model.config | {"dtype": "float32", "torch_dtype": "float32"})
+        module = meta_module(_with_special_floats(model.config) | {"dtype": "float32", "torch_dtype": "float32"})
     except Exception as error:  # model code raises what it likes on a config that it dislikes
         message = f"transformers cannot build {title} ({type(error).__name__}: {str(error)[:200]})."
         raise remote if "auto_map" in model.config else CannotRunError(message, _STILL_WORKS) from error
@@ -68,6 +81,17 @@ def skeleton(model: Model) -> Any:
         module.set_attn_implementation("eager")  # the fused attention leaves the cap out
     module.set_experts_implementation("eager")
     return module.float().eval().requires_grad_(False)
+
+
+def _with_special_floats(value: Any) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_special_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
 
 
 class Weights:
@@ -80,6 +104,8 @@ class Weights:
         }
         for name, linear in model.linears.items():
             self._stored[self.key(f"{name}.weight")] = name, dense_weight(linear, FLOAT32, model.model_type), linear
+        names = {child: name for name, child in module.named_modules()}
+        self.embedding, self.head = names[module.get_input_embeddings()], names[module.get_output_embeddings()]
         self.held = module.state_dict(keep_vars=True)
         aliases: dict[int, list[str]] = {}
         for name, value in self.held.items():
@@ -108,6 +134,20 @@ class Weights:
         used = {piece.name for pieces in self.pieces.values() for piece in pieces}
         return [name for name in self.model.linears if name not in used]
 
+    def embedding_is_noise(self, tokens: Sequence[int]) -> bool:
+        """Whether these rows are as unrelated as freshly initialised ones. Quantizers leave the embedding alone."""
+        sample = np.unique(tokens)[:_ROWS_SAMPLED]
+        rows = torch.nn.functional.normalize(torch.cat([rows for _, rows in self.embedding_rows(sample)]))
+        cosines = (rows @ rows.T)[~torch.eye(len(rows), dtype=torch.bool)]
+        # Independent rows give 1, and SmolLM2's give over 100.
+        return len(rows) < _FEWEST_ROWS or float(cosines.square().mean()) * rows.shape[1] < 1.5
+
+    def embedding_rows(self, tokens: Array) -> Iterator[tuple[Any, Any]]:
+        """Some of `tokens` at a time, with their rows."""
+        for start, block in self.blocks(f"{self.embedding}.weight"):
+            inside = tokens[(tokens >= start) & (tokens < start + len(block))]
+            yield torch.from_numpy(inside), as_torch(block[inside - start])
+
     def key(self, name: str) -> str:
         """One spelling for the names of one tensor."""
         return roles.standard_name(self.model.model_type, name).removeprefix(f"{self.module.base_model_prefix}.")
@@ -134,12 +174,12 @@ class Weights:
         value, holder = self.held[parameter], self.module.get_submodule(parameter.rpartition(".")[0])
         if roles.leaf(owner) == "gate_up_proj":
             yield {Slot(parameter, None, half): f"{roles.sibling(owner, x)}.{leaf}" for half, x in enumerate(_HALVES)}
-        elif value.dim() == 3 and getattr(holder, "is_concatenated", False) and not holder.is_transposed:
+        elif value.dim() == 3 and (transposed := _experts_transposed(holder)) is not None:
             experts = range(len(value))
-            yield {Slot(parameter, expert): f"{owner}.{expert}.{leaf}.weight" for expert in experts}
+            yield {Slot(parameter, expert, None, transposed): f"{owner}.{expert}.{leaf}.weight" for expert in experts}
             if leaf == "gate_up_proj":
                 yield {
-                    Slot(parameter, expert, half): f"{owner}.{expert}.{part}.weight"
+                    Slot(parameter, expert, half, transposed): f"{owner}.{expert}.{part}.weight"
                     for expert in experts
                     for half, part in enumerate(_HALVES)
                 }
@@ -165,10 +205,11 @@ class Weights:
         first = pieces[0]
         if len(pieces) == 1:
             values = self._values(first, slot.expert if first.slot.expert is None else None)
-            return values if slot.half == first.slot.half else Slot(slot.parameter, half=slot.half).within(values)
+            half = slot.half if first.slot.half is None else None
+            return Slot(slot.parameter, None, half, slot.transposed != first.slot.transposed).within(values)
         whole = torch.empty(slot.within(self.held[slot.parameter]).shape)
         for piece in pieces:
-            place = piece.slot if slot.expert is None else piece.slot._replace(expert=None)
+            place = piece.slot if slot.expert is None else Slot(slot.parameter, None, piece.slot.half)
             place.within(whole).copy_(self._values(piece))
         return whole
 
