@@ -2,7 +2,6 @@
 
 import copy
 import math
-from contextlib import suppress
 from itertools import chain, product
 from typing import Any
 
@@ -15,6 +14,7 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import check_moe
 from vllm.platforms import current_platform
 
 from gptqkit.formats.dtypes import FLOAT16, Array, all_zero
+from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import gptq, marlin, rocm
 from gptqkit.formats.layouts.codec import Codec, KernelCodec
@@ -42,19 +42,13 @@ def method_for(checkpoint: Checkpoint, layer: Any, prefix: str) -> Any:
     common = math.gcd(moe.hidden_dim, moe.intermediate_size_per_partition)
     for_triton = codec is rocm.MOE and current_platform.is_cuda_alike() and moe.moe_backend in ("auto", "triton")
     settings = {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": True, "desc_act": False}
-    if not for_triton and (symmetric or bits == 4) and check_moe_marlin_supports_layer(layer, size, True):
-        config = AutoGPTQConfig.from_config(settings)
-        config.is_sym = symmetric  # its constructor refuses what Marlin's expert kernel takes
-        method = GptqExperts(config, moe)
-        if isinstance(codec, marlin.MarlinCodec) or not symmetric:
-            method.prefer_marlin()
-        if method.wna16_moe_backend in _MARLIN_BACKENDS:
-            codecs: tuple[Codec, Codec] = marlin.EXPERT_FEEDER, marlin.EXPERT_DOWN
-        else:
+    fits_marlin = (symmetric or bits == 4) and check_moe_marlin_supports_layer(layer, size, True)
+    if fits_marlin and not for_triton and (method := _gptq_method(settings, moe, symmetric, codec)):
+        codecs: tuple[Codec, Codec] = marlin.EXPERT_FEEDER, marlin.EXPERT_DOWN
+        if method.wna16_moe_backend not in _MARLIN_BACKENDS:
             codecs = gptq.codec_for("plain"), gptq.codec_for("plain")
-        if symmetric or method.wna16_moe_backend in _MARLIN_BACKENDS:
-            method.stack = Stack(checkpoint, layer, prefix, Spec(bits, 0, 0, size, FLOAT16, symmetric), *codecs)
-            return method
+        method.stack = Stack(checkpoint, layer, prefix, Spec(bits, 0, 0, size, FLOAT16, symmetric), *codecs)
+        return method
     fitted = size if for_triton and common % size == 0 else plain.kernel_group_size(size, common)
     if fitted is None:
         shape = f"{moe.hidden_dim} x {moe.intermediate_size_per_partition}"
@@ -63,6 +57,24 @@ def method_for(checkpoint: Checkpoint, layer: Any, prefix: str) -> Any:
     triton = TritonExperts(MoeWNA16Config.from_config(settings | {"group_size": fitted, "sym": symmetric}), moe)
     triton.stack = Stack(checkpoint, layer, prefix, Spec(bits, 0, 0, fitted, FLOAT16, symmetric), rocm.MOE, rocm.MOE)
     return triton
+
+
+def _gptq_method(settings: Json, moe: Any, symmetric: bool, codec: Codec | None) -> "GptqExperts | None":
+    """None where the Triton kernel serves better."""
+    config = AutoGPTQConfig.from_config(settings)
+    config.is_sym = symmetric  # its constructor refuses what Marlin's expert kernel takes
+    left_to_us = moe.moe_backend == "auto" and current_platform.is_cuda()
+    # Other backends may rank ahead of Marlin, but need a repack and are not given zero points.
+    asked = copy.copy(moe)
+    if left_to_us and (isinstance(codec, marlin.MarlinCodec) or not symmetric):
+        asked.moe_backend = "marlin"
+    try:
+        method = GptqExperts(config, asked)
+    except (ValueError, NotImplementedError):
+        return None
+    method.moe = moe  # the layer goes on changing its own
+    dequantizes = left_to_us and method.wna16_moe_backend is WNA16MoEBackend.EMULATION
+    return method if method.wna16_moe_backend in _MARLIN_BACKENDS or (symmetric and not dequantizes) else None
 
 
 class Stack:
@@ -205,15 +217,6 @@ class Stack:
 
 class GptqExperts(AutoGPTQMoEMethod):  # type: ignore[misc]
     stack: Stack
-
-    def prefer_marlin(self) -> None:
-        """Other backends may rank ahead of Marlin, but need a repack and are not given zero points."""
-        if self.moe.moe_backend == "auto" and current_platform.is_cuda():
-            moe = copy.copy(self.moe)
-            moe.moe_backend = "marlin"
-            with suppress(ValueError):
-                asked = AutoGPTQMoEMethod(self.quant_config, moe)
-                self.wna16_moe_backend, self.experts_cls = asked.wna16_moe_backend, asked.experts_cls
 
     def create_weights(self, layer: Any, params_dtype: Any, **sizes: Any) -> None:
         self._sizes = sizes | {"params_dtype": params_dtype}

@@ -77,9 +77,6 @@ class Kernels:
             kind = choose_mp_linear_kernel(config)
         except ValueError:
             return None
-        # These two accept any number of inputs, and read 32 at a time.
-        if kind in (ExllamaLinearKernel, RDNA3W4A16LinearKernel) and spec.inputs % 32:
-            return None
         return kind(config, *NAMES.values())
 
 

@@ -1,0 +1,223 @@
+"""Runs in vLLM's environment: its loaders and kernel classes on a pretended GPU, up to the native call.
+
+Each function returns, rank by rank, a dict of the calls that the packed layers make. A call has the operator's
+arguments as arrays, and `inputs`: for each column of its activations, the layer's input that it holds, or -1.
+"""
+
+import json
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import plugin_engine  # noqa: F401 (for its warm-up)
+import torch
+from safetensors.torch import load_file
+from vllm import EngineArgs, _custom_ops, distributed
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.utils import marlin_utils_test
+from vllm.model_executor.model_loader import get_model
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability, PlatformEnum
+from vllm.plugins import load_general_plugins
+
+from gptqkit.formats.layouts.codec import Codec
+
+calls, repacks = [], []
+
+
+def _codes(words, bits):
+    return ((words[:, None] >> torch.arange(0, 32, bits)[:, None]) & ((1 << bits) - 1)).flatten(0, 1)
+
+
+def _marlin_repack(words, size_k, size_n, num_bits):
+    """vLLM's own reference for its CUDA kernel."""
+    repacks.append("marlin")
+    order = marlin_utils_test.get_weight_perm(num_bits)
+    return marlin_utils_test.marlin_weights(_codes(words, num_bits), size_k, size_n, num_bits, order)
+
+
+def _shuffle(words, bits):
+    repacks.append("shuffle")
+    if bits == 4:
+        shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])[:, None]
+        words.copy_((_codes(words, 4).unflatten(0, (-1, 8)) << shifts).sum(1))
+
+
+def _array(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().float().numpy() if value.dtype == torch.bfloat16 else value.detach().numpy()
+
+
+def _record(kernel, x, outputs, **arguments):
+    inputs = (64 * x[0].long() + x[1].long() - 1).numpy()
+    calls.append({"kernel": kernel, "inputs": inputs} | {name: _array(value) for name, value in arguments.items()})
+    return x.new_zeros(len(x), outputs)
+
+
+def _marlin(x, codes, bias, scales, global_scale, zeros, workspace, type_id, size_n, size_k, **_):
+    arguments = {"codes": codes, "scales": scales, "zeros": zeros, "bias": bias}
+    return _record("Marlin", x, size_n, **arguments, type_id=type_id, size_n=size_n, size_k=size_k)
+
+
+def _machete(a, b_q, b_type, b_group_zeros, b_group_scales, b_group_size):
+    arguments = {"codes": b_q, "scales": b_group_scales, "zeros": b_group_zeros, "group_size": b_group_size}
+    return _record("Machete", a, b_q.shape[1], **arguments, bits=b_type.size_bits, midpoint=b_type.bias)
+
+
+def _exllama(x, codes, zeros, scales, shuffled, v2, bits):
+    assert shuffled and not v2
+    return _record("Exllama", x, codes.shape[1], codes=codes, scales=scales, zeros=zeros, bits=bits)
+
+
+def _rdna3(x, codes, zeros, scales, v2):
+    assert not v2
+    return _record("RDNA3W4A16", x, codes.shape[1], codes=codes, scales=scales, zeros=zeros, bits=4)
+
+
+def _hybrid(x, codes, scales, zeros, bias, units, group_size, *_):
+    arguments = {"codes": codes, "scales": scales, "zeros": zeros, "bias": bias, "group_size": group_size}
+    return _record("RDNAHybridW4A16", x, len(codes), **arguments)
+
+
+def _triton(x, codes, scales, zeros, group_size, midpoint, bits):
+    arguments = {"codes": codes, "scales": scales, "zeros": zeros, "group_size": group_size}
+    return _record("TritonW4A16", x, scales.shape[1], **arguments, midpoint=midpoint, bits=bits)
+
+
+def _experts(kernel, hidden_states, w1, w2, **_):
+    experts, config = kernel.fused_experts, kernel.fused_experts.quant_config
+    call = {"kernel": type(experts).__name__.replace("WNA16", "").replace("Experts", " MoE")}
+    call |= {"bits": 4 if config.use_int4_w4a16 else 8, "block_shape": config.block_shape}
+    call |= {"w13_codes": w1, "w13_scales": config.w1_scale, "w13_zeros": config.w1_zp, "w13_bias": config.w1_bias}
+    call |= {"w2_codes": w2, "w2_scales": config.w2_scale, "w2_zeros": config.w2_zp, "w2_bias": config.w2_bias}
+    calls.append({name: _array(value) for name, value in call.items()})
+
+
+def _pretend(gpu, interpret=False):
+    platform, is_rocm = type(current_platform), gpu.startswith("gfx")
+    digits = (int(gpu[3:-2]), int(gpu[-2])) if is_rocm else divmod(int(gpu[2:]), 10)
+    platform._enum = PlatformEnum.ROCM if is_rocm else PlatformEnum.CUDA
+    platform.get_device_capability = classmethod(lambda *_, **__: DeviceCapability(*digits))
+    platform.num_compute_units = classmethod(lambda *_, **__: 8)
+    if is_rocm:
+        sys.modules.pop("vllm.platforms.rocm", None)
+        with mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(gcnArchName=gpu)):
+            import vllm.platforms.rocm  # noqa: F401
+    _custom_ops.gptq_marlin_repack, _custom_ops.gptq_shuffle = _marlin_repack, _shuffle
+    _custom_ops.gptq_marlin_moe_repack = lambda stack, *sizes: torch.stack([_marlin_repack(x, *sizes) for x in stack])
+    _custom_ops.machete_prepack_B = lambda words, **_: repacks.append("machete") or words
+    _custom_ops.machete_mm, _custom_ops.gptq_gemm = _machete, _exllama
+    _custom_ops.gptq_gemm_rdna3 = torch.ops._rocm_C.gptq_gemm_rdna3 = _rdna3
+    torch.ops.vllm.marlin_gemm, torch.ops.vllm.rdna_hybrid_w4a16_apply = _marlin, _hybrid
+    if not interpret:
+        torch.ops.vllm.triton_w4a16_gemm = _triton
+    # Looked up while a model is built, and never used here.
+    torch.ops._C.silu_and_mul = None
+    torch.accelerator.current_device_index = torch.accelerator.max_memory_allocated = lambda *_: 0
+    torch.cuda.Stream = torch.cuda.Event = mock.Mock
+    FusedMoEKernel.apply = _experts
+    unpack = Codec.unpack
+    Codec.unpack = lambda codec, *arguments: repacks.append(f"unpack {codec.name}") or unpack(codec, *arguments)
+
+
+def _ranks(config, tp):
+    """Loading needs no communication, so one process can play each rank in turn."""
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+        groups = [distributed.get_tp_group(), distributed.parallel_state._EP]
+        for rank in range(tp):
+            for group in filter(None, groups):
+                group.world_size, group.rank_in_group = tp, rank
+            config.compilation_config.static_forward_context.clear()
+            yield rank
+
+
+def _apply(layer, whole):
+    """As the layer's `forward` would, but with no sum over the ranks."""
+    x, bias = whole, None if getattr(layer, "skip_bias_add", False) else layer.bias
+    if isinstance(layer, linear.RowParallelLinear):
+        x, bias = whole.chunk(layer.tp_size, -1)[layer.tp_rank], None if layer.tp_rank else bias
+
+    def all_gather(share, dim):
+        assert dim == -1 and torch.equal(share, x)
+        return whole
+
+    distributed.get_tp_group().all_gather = all_gather
+    return layer.quant_method.apply(layer, x, bias)
+
+
+def _call(layer, dtype):
+    if isinstance(layer, RoutedExperts):
+        layer.quant_method.apply(layer, None, None, None, None, None)
+        return calls.pop()
+    # Two digits, so that bfloat16 holds them. Padding is zero and so reads as -1.
+    number = torch.arange(getattr(layer, "input_size", None) or layer.embedding_dim) + 1
+    _apply(layer, torch.stack([number // 64, number % 64]).to(dtype))
+    return calls.pop()
+
+
+def model_calls(path, gpu, tp=1, dtype="float16", **options):
+    """A whole checkpoint, through vLLM's model and loader. Also returns what was repacked on the way."""
+    config = EngineArgs(
+        str(path),
+        dtype=dtype,
+        tensor_parallel_size=tp,
+        enforce_eager=True,
+        max_model_len=128,
+        skip_tokenizer_init=True,
+        compilation_config={"custom_ops": ["none"]},
+        **options,
+    ).create_engine_config()
+    ranks = []
+    for rank in _ranks(config, tp):
+        if not rank:
+            _pretend(gpu)
+        layers = {
+            name.removesuffix(".routed_experts"): layer
+            for name, layer in get_model(vllm_config=config).named_modules()
+            if hasattr(getattr(layer, "quant_method", None), "kernel") or isinstance(layer, RoutedExperts)
+        }
+        packed = {name: x for name, x in layers.items() if "Unquantized" not in type(x.quant_method).__name__}
+        ranks.append({name: _call(layer, config.model_config.dtype) for name, layer in packed.items()})
+    return ranks, repacks
+
+
+def _lone_layer(path, inputs, outputs, split, dtype, **options):
+    label = json.loads((path / "config.json").read_text())["quantization_config"]
+    tensors = load_file(path / "model.safetensors")
+    ours = get_quantization_config("gptqkit").override_quantization_method(label, None)
+    config = get_quantization_config(ours or "gptq").from_config(label)
+    config.maybe_update_config(str(path))
+    config.packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
+    options |= {"bias": any(name.endswith(".bias") for name in tensors), "params_dtype": dtype, "quant_config": config}
+    if split == "qkv":
+        heads = [width // 32 for width in outputs[:2]]
+        layer = linear.QKVParallelLinear(inputs, 32, *heads, prefix="layers.0.qkv_proj", **options)
+    else:
+        layer = linear.RowParallelLinear(inputs, outputs, prefix="layers.0.o_proj", **options)
+    for name, tensor in config.get_checkpoint_weight_mapper().apply(tensors.items()):
+        module, suffix = name.split(".")[2:]
+        parameter = getattr(layer, suffix)
+        parameter.weight_loader(parameter, tensor, *([module[0]] if split == "qkv" else []))
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def layer_calls(path, gpu, inputs, outputs, split="row", tp=1, dtype="float16", x=None, **options):
+    """A checkpoint of `layers.0.o_proj`, or of q, k and v. Given `x`, Triton's interpreter computes the outputs."""
+    load_general_plugins()
+    results, dtype = [], getattr(torch, dtype)
+    for rank in _ranks(VllmConfig(), tp):
+        if not rank:
+            _pretend(gpu, interpret=x is not None)
+        layer = _lone_layer(path, inputs, outputs, split, dtype, **options)
+        result = _call(layer, dtype) if x is None else {"y": _array(_apply(layer, torch.from_numpy(x)))}
+        results.append(result | {"layer_bias": _array(layer.bias)})
+    return results, repacks
