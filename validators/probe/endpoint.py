@@ -4,11 +4,11 @@ import http.client
 import json
 import math
 import os
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field
+from time import monotonic, sleep
 from typing import Any
 
 from gptqkit.formats.faults import CannotRunError
@@ -83,7 +83,7 @@ class Endpoint:
             status, retry_after, data = self._exchange(url, body)
             if status not in _BUSY or attempt == _ATTEMPTS:
                 break
-            time.sleep(min(float(retry_after) if retry_after.isdecimal() else 2.0 ** (attempt - 1), _LONGEST_WAIT))
+            sleep(min(float(retry_after) if retry_after.isdecimal() else 2.0 ** (attempt - 1), _LONGEST_WAIT))
             attempt += 1
         if status != 200:
             raise self._refusal(url, status, self.quote(data.decode(errors="replace")))
@@ -121,7 +121,7 @@ class Endpoint:
         request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
         local = urllib.parse.urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
         opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if local else None))
-        deadline, data = time.monotonic() + self.timeout, bytearray()
+        deadline, data = monotonic() + self.timeout, bytearray()
         try:
             try:
                 response = opener.open(request, timeout=self.timeout)
@@ -130,7 +130,7 @@ class Endpoint:
             with response:
                 while chunk := response.read1(1 << 16):
                     data += chunk
-                    if time.monotonic() > deadline:
+                    if monotonic() > deadline:
                         raise TimeoutError
                     if len(data) > _LARGEST_REPLY:
                         raise self.malformed(url.rpartition("/")[2], f"is over {_LARGEST_REPLY >> 20} MB")

@@ -32,6 +32,7 @@ class Sums:
     bound: float = 0.0  # over the tokens that were not emulated
     group_peaks: Array | None = None  # over those that were
     overflows_at: set[int] = field(default_factory=set)
+    result_overflows: bool = False  # even the true output does not fit
 
     @property
     def emulated(self) -> bool:
@@ -78,22 +79,23 @@ class KernelWatch:
     def wants(self, length: int) -> bool:
         return length <= self._most_tokens
 
-    def observe(self, length: int, linear: Linear, activations: Any) -> None:
+    def observe(self, length: int, linear: Linear, activations: Any, results: Any) -> None:
         if linear.name not in self.watched:
             return
-        inputs = activations.numpy()
-        inputs = inputs[np.isfinite(inputs).all(axis=1)]  # those are no fault of the kernel's
+        finite = activations.isfinite().all(dim=1)  # the rest are no fault of the kernel's
+        inputs, largest_results = activations[finite].numpy(), results[finite].abs().amax(dim=1).numpy()
         if not len(inputs):
             return
         order = sorting_order(linear.groups().g_idx) if linear.spec.act_order else None
         bounds, sums = lane_bounds(linear.spec, inputs, order), self.sums.setdefault(linear.name, Sums())
-        at_risk = bounds > FLOAT16_MAX / _EMULATED_BELOW
+        at_risk = (bounds > FLOAT16_MAX / _EMULATED_BELOW) | (largest_results > FLOAT16_MAX / _WARNED_BELOW)
         sums.bound = max(sums.bound, float(bounds[~at_risk].max(initial=0)))
         if at_risk.any():
             outputs, peaks = emulate(linear.layer(), inputs[at_risk], self._exllamav2)
             sums.group_peaks = peaks if sums.group_peaks is None else np.maximum(peaks, sums.group_peaks)
             if not all_finite(outputs):
                 sums.overflows_at.add(length)
+                sums.result_overflows |= bool(largest_results.max() > FLOAT16_MAX)
 
     def conclude(self) -> tuple[list[Fault], list[Rescale]]:
         faults: list[Fault] = []
@@ -105,7 +107,7 @@ class KernelWatch:
             rescales += cure
             kernel = f"The exllama kernel of {self._target} on {self._target.gpu.name}"
             reach = f"its unscaled sums reach {sums.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
-            if sums.overflows_at and sums.peak <= FLOAT16_MAX * _WITHIN_ROUNDING:
+            if sums.result_overflows or (sums.overflows_at and sums.peak <= FLOAT16_MAX * _WITHIN_ROUNDING):
                 message = f"{kernel} overflows in {name} {at_lengths(sums.overflows_at)}: its output passes float16."
                 faults.append(linear.fault("kernel-overflow", message, fix=_BFLOAT16))
             elif sums.overflows_at:
@@ -123,7 +125,7 @@ class KernelWatch:
         """
         model, mlps = self._case.model, self._case.blueprint.mlps if self._case.blueprint else []
         up = next((model.linears.get(mlp.feeders[-1]) for mlp in mlps if mlp.down == name and mlp.gated), None)
-        if up is None or sums.group_peaks is None:
+        if up is None or sums.group_peaks is None or sums.result_overflows:
             return
         down, bias = model.linears[name].groups(), model.tensors.get(f"{up.name}.bias")
         # The up half of a fused gate_up_proj is its second.

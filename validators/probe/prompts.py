@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,9 @@ def load_tokenizer(folder: Folder) -> Any:
         return None
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    path = folder.path
     for load in (
-        lambda: AutoTokenizer.from_pretrained(path, trust_remote_code=False, local_files_only=True),
-        lambda: PreTrainedTokenizerFast(tokenizer_file=str(path / "tokenizer.json")),
+        partial(AutoTokenizer.from_pretrained, folder.path, trust_remote_code=False, local_files_only=True),
+        partial(PreTrainedTokenizerFast, tokenizer_file=str(folder.path / "tokenizer.json")),
     ):
         try:
             tokenizer = load()

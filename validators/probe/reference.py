@@ -33,8 +33,8 @@ class Watcher(Protocol):
 
     def wants(self, length: int) -> bool: ...
 
-    def observe(self, length: int, linear: Linear, activations: Any) -> None:
-        """Gets a prompt's length, a packed module, and its inputs as [tokens, K]."""
+    def observe(self, length: int, linear: Linear, activations: Any, results: Any) -> None:
+        """Gets a prompt's length, a packed module, and its inputs and outputs with a row for each token."""
 
 
 def layers_of(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -61,6 +61,7 @@ class Reference:
         self._lockstep = Lockstep()
         self._layers = dict(layers_of(self._module))
         self._embedding, self._head = weights.embedding, weights.head
+        self._embedded: set[int] = set()
 
     def run(self, runner: Runner, title: str) -> None:
         module, weights = self._module, self._weights
@@ -71,7 +72,8 @@ class Reference:
         with ExitStack() as stack:
             advance = stack.enter_context(runner.bar(title, len(self._layers), "layer"))
             stack.enter_context(self._loaded({name: weights.read(Slot(name)) for name in outer}))
-            stack.enter_context(self._loaded({large[0]: self._embedding_rows()}))
+            stack.enter_context(self._loaded({large[0]: torch.empty(weights.held[large[0]].shape)}))
+            stack.enter_context(module.get_input_embeddings().register_forward_pre_hook(self._fill_embedding))
             head = module.get_submodule(self._head)
             head.forward = self._apply_head
             stack.callback(delattr, head, "forward")
@@ -91,6 +93,9 @@ class Reference:
                 title, cause = self._weights.model.folder.title, f"{type(error).__name__}: {str(error)[:200]}"
                 fix = "Check its config.json. `gptqkit validate` does not need to run the model."
                 raise CannotRunError(f"transformers cannot run {title} ({cause}).", fix) from error
+            if not self._embedded or len(logits) != len(self._traces[index].ids):
+                message = f"{type(self._module).__name__} does not embed and predict token by token."
+                raise CannotRunError(message, "It cannot be probed. `gptqkit validate` does not need to run it.")
             self._finish(index, logits)
 
     def _wait(self, name: str, *_: object) -> None:
@@ -108,13 +113,13 @@ class Reference:
             yield
         advance(1)
 
+    def _put(self, name: str, value: Any) -> None:
+        owner, _, leaf = name.rpartition(".")
+        setattr(self._module.get_submodule(owner), leaf, value)
+
     @contextmanager
     def _loaded(self, values: dict[str, Any]) -> Iterator[None]:
-        def put(name: str, value: Any) -> None:
-            owner, _, leaf = name.rpartition(".")
-            setattr(self._module.get_submodule(owner), leaf, value)
-
-        held = self._weights.held
+        held, put = self._weights.held, self._put
         try:
             for name, value in values.items():
                 put(name, torch.nn.Parameter(value, False) if isinstance(held[name], torch.nn.Parameter) else value)
@@ -125,27 +130,31 @@ class Reference:
 
     def _compute_buffers(self) -> None:
         """Rotary frequencies and the like are in no checkpoint. transformers fills them in just this way."""
-        owners = [(name, x) for name, x in self._module.named_modules() if hasattr(x, "_init_weights")]
-        for name, child in self._module.named_modules():
-            buffers = child.named_buffers(recurse=False)
-            empty = {key: x for key, x in buffers if x.is_meta and f"{name}.{key}" not in self._weights.pieces}
-            for key, value in empty.items():
-                filler = math.nan if value.is_floating_point() else 0
-                setattr(child, key, torch.full(value.shape, filler, dtype=value.dtype))
-            if empty:
-                next(x for prefix, x in reversed(owners) if name.startswith(prefix))._init_weights(child)
-            for key in empty:
-                if getattr(child, key).isnan().any():
-                    message = f"Neither {self._weights.model.folder.title} nor transformers gives {name}.{key}."
-                    raise CannotRunError(message, "Upgrade transformers, or restore the tensor.")
+        modules, stored = dict(self._module.named_modules()), self._weights.pieces
+        buffers = self._module.named_buffers(remove_duplicate=False)
+        empty = {name: value for name, value in buffers if value.is_meta and name not in stored}
+        for name, value in empty.items():
+            self._put(name, torch.full(value.shape, math.nan if value.is_floating_point() else 0, dtype=value.dtype))
+        for name in empty:
+            parts = name.split(".")
+            outwards = [modules[".".join(parts[:depth])] for depth in reversed(range(len(parts)))]
+            model = next(module for module in outwards if hasattr(module, "_init_weights"))
+            for module in outwards:
+                model._init_weights(module)
+                if not self._module.get_buffer(name).isnan().any():
+                    break
+            else:
+                message = f"Neither {self._weights.model.folder.title} nor transformers gives {name}."
+                raise CannotRunError(message, "Upgrade transformers, or restore the tensor.")
 
-    def _embedding_rows(self) -> Any:
+    def _fill_embedding(self, embedding: Any, inputs: tuple[Any, ...]) -> None:
         """Only the rows of the tokens in use are written, so the system never backs the rest with memory."""
-        table = torch.empty(self._weights.held[f"{self._embedding}.weight"].shape)
-        used = np.unique(np.concatenate([trace.ids for trace in self._traces]))
-        for tokens, rows in self._weights.embedding_rows(used):
-            table[tokens] = rows
-        return table
+        if lacking := set(inputs[0].flatten().tolist()) - self._embedded:
+            # All the prompts' rows at once, to read the table only once.
+            lacking |= {token for trace in self._traces for token in trace.ids}
+            for tokens, rows in self._weights.embedding_rows(np.array(sorted(lacking))):
+                embedding.weight[tokens] = rows
+            self._embedded |= lacking
 
     def _apply_head(self, hidden: Any) -> Any:
         name = f"{self._head}.weight"
@@ -168,11 +177,12 @@ class Reference:
             return
         name = pieces[0].name if len(pieces) == 1 and name != self._head else name
         self._note(f"the input of {name}", inputs[0])
+        output = output[0] if isinstance(output, tuple) else output
         self._note(name, output)
         length = self._traces[self._lockstep.current].prompt
         for piece in pieces:
             if self._watch and piece.linear and self._watch.wants(length):
-                self._watch.observe(length, piece.linear, inputs[0].flatten(0, -2)[:length])
+                self._watch.observe(length, piece.linear, *(x.flatten(0, -2)[:length] for x in (inputs[0], output)))
 
     def _before_experts(
         self, watch: Watcher, pieces: list[Piece], experts: Any, inputs: tuple[Any, ...], named: dict[str, Any]
@@ -187,7 +197,8 @@ class Reference:
             if piece.linear and len(rows):
                 if piece.slot.parameter.endswith("down_proj"):
                     rows = experts._apply_gate(rows @ experts.gate_up_proj[piece.slot.expert].T)
-                watch.observe(length, piece.linear, rows)
+                weight = piece.slot.within(self._module.get_parameter(piece.slot.parameter))
+                watch.observe(length, piece.linear, rows, rows @ weight.T)
 
     def _note(self, place: str, output: Any) -> None:
         trace = self._traces[self._lockstep.current]

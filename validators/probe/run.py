@@ -114,7 +114,7 @@ class _Probe:
         if server:
             results = [self._with_server(server, *each) for each in zip(results, answers, predictions, strict=True)]
             self.engine_faults += check_server(results)
-            self.clauses += filter(None, [server_clause(results)])
+            self.clauses.append(server_clause(results))
         if base and comparison:
             results = self._with_base(base, results, predictions)
             del predictions
@@ -194,10 +194,10 @@ class _Probe:
             self.clauses.append(f"{target} runs no module on exllama's float16 sums, so nothing was emulated")
 
     def _with_server(self, server: Server, result: PromptResult, answer: Answer, ours: Prediction) -> PromptResult:
-        if not ours.finite:
+        found = server.compare(answer, ours, self.request.thresholds.server_tolerance) if ours.finite else None
+        if found is None:
             return result
-        check, gap, agrees = server.compare(answer, ours, self.request.thresholds.server_tolerance)
-        return replace(result, server_check=check, server_gap=_finite(gap), server_agrees=agrees)
+        return replace(result, server_check=found.check, server_gap=_finite(found.gap), server_agrees=found.agrees)
 
     def _with_base(self, base: Weights, results: list[PromptResult], ours: list[Prediction]) -> list[PromptResult]:
         traces, found = [Trace(x.prompt.ids, x.length) for x in ours], dict[int, tuple[float, float]]()

@@ -7,7 +7,7 @@ would take one pass over the weights for every token.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,12 @@ class Answer:
     scores: tuple[float, ...] | None = None
     text: str = ""
     continuation: tuple[int, ...] = ()
+
+
+class Agreement(NamedTuple):
+    check: str
+    gap: float  # in nats
+    agrees: bool
 
 
 class Server:
@@ -118,31 +124,35 @@ class Server:
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def compare(self, answer: Answer, prediction: Prediction, tolerance: float | None) -> tuple[str, float, bool]:
-        """How they were compared, the gap in nats, and whether they agree."""
+    def compare(self, answer: Answer, prediction: Prediction, tolerance: float | None) -> Agreement | None:
+        """None if the answer shows nothing either way."""
         if tolerance is None:  # where the logits are nearly flat, even a wrong answer is near
             tolerance = _TOLERANCE * min(max(prediction.spread / _USUAL_SPREAD, 0.01), 1)
         if answer.scores is None:
-            gap = self._greedy_gap(answer, prediction, tolerance * _GREEDY_SLACK)
-            return "greedy", gap, gap <= tolerance * _GREEDY_SLACK
+            gap = self._greedy_gap(answer, prediction)
+            return None if gap is None else Agreement("greedy", gap, gap <= tolerance * _GREEDY_SLACK)
         gaps, window = np.abs(np.array(answer.scores) - prediction.scores), min(_WINDOW, len(answer.scores))
         gap = float(np.convolve(gaps, np.full(window, 1 / window), "valid").max())
-        return "logprobs", gap, gap <= tolerance
+        return Agreement("logprobs", gap, gap <= tolerance)
 
-    def _greedy_gap(self, answer: Answer, prediction: Prediction, limit: float) -> float:
+    def _greedy_gap(self, answer: Answer, prediction: Prediction) -> float | None:
         """The most by which a token of the server's falls short of the reference's likeliest."""
         rows, worst = prediction.distributions[-len(answer.continuation) - 1 :], 0.0
         context, rest = list(prediction.prompt.ids[-_CONTEXT:]), answer.text
-        for row, token in zip(rows, answer.continuation or (None,), strict=False):
+        for step, (row, token) in enumerate(zip(rows, answer.continuation or (None,), strict=False)):
             gaps = row.max() - row
-            piece = "" if token is None else self._piece(context, token)
-            if token is None or not piece or not rest.startswith(piece) or gaps[token] > limit:
-                # Text does not say which tokens made it. Any that fits will do, and nothing after it is known.
-                likely = row.topk(min(_CANDIDATES, len(row))).indices.tolist()
-                fitting = [x for x in likely if _could_begin(self._piece(context, x), rest)]
-                known = [] if token is None else [token]
-                return max(worst, min((float(gaps[x]) for x in fitting + known), default=math.inf))
-            worst, context, rest = max(worst, float(gaps[token])), [*context, token], rest[len(piece) :]
+            # Text does not say which tokens made it, so take the likeliest that fits.
+            likely = row.topk(min(_CANDIDATES, len(row))).indices.tolist()
+            fitting = next((x for x in likely if _could_begin(self._piece(context, x), rest)), token)
+            if fitting is None:
+                return math.inf
+            piece = self._piece(context, fitting)
+            if piece == _BROKEN_CHARACTER:  # text cannot show which part of a character a token was
+                return worst if step else None
+            if fitting != token or not piece or not rest.startswith(piece):
+                # The reference ran on other tokens from here on, and has nothing to say of the rest.
+                return max(worst, float(gaps[fitting]))
+            worst, context, rest = max(worst, float(gaps[fitting])), [*context, fitting], rest[len(piece) :]
         return worst
 
     def _piece(self, context: list[int], token: int) -> str:
@@ -159,12 +169,12 @@ def _could_begin(piece: str, text: str) -> bool:
     return text.startswith(piece) or (bool(piece.strip()) and text.lstrip().startswith(piece.lstrip()))
 
 
-def server_clause(results: Sequence[PromptResult]) -> str | None:
+def server_clause(results: Sequence[PromptResult]) -> str:
     """As in "the server departs from it at 1024 tokens and agrees up to 51"."""
     departs = {x.tokens for x in results if x.server_agrees is False}
     agrees = {x.tokens for x in results if x.server_agrees} - departs
     if not departs:
-        return f"the server agrees with it {at_lengths(agrees)}" if agrees else None
+        return f"the server agrees with it {at_lengths(agrees)}" if agrees else "the server was not compared"
     clause = f"the server departs from it {at_lengths(departs)}"
     if not agrees:
         return clause
@@ -176,6 +186,13 @@ def server_clause(results: Sequence[PromptResult]) -> str | None:
 
 
 def check_server(results: Sequence[PromptResult]) -> Iterator[Fault]:
+    compared = {x.tokens for x in results if x.server_check}
+    if unknown := {x.tokens for x in results if not x.first_non_finite} - compared:
+        message = f"The server was not compared {at_lengths(unknown)}: it gives only text, which splits a character."
+        fix = "Give English text, or have the server return log-probabilities."
+        if not compared:
+            raise CannotRunError(message, fix)
+        yield Fault("check-skipped", message, fix=fix)
     if departing := [x for x in results if x.server_agrees is False]:
         worst = max(departing, key=lambda x: math.inf if x.server_gap is None else x.server_gap)
         if worst.server_check == "greedy":

@@ -60,7 +60,8 @@ class Comparison:
             piece.name: piece
             for name, pieces in source.pieces.items()
             for piece in pieces
-            if piece.linear or (name.startswith(inside) and len(piece.tensor.shape) == 2)
+            if piece.linear
+            or (name.startswith(inside) and len(piece.tensor.shape) == 2 and is_float(piece.tensor.dtype))
         }
         mlps = [(*mlp.feeders, mlp.down) for mlp in (blueprint.mlps if blueprint else [])]
         self._mlps = [names for names in mlps if self._pieces.keys() >= set(names)]

@@ -19,6 +19,7 @@ from gptqkit.validators.rules.meta_model import installed_transformers_knows, me
 
 _STILL_WORKS = "`gptqkit validate`, `convert` and `verify` do not need it."
 _HALVES = ("gate_proj", "up_proj")
+_HALF_OF = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 _FEWEST_ROWS, _ROWS_SAMPLED = 16, 256
 
 
@@ -164,7 +165,7 @@ class Weights:
             return [Piece(Slot(parameter), *whole)]
         for wanted in self._splittings(parameter, name):
             found = [(slot, self._stored.get(self.key(stored))) for slot, stored in wanted.items()]
-            if all(stored for _, stored in found):
+            if found and all(stored for _, stored in found):
                 return [Piece(slot, *stored) for slot, stored in found if stored]
         return []
 
@@ -183,6 +184,18 @@ class Weights:
                     for expert in experts
                     for half, part in enumerate(_HALVES)
                 }
+            yield self._saved_experts(parameter, transposed)
+
+    def _saved_experts(self, parameter: str, transposed: bool) -> dict[Slot, str]:
+        """The names under which transformers itself would save these stacked experts one by one."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        value, slots = self.held[parameter], {}
+        for name in revert_weight_conversion(self.module, {parameter: value}):
+            if expert := roles.expert_of(name.removesuffix(".weight")):
+                half = _HALF_OF.get(expert.projection) if parameter.endswith("gate_up_proj") else None
+                slots[Slot(parameter, expert.number, half, transposed)] = name
+        return slots if sum(slot.within(value).numel() for slot in slots) == value.numel() else {}
 
     def _check(self, name: str, value: Any, pieces: list[Piece]) -> None:
         title, fix = self.model.folder.title, "Run `gptqkit validate` on it. If it passes, it cannot be probed."
