@@ -219,6 +219,13 @@ class Checkpoint:
     def damaged(self, place: str, cause: str) -> LoadError:
         return LoadError(f"gptqkit: {place}: {cause} Run {self.command('validate')} for the whole diagnosis.")
 
+    def disagreement(self, module: str, other: str, tp_flag: str) -> LoadError:
+        cause = (
+            f"Its g_idx differs from that of {other}, and vLLM joins the two into a layer with one input order."
+            f" First see whether {self.command('validate')} calls that damage."
+        )
+        return self.refusal(module, cause, f"--for vllm --act-order dense --ignore g-idx-invalid{tp_flag}")
+
     def surplus(self, tensor: str) -> LoadError:
         return self.damaged(tensor, "The checkpoint has this tensor twice, or its config gives it no place.")
 

@@ -8,6 +8,7 @@ from importlib import metadata
 TESTED = "0.35.0"
 _KERNELS = "vllm.model_executor.kernels.linear"
 _METHODS = "vllm.model_executor.layers.quantization"
+_EXPERT_CALL = "self layer x topk_weights topk_ids shared_experts shared_experts_input"
 # A changed argument list is the usual sign that a kernel wants other tensors.
 _ARGUMENTS = {
     (_KERNELS, "MPLinearLayerConfig"): (
@@ -19,7 +20,9 @@ _ARGUMENTS = {
         " use_fp32_reduce"
     ),
     (f"{_METHODS}.auto_gptq", "AutoGPTQMoEMethod._setup_kernel"): "self layer",
+    (f"{_METHODS}.auto_gptq", "AutoGPTQMoEMethod.apply"): _EXPERT_CALL,
     (f"{_METHODS}.moe_wna16", "MoeWNA16Method"): "quant_config moe",
+    (f"{_METHODS}.moe_wna16", "MoeWNA16Method.apply"): _EXPERT_CALL,
 }
 
 

@@ -149,12 +149,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
                 cause = f"vLLM joins it with {first.name}, which has other bits or another group size."
                 raise self._checkpoint.refusal(module.name, cause, f"--for vllm+gptqkit{self._tp_flag}")
             if not np.array_equal(module.g_idx, first.g_idx):
-                cause = (
-                    f"Its g_idx differs from that of {first.name}, and vLLM joins the two into a layer with one input"
-                    f" order. First see whether {self._checkpoint.command('validate')} calls that damage."
-                )
-                flags = f"--for vllm --act-order dense --ignore g-idx-invalid{self._tp_flag}"
-                raise self._checkpoint.refusal(module.name, cause, flags)
+                raise self._checkpoint.disagreement(module.name, first.name, self._tp_flag)
         if first.codec and self._prepare_packed(pieces):
             order = first.parts.get("g_idx")
         else:

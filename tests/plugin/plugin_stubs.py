@@ -20,10 +20,12 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.utils import marlin_utils_test
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.plugins import load_general_plugins
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from gptqkit.formats.layouts.codec import Codec
 
@@ -54,8 +56,12 @@ def _array(value):
     return value.detach().float().numpy() if value.dtype == torch.bfloat16 else value.detach().numpy()
 
 
+def _number(high, low):
+    return 64 * high.long() + low.long() - 1
+
+
 def _record(kernel, x, outputs, **arguments):
-    inputs = (64 * x[0].long() + x[1].long() - 1).numpy()
+    inputs = _array(_number(*x))
     calls.append({"kernel": kernel, "inputs": inputs} | {name: _array(value) for name, value in arguments.items()})
     return x.new_zeros(len(x), outputs)
 
@@ -90,13 +96,36 @@ def _triton(x, codes, scales, zeros, group_size, midpoint, bits):
     return _record("TritonW4A16", x, scales.shape[1], **arguments, midpoint=midpoint, bits=bits)
 
 
-def _experts(kernel, hidden_states, w1, w2, **_):
+def _experts(kernel, hidden_states, w1, w2, topk_ids, **_):
+    """The two tokens are the digits of each input's number, and both go to every expert."""
     experts, config = kernel.fused_experts, kernel.fused_experts.quant_config
     call = {"kernel": type(experts).__name__.replace("WNA16", "").replace("Experts", " MoE")}
     call |= {"bits": 4 if config.use_int4_w4a16 else 8, "block_shape": config.block_shape}
     call |= {"w13_codes": w1, "w13_scales": config.w1_scale, "w13_zeros": config.w1_zp, "w13_bias": config.w1_bias}
     call |= {"w2_codes": w2, "w2_scales": config.w2_scale, "w2_zeros": config.w2_zp, "w2_bias": config.w2_bias}
-    calls.append({name: _array(value) for name, value in call.items()})
+    rows = hidden_states.repeat_interleave(topk_ids.shape[1], 0)[topk_ids.flatten().argsort(stable=True)].long()
+    calls.append(
+        {name: _array(value) for name, value in call.items()} | {"inputs": _array(_number(rows[::2], rows[1::2]))}
+    )
+    return torch.zeros_like(hidden_states)
+
+
+def _align(topk_ids, experts, block, sorted_ids, block_experts, total, expert_map, *_):
+    """Sort the tokens by expert, and pad each expert's to whole blocks."""
+    flat, start = topk_ids.flatten(), 0
+    sorted_ids.fill_(len(flat))
+    for expert in flat.unique().tolist():
+        (own,) = torch.where(flat == expert)
+        end = start + -(-len(own) // block) * block
+        sorted_ids[start : start + len(own)] = own
+        block_experts[start // block : end // block] = expert
+        start = end
+    total.fill_(start)
+
+
+def _silu_and_mul(output, x):
+    gate, up = x.float().chunk(2, -1)
+    output.copy_(torch.nn.functional.silu(gate) * up)
 
 
 def _pretend(gpu, interpret=False):
@@ -115,13 +144,15 @@ def _pretend(gpu, interpret=False):
     _custom_ops.machete_mm, _custom_ops.gptq_gemm = _machete, _exllama
     _custom_ops.gptq_gemm_rdna3 = torch.ops._rocm_C.gptq_gemm_rdna3 = _rdna3
     torch.ops.vllm.marlin_gemm, torch.ops.vllm.rdna_hybrid_w4a16_apply = _marlin, _hybrid
-    if not interpret:
-        torch.ops.vllm.triton_w4a16_gemm = _triton
-    # Looked up while a model is built, and never used here.
-    torch.ops._C.silu_and_mul = None
+    _custom_ops.moe_align_block_size, torch.ops._C.silu_and_mul = _align, _silu_and_mul
+    _custom_ops.moe_sum = lambda x, output: output.copy_(x.sum(1))
+    platform.get_device_name = classmethod(lambda *_: gpu)
     torch.accelerator.current_device_index = torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.cuda.Stream = torch.cuda.Event = mock.Mock
-    FusedMoEKernel.apply = _experts
+    if interpret:
+        init_workspace_manager(torch.device("cpu"))
+    else:
+        torch.ops.vllm.triton_w4a16_gemm, FusedMoEKernel.apply = _triton, _experts
     unpack = Codec.unpack
     Codec.unpack = lambda codec, *arguments: repacks.append(f"unpack {codec.name}") or unpack(codec, *arguments)
 
@@ -153,21 +184,27 @@ def _apply(layer, whole):
     return layer.quant_method.apply(layer, x, bias)
 
 
+def _route(layer, x, weights, chosen):
+    return layer.forward_modular(x, weights, chosen.int())
+
+
 def _call(layer, dtype):
-    if isinstance(layer, RoutedExperts):
-        layer.quant_method.apply(layer, None, None, None, None, None)
-        return calls.pop()
     # Two digits, so that bfloat16 holds them. Padding is zero and so reads as -1.
-    number = torch.arange(getattr(layer, "input_size", None) or layer.embedding_dim) + 1
-    _apply(layer, torch.stack([number // 64, number % 64]).to(dtype))
+    width = layer.hidden_size if isinstance(layer, RoutedExperts) else getattr(layer, "input_size", None)
+    number = torch.arange(width or layer.embedding_dim) + 1
+    x = torch.stack([number // 64, number % 64]).to(dtype)
+    if isinstance(layer, RoutedExperts):
+        chosen = torch.arange(layer.global_num_experts).repeat(2, 1)
+        _route(layer, x, torch.ones(chosen.shape), chosen)
+    else:
+        _apply(layer, x)
     return calls.pop()
 
 
-def model_calls(path, gpu, tp=1, dtype="float16", **options):
-    """A whole checkpoint, through vLLM's model and loader. Also returns what was repacked on the way."""
+def _models(path, gpu, tp, interpret=False, **options):
+    """Each rank's packed layers in turn, through vLLM's model and loader."""
     config = EngineArgs(
         str(path),
-        dtype=dtype,
         tensor_parallel_size=tp,
         enforce_eager=True,
         max_model_len=128,
@@ -175,18 +212,27 @@ def model_calls(path, gpu, tp=1, dtype="float16", **options):
         compilation_config={"custom_ops": ["none"]},
         **options,
     ).create_engine_config()
-    ranks = []
     for rank in _ranks(config, tp):
         if not rank:
-            _pretend(gpu)
-        layers = {
+            _pretend(gpu, interpret)
+        yield {
             name.removesuffix(".routed_experts"): layer
             for name, layer in get_model(vllm_config=config).named_modules()
-            if hasattr(getattr(layer, "quant_method", None), "kernel") or isinstance(layer, RoutedExperts)
+            if isinstance(layer, linear.LinearBase | ParallelLMHead | RoutedExperts)
+            and "Unquantized" not in type(layer.quant_method).__name__
         }
-        packed = {name: x for name, x in layers.items() if "Unquantized" not in type(x.quant_method).__name__}
-        ranks.append({name: _call(layer, config.model_config.dtype) for name, layer in packed.items()})
-    return ranks, repacks
+
+
+def model_calls(path, gpu, tp=1, dtype="float16", **options):
+    """Also returns what was repacked on the way."""
+    models = _models(path, gpu, tp, dtype=dtype, **options)
+    return [{name: _call(x, getattr(torch, dtype)) for name, x in layers.items()} for layers in models], repacks
+
+
+def expert_outputs(path, gpu, tp, block, routing):
+    """Each rank's output from Triton's interpreter. `routing` is the tokens, their weights and their experts."""
+    models = _models(path, gpu, tp, interpret=True, dtype="float16")
+    return [_array(_route(layers[block], *map(torch.from_numpy, routing))) for layers in models]
 
 
 def _lone_layer(path, inputs, outputs, split, dtype, **options):

@@ -103,7 +103,9 @@ def test_answers_as_the_reference_does(engine, gpus, score, tmp_path, layout, tp
         ("marlin", 1, QWEN3 | {"hidden_size": 288, "intermediate_size": 320}, {"group_size": 32, "bits": 8}),
         ("marlin", 1, QWEN3_MOE, {"sym": False}),
         ("marlin", 2, QWEN3_MOE, {}),
-        ("rocm", 1, QWEN3_MOE, {}),
+        (None, 1, QWEN3_MOE, SHUFFLED),
+        (None, 2, QWEN3_MOE, SHUFFLED | {"sym": False}),
+        ("rocm", 1, QWEN3_MOE, SHUFFLED),
         ("rocm", 2, QWEN3_MOE, {"sym": False}),
     ],
 )

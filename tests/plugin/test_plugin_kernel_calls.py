@@ -63,16 +63,22 @@ def assert_exact(ranks, source):
         assert np.array_equal(*((sum(found), wanted[0]) if roles.split_of(name) == "row" else (found, wanted))), name
     for rank, calls in enumerate(ranks if EXPERTS in ranks[0] else ()):
         for expert in range(config["num_experts"]):
-            assert_expert(calls[EXPERTS], expert, weights, expert, rank, tp)
+            assert_expert(calls[EXPERTS], expert, source, weights, expert, rank, tp)
 
 
-def assert_expert(call, position, weights, expert, rank=0, tp=1):
+def channel_order(source, expert):
+    return np.argsort(support.load(source)[f"{EXPERTS}.{expert}.down_proj.g_idx"], kind="stable")
+
+
+def assert_expert(call, position, source, weights, expert, rank=0, tp=1):
+    """Its hidden channels may be in any order that all three projections share. This one sorts down's rows."""
     gate, up = np.split(expert_weight(call, "w13", position), 2, 1)
+    channels = np.split(channel_order(source, expert), tp)[rank]
     for leaf, found in (("gate", gate), ("up", up), ("down", expert_weight(call, "w2", position).T)):
         whole = weights[f"{EXPERTS}.{expert}.{leaf}_proj"]
-        share = np.split(whole.T if leaf == "down" else whole, tp, 1)[rank]
-        assert np.array_equal(found[:, : share.shape[1]], share), (expert, leaf)
-        assert leaf == "down" or not found[:, share.shape[1] :].any()
+        share = (whole.T if leaf == "down" else whole[call["inputs"][expert]])[:, channels]
+        assert np.array_equal(found[:, : len(channels)], share), (expert, leaf)
+        assert leaf == "down" or not found[:, len(channels) :].any()
 
 
 def kernels_of(ranks):
@@ -185,6 +191,8 @@ def test_elsewhere_vllm_chooses(stubbed, tmp_path, layout, gpu, tp, config, sche
         ("marlin", "sm80", 4, QWEN3_MOE, ASYMMETRIC, {"Marlin", "Triton MoE"}),
         ("marlin", "sm70", 1, QWEN3_MOE, {}, {"Exllama", "Triton MoE"}),
         ("exllama", "sm80", 2, QWEN3_MOE, ASYMMETRIC | {"bits": 3}, {"Marlin", "Marlin MoE"}),
+        (None, "sm90", 2, QWEN3_MOE, SHUFFLED, {"Machete", "Marlin MoE"}),
+        ("marlin", "sm80", 1, QWEN3_MOE, SHUFFLED | ASYMMETRIC, {"Marlin", "Marlin MoE"}),
         ("rocm", "gfx942", 2, QWEN3_MOE, ASYMMETRIC, {"TritonW4A16", "Triton MoE"}),
     ],
 )
@@ -219,32 +227,61 @@ def test_in_order_experts_beside_act_order_attention(stubbed, tmp_path):
 
 
 def test_expert_parallel_ranks_hold_their_own_experts(stubbed, tmp_path):
-    source, packed = prepare(tmp_path, "marlin", QWEN3_MOE)
+    source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
+    packed = converted(converted(source, "folded", engine="vllm@0.35", act_order="plugin"), "marlin", to="marlin")
     ranks, repacks = stubbed("model_calls", path=packed, gpu="sm80", tp=2, enable_expert_parallel=True)
     assert not repacks
     assert [len(calls[EXPERTS]["w2_codes"]) for calls in ranks] == [2, 2]
     for expert in range(4):
-        assert_expert(ranks[expert // 2][EXPERTS], expert % 2, true_weights(source), expert)
+        assert_expert(ranks[expert // 2][EXPERTS], expert % 2, source, true_weights(source), expert)
 
 
 def test_expert_biases_are_added_once_or_refused(stubbed, tmp_path):
-    source, _ = prepare(tmp_path, None, QWEN3_MOE)
+    source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
     bias = np.arange(256, dtype=np.float16)
     with support.edit_tensors(source) as tensors:
         tensors |= {f"{EXPERTS}.1.{leaf}_proj.bias": bias for leaf in ("up", "down")}
     packed = converted(source, "marlin", to="marlin", ignore=["bias-mismatch"])
     for rank, calls in enumerate(stubbed("model_calls", path=packed, gpu="sm80", tp=2)[0]):
         first, second = (marlin_single(calls[EXPERTS][f"{stack}_bias"]) for stack in ("w13", "w2"))
-        assert np.array_equal(first[1], [*np.zeros(128), *np.split(bias, 2)[rank]])
+        assert np.array_equal(first[1], [*np.zeros(128), *np.split(bias[channel_order(source, 1)], 2)[rank]])
         assert np.array_equal(second[1], bias * (rank == 0))
         assert not first[[0, 2, 3]].any()
     with pytest.raises(EngineError, match=r"experts\.1\.\w+\.bias: .*would drop this bias"):
         stubbed("model_calls", path=packed, gpu="gfx942")
 
 
+@pytest.mark.parametrize(("layout", "tp", "scheme"), [("rocm", 1, {}), (None, 2, SHUFFLED | ASYMMETRIC)])
+def test_triton_expert_kernel_runs_on_our_bytes(stubbed, tmp_path, layout, tp, scheme):
+    source, path = prepare(tmp_path, layout, QWEN3_MOE, **scheme)
+    random, weights = np.random.default_rng(0), true_weights(source)
+    x, shares = random.standard_normal((3, 256)).astype(np.float16), random.random((3, 2), np.float32)
+    chosen, expected = np.array([[0, 3], [2, 1], [3, 2]]), np.zeros((3, 256))
+    for (token, choice), expert in np.ndenumerate(chosen):
+        gate, up, down = (weights[f"{EXPERTS}.{expert}.{leaf}_proj"] for leaf in ("gate", "up", "down"))
+        gated = x[token] @ gate
+        expected[token] += shares[token, choice] * (gated / (1 + np.exp(-gated)) * (x[token] @ up)) @ down
+    outputs = stubbed("expert_outputs", path=path, gpu="gfx942", tp=tp, block=EXPERTS, routing=(x, shares, chosen))
+    assert np.abs(sum(outputs) - expected).max() < 0.002 * np.abs(expected).max()  # a few roundings to float16
+
+
+def test_act_order_experts_refuse_lora(stubbed, tmp_path):
+    source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
+    with pytest.raises(EngineError, match=r"experts\.0\.gate_proj: .*act-order.*LoRA") as refusal:
+        stubbed("model_calls", path=source, gpu="sm80", enable_lora=True)
+    fixed = follow_advice(str(refusal.value), tmp_path / "fixed")
+    assert verdict(fixed, "sm80", 1).status == "served"
+    assert not [name for name in support.load(fixed) if name.startswith(EXPERTS) and name.endswith("g_idx")]
+
+
 def _disagree(source):
     with support.edit_tensors(source) as tensors:
         tensors["model.layers.0.self_attn.k_proj.g_idx"][:] = tensors[f"{support.Q_PROJ}.g_idx"][::-1]
+
+
+def _experts_disagree(source):
+    with support.edit_tensors(source) as tensors:
+        tensors[f"{EXPERTS}.2.up_proj.g_idx"][:] = tensors[f"{EXPERTS}.2.gate_proj.g_idx"][::-1]
 
 
 def _zero_at_floor(source):
@@ -256,7 +293,7 @@ def _zero_at_floor(source):
     ("config", "scheme", "change", "tp", "message"),
     [
         (QWEN3, {}, _disagree, 1, r"k_proj: Its g_idx differs from that of .*q_proj"),
-        (QWEN3_MOE, {}, None, 2, r"experts\.0\.\w+: The expert is in act-order"),
+        (QWEN3_MOE, {}, _experts_disagree, 2, r"experts\.2\.up_proj: Its g_idx differs"),
         (QWEN3 | {"intermediate_size": 352}, {}, None, 2, r"down_proj: No kernel takes a rank's 176 x 256"),
         (QWEN3, {"bits": 8, "sym": False, "v2": True}, _zero_at_floor, 1, r"down_proj: .* a zero point of 0"),
     ],

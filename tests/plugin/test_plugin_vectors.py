@@ -149,7 +149,7 @@ def test_experts(stubbed, shared, tmp_path, name):
     layout, gpu = ("rocm", "gfx942") if name.startswith("rocm") else ("marlin", "sm90")
     (calls,), repacks = stubbed("model_calls", path=packed(source, layout, "bias-mismatch"), gpu=gpu)
     assert not repacks
-    found = {key: values for key, values in calls[EXPERTS].items() if isinstance(values, np.ndarray)}
+    found = {key: values for key, values in calls[EXPERTS].items() if key[0] == "w" and values is not None}
     expected = {key.replace("qweight", "codes"): values for key, values in vector.under("out.").items()}
     assert found.keys() == expected.keys()
     for key, values in expected.items():

@@ -118,8 +118,6 @@ class VllmWithPlugin(Vllm):
             yield refused("engine-cannot-load", "it rearranges this module, which needs plain GPTQ", "model code")
         elif not spec.full_groups:
             yield refused("scheme-unsupported", "its g_idx makes groups of unequal size", _SOURCE)
-        elif roles.expert_of(name) and spec.act_order:
-            yield refused("act-order-unsupported", "no expert kernel gives each expert its own input order", _SOURCE)
         elif (kernel := self.kernel(name, spec)) is None:
             form = f"{spec.inputs} x {spec.outputs}, {spec.bits} bits, group size {spec.group_size}"
             split = f", split among {self.target.tp} ranks" if self.target.tp > 1 else ""
