@@ -230,6 +230,8 @@ class _Conversion:
         self._stop_on_errors()
         if plan.refused or not whole:
             raise _RefusedError
+        if request.corrects_labels:
+            tidy.note_new_form(plan.draft, model, plan.layout.name)
         encoding = plan.layout.encode(plan.draft.model, request.tp)
         self.faults += [fault for fault in encoding.warnings if fault.rule not in request.ignored]
         shards, index = lay_out(encoding, request.max_shard_bytes)

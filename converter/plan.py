@@ -93,6 +93,10 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
 def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:
     """The smallest output that the engine serves. `mode` is the user's choice for act-order that it would refuse."""
     tidy.restore_names(draft)
+    plain = LAYOUTS["gptq" if draft.model.linears else "dense"]
+    if closed := PROFILES[target.engine](Case(as_written(draft.model, plain), None), target).cannot_open():
+        message = f"{target} refuses it in any form: {closed.reason} ({closed.source})."
+        return Plan(draft, plain, [Fault(closed.rule, message, CONFIG, fix=_NO_REWRITE, fatal=True)], target)
     if mode == "plugin":
         return _with_mode(draft, target, mode, dtype)
     plan = _best_layout(draft, target)
@@ -108,7 +112,7 @@ def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | N
     options = {mode: _with_mode(draft, target, mode, dtype) for mode in modes}
     plan.choices = [Choice(mode, x.draft.size, _MODE_COSTS[mode]) for mode, x in options.items() if not x.refused]
     if not plan.choices:
-        return replace(plan, faults=options["dense"].faults + plan.faults)
+        return options["dense"]
     ways = "; ".join(f"--act-order {x.act_order} ({x.bytes / 1e6:,.1f} MB, {x.cost})" for x in plan.choices)
     message = f"The rows are in act-order, which {target} cannot serve as it is, and no exact rewrite removes it all."
     fix = f"Choose one, against {draft.size / 1e6:,.1f} MB now: {ways}."
@@ -148,7 +152,8 @@ def _best_layout(draft: Draft, target: Target) -> Plan:
         plan.faults += [replace(fault, fatal=True, fix=_NO_REWRITE) if is_error(fault) else fault for fault in faults]
         if not plan.refused:
             return plan
-    return next((plan for plan in plans if plan.verdict), plans[0])
+    # The layout that came closest names the real limit, and not one that another layout avoids.
+    return min(plans, key=lambda plan: (not plan.verdict, len(plan.faults)))
 
 
 def _layout_plans(draft: Draft, target: Target) -> Iterator[Plan]:
@@ -177,7 +182,7 @@ def _layout_plans(draft: Draft, target: Target) -> Iterator[Plan]:
 
 def _engine_refusals(profile: Profile, layout: Layout, module: str, spec: Spec) -> list[str]:
     reasons = [objection.reason for objection in profile.check_layer(module, spec) if objection.status != "served"]
-    return reasons or layout.module_refusals(module, spec)
+    return reasons or layout.module_refusals(module, spec) or profile.avoids(module, spec)
 
 
 def as_written(model: Model, layout: Layout) -> Model:

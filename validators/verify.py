@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.files.json_file import Json, as_object
@@ -34,7 +35,9 @@ def verify_folders(a: Folder, b: Folder, options: ReadOptions, ignore: frozenset
         # What we wrote has one reading, and needs no flag that was meant for its source.
         own = replace(options, zero_format=None) if RECEIPT in folder.files else options
         try:
-            audits.append(Audit(folder, own, runner))
+            audit = Audit(folder, own, runner)
+            blueprint_of(audit.model)  # the proof needs sizes that make sense
+            audits.append(audit)
         except CheckpointError as error:
             faults += _located(folder, error.faults)
     if len(audits) < 2:

@@ -7,10 +7,13 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.settings import rope_of
+from gptqkit.formats.config_files import CONFIG
 from gptqkit.formats.dtypes import Array, all_zero
+from gptqkit.formats.files.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.model import Linear
+from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, computed_whole
+from gptqkit.validators.rules.label import has_standard_names
 
 
 def drop_inert(draft: Draft, headers_only: bool, buffers: bool) -> None:
@@ -84,6 +87,23 @@ def _side_by_side(gate: Linear, up: Linear) -> Layer:
     a, b = gate.layer(), up.layer()
     zeros = None if a.zeros is None and b.zeros is None else np.hstack([a.zero_points(), b.zero_points()])
     return Layer(a.bits, np.hstack([a.codes, b.codes]), np.hstack([a.scales, b.scales]), zeros, a.g_idx)
+
+
+def note_new_form(draft: Draft, source: Model, layout: str) -> None:
+    """Record what writing any output changes, so that a user sees why it loads where the source did not."""
+    specs = [linear.spec for linear in source.linears.values()]
+    formats = {"gptq": "v1", "gptq-v2": "v2"}
+    if layout != source.layout and formats.keys() >= {layout, source.layout}:
+        draft.note("relabel", f"zero points from {formats[source.layout]} to {formats[layout]}", len(specs))
+    if source.label.base.desc_act and specs and not any(spec.act_order for spec in specs):
+        draft.note("relabel", "`desc_act` cleared, since the rows are in order")
+    draft.note("relabel", "narrow words joined into int32", sum(spec.word_bits != 32 for spec in specs))
+    if source.label.copies and CONFIG not in source.label.copies:
+        draft.note("relabel", f"the quantization settings written into {CONFIG}")
+    if any(name.endswith(PICKLE_SUFFIXES) for name in source.weight_files):
+        draft.note("relabel", "pickles written as safetensors", len(source.weight_files))
+    elif source.layout != "turbomind" and not has_standard_names(source):
+        draft.note("relabel", "weights files given the usual names", len(source.weight_files))
 
 
 def add_legacy_rope(draft: Draft) -> None:

@@ -79,6 +79,10 @@ class Profile(ABC):
     def knows_rope_parameters(self) -> bool:
         return True
 
+    def avoids(self, name: str, spec: Spec) -> list[str]:
+        """Why a plan should not write this layer, although the engine would serve it."""
+        return []
+
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         return roles.is_router(name) or (roles.is_head(name) and self.layout == "awq")
 

@@ -74,6 +74,10 @@ class Vllm(Profile):
     def uniform(self) -> bool:
         return super().uniform or (self.layout.startswith("gptq") and not self.has_dynamic)
 
+    def avoids(self, name: str, spec: Spec) -> list[str]:
+        """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
+        return [] if self.layout == self.model.layout else Limits(spec).group_size(*MARLIN_GROUP_SIZES).reasons
+
     def declared(self, kind: Kind) -> Scheme | None:
         if not self.layout.startswith("gptq"):
             return kind.stored_scheme if self.layout == "compressed-tensors" else Scheme()
@@ -192,6 +196,8 @@ class Vllm(Profile):
         limits, gpu = Limits(spec), self.target.gpu
         if self.layout.startswith("gptq") and not self.has_gptq_method:
             limits.bits(4, 8).symmetric().group_size(*MARLIN_GROUP_SIZES)
+        elif self.layout == "awq" and gpu.rocm and spec.groups > 1 and not roles.expert_of(name):
+            limits.group_size(32, 64, 128)
         elif self.layout == "compressed-tensors":
             limits.bits(4, 8).require(spec.symmetric or self.has_zero_points, "its zero points are asymmetric")
         for reason in limits.reasons:
@@ -223,9 +229,8 @@ class Vllm(Profile):
         if self.cuts_group(name, spec) or spec.short_last_group:
             rule, reason = self.cut_group(name, spec)
             yield refused(rule, f'{reason} ("input size is not aligned")', "gptq.py")
-        elif inputs % 32 or (spec.groups > 1 and not kernel_finds_groups(spec.group_size)):
-            reason = f"its exllama kernel misreads groups of {spec.group_size} in {inputs:g} inputs"
-            yield wrong("scheme-unsupported", reason, "q_gemm.cu")
+        else:
+            yield from self._check_exllama_groups(inputs, spec)
         if spec.act_order and inputs != spec.inputs and self.target.gpu.rocm and spec.bits in (4, 8):
             reason = "on ROCm, its kernel for an act-order layer split across ranks truncates partial sums"
             yield wrong("act-order-unsupported", reason, "q_gemm.cu, issue 7374")
@@ -238,6 +243,11 @@ class Vllm(Profile):
             yield from self.check_unwrapped_zeros(spec, "q_gemm.cu")
         yield from self.check_float16(spec)
         yield from exllama_overflow(spec, 50)
+
+    def _check_exllama_groups(self, inputs: float, spec: Spec) -> Iterator[Objection]:
+        if inputs % 32 or (spec.groups > 1 and not kernel_finds_groups(spec.group_size)):
+            reason = f"its exllama kernel misreads groups of {spec.group_size} in {inputs:g} inputs"
+            yield wrong("scheme-unsupported", reason, "q_gemm.cu")
 
     def _check_chosen_kernel(self, name: str, spec: Spec) -> Iterator[Objection]:
         kernel, shard = self.kernel(name, spec), self._shard(name, spec)
@@ -258,6 +268,7 @@ class Vllm(Profile):
             form = f"{shard.inputs} x {shard.outputs}, {spec.bits} bits, group size {spec.group_size}"
             yield refused(rule, f"no kernel on {self.target.gpu.name} takes a layer of {form}", "mixed_precision/")
         elif kernel == "Exllama":
+            yield from self._check_exllama_groups(shard.inputs, spec)
             yield from exllama_overflow(spec, 50)
         if not spec.scales_fit_fp16 and self.model.dtype != BFLOAT16:
             yield from self.check_float16(spec)

@@ -126,7 +126,7 @@ class Geometry:
         model = {
             "model_name": name,
             "chat_template": "base",
-            "model_arch": (self.config.get("architectures") or [f"{family}ForCausalLM"])[0],
+            "model_arch": f"{family}ForCausalLM",
             "model_format": "gptq" if symmetric else "awq",
             "weight_type": "int4",
             "group_size": GROUP_SIZE,
