@@ -34,7 +34,7 @@ def lab(shared):
             text=True,
             timeout=timeout,
         )
-        assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-6000:]
+        assert done.returncode == 0 or not check, done.stdout[-1000:] + done.stderr[-4000:]
         return done.stdout if check else done
 
     return run

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -181,3 +183,11 @@ def rules(report, severity=None):
 
 def kinds(report):
     return {rewrite.kind for rewrite in report.rewrites}
+
+
+def run_process(*arguments, env=None, **options):
+    """The command in a process of its own."""
+    command = [sys.executable, "-m", "gptqkit", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=300, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done

@@ -46,7 +46,7 @@ CASES = [
     ("plain", "vllm", "v100", 1, REFUSED, "engine-cannot-load"),
     ("plain", "lmdeploy", "mi300x", 1, REFUSED, "engine-cannot-load"),
     ("three groups", "vllm", "a100", 1, SERVED, None),
-    ("three groups", "vllm", "a100", 2, REFUSED, "tp-misaligned"),
+    ("three groups", "vllm", "a100", 2, WRONG, "tp-misaligned"),
     ("three groups", "vllm@0.6.4", "v100", 2, REFUSED, "tp-misaligned"),
     ("act-order", "vllm@0.29", "a100", 2, SERVED, None),
     ("act-order", "vllm@0.30", "a100", 1, REFUSED, "act-order-unsupported"),

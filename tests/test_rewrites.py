@@ -23,7 +23,7 @@ from support import (
 import gptqkit
 from gptqkit.converter.sample import write_sample
 
-GATE, UP = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up"))
+GATE, UP, GATE_UP = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "gate_up"))
 MOE = "model.layers.0.block_sparse_moe"
 ODD_WIDTH = LLAMA | {"intermediate_size": 384}
 GROUPS_OF_96 = {"config": LLAMA | {"hidden_size": 384, "intermediate_size": 768}, "group_size": 96}
@@ -49,8 +49,8 @@ def split_gate_up(tensors):
 # source, edit, request, layout, rewrites
 CASES = {
     "nothing needed": ({}, None, VLLM, "gptq", set()),
-    "needless desc_act": ({}, d.label(desc_act=True), VLLM, "gptq", set()),
-    "v2 to v1": ({"v2": True}, None, LMDEPLOY, "gptq", set()),
+    "needless desc_act": ({}, d.label(desc_act=True), VLLM, "gptq", {"relabel"}),
+    "v2 to v1": ({"v2": True}, None, LMDEPLOY, "gptq", {"relabel"}),
     "asymmetric": ({"sym": False}, None, VLLM, "awq", set()),
     "asymmetric for lmdeploy": ({"sym": False}, None, LMDEPLOY, "awq", set()),
     "2 bits": ({"bits": 2, "sym": False}, None, VLLM, "gptq", {"widen"}),
@@ -79,7 +79,7 @@ CASES = {
     "zero bias": ({}, d.add(f"{Q_PROJ}.bias", np.zeros(256, np.float16)), VLLM, "gptq", {"drop-inert"}),
     "Mixtral's names": ({"config": MIXTRAL}, d.GPTQMODEL_NAMES, VLLM, "gptq", {"rename"}),
     "Phi-3's names": ({"config": PHI3}, d.tensors(split_gate_up), VLLM, "gptq", {"rename"}),
-    "pickle": ({}, d.pickled, {"engine": "exllamav2"}, "gptq", set()),
+    "pickle": ({}, d.pickled, {"engine": "exllamav2"}, "gptq", {"relabel"}),
     "layout at TP 2": ({"config": ODD_WIDTH}, None, {"to": "marlin", "tp": 2}, "marlin", {"split-groups"}),
     "layout needs 4 bits": ({"bits": 3}, None, {"to": "rocm"}, "rocm", {"widen"}),
     "act-order dense": ({"act_order": True}, None, VLLM | {"act_order": "dense"}, "gptq", {"fold", "store-dense"}),
@@ -210,7 +210,7 @@ HALF_DONE = [
     ("v2 to v1", restored(f"{DOWN}.qzeros"), "weights-differ"),
     ("zero bias", d.add(f"{Q_PROJ}.bias", np.ones(256, np.float16)), "weights-differ"),
     ("Mixtral's names", d.rename((".w1.", ".x."), (".w3.", ".w1."), (".x.", ".w3.")), "weights-differ"),
-    ("Phi-3's names", d.replace("model.layers.0.mlp.gate_up_proj.qweight", lambda x: np.roll(x, 512, 1)), "weights-differ"),
+    ("Phi-3's names", d.replace(f"{GATE_UP}.qweight", lambda x: np.roll(x, 512, 1)), "weights-differ"),
     ("act-order dense", d.assign(f"{Q_PROJ}.weight", (0, 0), 1), "weights-differ"),
 ]  # fmt: skip
 

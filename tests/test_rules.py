@@ -30,6 +30,7 @@ TINY_BFLOAT16_SCALES = d.replace(f"{Q_PROJ}.scales", lambda scales: (scales.asty
 COPY_EMBEDDING = d.tensors(lambda x: x.update({"lm_head.weight": x["model.embed_tokens.weight"]}))
 ALL_DOWNS_DENSE = d.together(d.unpacked(DOWN), d.unpacked(DOWN.replace(".0.", ".1.")))
 QKV_IN_8_BITS = d.together(*(d.packed(f"model.layers.0.self_attn.{x}_proj", bits=8) for x in "qkv"))
+RULE_FOR_STORED_NAMES = d.label(dynamic={r".*\.0\..*\.[qkv]_proj": {"bits": 8}})
 
 
 def without_metadata(folder):
@@ -83,7 +84,7 @@ FIRES = [
     ("module-list-mismatch", "llama", d.label(dynamic={r"-:.*down_proj": {}}), "`dynamic`"),
     ("module-list-mismatch", "llama", d.unpacked(DOWN), "neighbours"),
     ("module-unlisted", "llama", ALL_DOWNS_DENSE, "down_proj"),
-    ("dynamic-rules", "llama", d.together(QKV_IN_8_BITS, d.label(dynamic={r".*\.0\..*\.[qkv]_proj": {"bits": 8}})), "qkv"),
+    ("dynamic-rules", "llama", d.together(QKV_IN_8_BITS, RULE_FOR_STORED_NAMES), "qkv"),
     ("packing-mismatch", "llama", d.replace(f"{Q_PROJ}.scales", lambda x: x[:, :-8]), "q_proj.scales"),
     ("packing-mismatch", "llama", d.replace(f"{Q_PROJ}.qzeros", lambda x: x[:1]), "q_proj.qzeros"),
     ("packing-mismatch", "llama", d.replace(f"{Q_PROJ}.g_idx", lambda x: x[:-8]), "q_proj.g_idx"),

@@ -87,7 +87,9 @@ def test_turbomind_matrix(shared, name):
     }
 
 
-@pytest.mark.parametrize("name", [x for x in shared_names("vectors", "*moe*") if "_e" in x or "stacked" in x or x == "absent"])
+@pytest.mark.parametrize(
+    "name", [x for x in shared_names("vectors", "*moe*") if "_e" in x or "stacked" in x or x == "absent"]
+)
 def test_experts_stack_into_the_engines_tensors(shared, tmp_path, name):
     facts, inputs, expected, _ = read_vector(shared, name)
     tensors = {f"{EXPERTS}.{key.removeprefix('experts.')}": value for key, value in inputs.items()}
