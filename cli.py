@@ -12,11 +12,12 @@ import click
 from gptqkit import __version__
 from gptqkit.converter import checks, summaries  # noqa: F401 (summaries registers the text of its reports)
 from gptqkit.converter.arguments import ZERO_FORMATS, system_errors
-from gptqkit.converter.convert import DEFAULT_SHARD_SIZE, convert
+from gptqkit.converter.convert import convert
 from gptqkit.converter.demo import demo
 from gptqkit.converter.plan import ACT_ORDER_MODES
 from gptqkit.converter.probe import DEFAULT_TIMEOUT, probe
 from gptqkit.converter.project_settings import find_settings
+from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
 from gptqkit.converter.upload import upload
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CannotRunError, Fault

@@ -83,11 +83,17 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
         return layout.dense_head and (roles.is_head(name) or roles.is_router(name))
 
     demands = Demands(refusals, f"The {layout.name} layout", tp, layout.uniform, must_be_dense=must_be_dense)
-    draft, faults = fit(draft, demands)
-    if any(fault.message.endswith("act-order.") for fault in faults):
+    fitted, faults = fit(draft, demands)
+    if any(map(_is_about_order, faults)):
+        mlp.fold(draft, mlp.foldable(draft).values())
+        fitted, faults = fit(draft, demands)
         fix = "`gptqkit convert SRC DST --for ENGINE` lists the ways to serve act-order where it is refused."
-        faults = [replace(fault, fix=fix) if fault.message.endswith("act-order.") else fault for fault in faults]
-    return Plan(draft, layout, layout.model_refusals(draft.model, tp) + faults)
+        faults = [replace(fault, fix=fix) if _is_about_order(fault) else fault for fault in faults]
+    return Plan(fitted, layout, layout.model_refusals(fitted.model, tp) + faults)
+
+
+def _is_about_order(fault: Fault) -> bool:
+    return fault.message.endswith("act-order.")
 
 
 def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:

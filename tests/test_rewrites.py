@@ -81,6 +81,7 @@ CASES = {
     "Phi-3's names": ({"config": PHI3}, d.tensors(split_gate_up), VLLM, "gptq", {"rename"}),
     "pickle": ({}, d.pickled, {"engine": "exllamav2"}, "gptq", {"relabel"}),
     "layout at TP 2": ({"config": ODD_WIDTH}, None, {"to": "marlin", "tp": 2}, "marlin", {"split-groups"}),
+    "layout needs rows in order": ({}, only_downs_shuffled, {"to": "turbomind", "tp": 2}, "turbomind", {"fold"}),
     "layout needs 4 bits": ({"bits": 3}, None, {"to": "rocm"}, "rocm", {"widen"}),
     "act-order dense": ({"act_order": True}, None, VLLM | {"act_order": "dense"}, "gptq", {"fold", "store-dense"}),
     "act-order plugin": ({"act_order": True}, None, VLLM | {"act_order": "plugin"}, "gptq", {"fold"}),
