@@ -19,7 +19,7 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.layers.quantization.utils import marlin_utils_test
+from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
@@ -267,3 +267,17 @@ def layer_calls(path, gpu, inputs, outputs, split="row", tp=1, dtype="float16", 
         result = _call(layer, dtype) if x is None else {"y": _array(_apply(layer, torch.from_numpy(x)))}
         results.append(result | {"layer_bias": _array(layer.bias)})
     return results, repacks
+
+
+def claims(label, flag):
+    load_general_plugins()
+    return get_quantization_config("gptqkit").override_quantization_method(label, flag) == "gptqkit"
+
+
+def with_other_internals(change, **arguments):
+    """As a later release might be. vLLM's own modules have already imported these names, and so still work."""
+    if change == "signature":
+        marlin_utils.apply_gptq_marlin_linear = lambda input, weight, g_idx: None
+    else:
+        del marlin_utils.marlin_permute_bias
+    return model_calls(**arguments)
