@@ -147,7 +147,7 @@ class Checkpoint:
     def suffixes(self, module: str) -> dict[str, str]:
         """The part that each of the module's possible tensor names holds."""
         codec = self.declared(module).codec
-        forms = [codec.suffixes] if codec else [gptq.SUFFIXES]
+        forms: list[Mapping[str, str]] = [codec.suffixes] if codec else [gptq.SUFFIXES]
         if "marlin" in (self._label.method, self._label.format) and not codec:
             forms.append(marlin.ORIGINAL.suffixes)
         return {suffix: part for form in forms for part, suffix in form.items()}

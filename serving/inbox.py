@@ -61,18 +61,15 @@ class Inbox:
 
     def array(self, name: str, tensor: Any) -> Array:
         """A copy, since some loaders reuse their buffers. Floats are cast to the model's dtype, as vLLM would."""
-        values: Array
         if not tensor.is_floating_point():
-            values = tensor.to("cpu", copy=True).contiguous().numpy()
-            return values
+            return np.asarray(tensor.to("cpu", copy=True).contiguous().numpy())
         if not tensor.isfinite().all():
             raise self._checkpoint.damaged(name, "It holds a value that is not finite.")
         cast = tensor.to("cpu", self.dtype, copy=True).contiguous()
         vanished = not name.endswith(".bias") and cast.count_nonzero().item() != tensor.count_nonzero().item()
         if vanished or not cast.isfinite().all():
             raise self._checkpoint.damaged(name, f"Its values do not fit {self.dtype}: serve with `--dtype bfloat16`.")
-        values = cast.view(torch.float16).numpy()
-        return values
+        return np.asarray(cast.view(torch.float16).numpy())
 
     def tensor(self, values: Array) -> Any:
         """The inverse of `array`, on the model's device."""
