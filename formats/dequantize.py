@@ -11,6 +11,7 @@ from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import row_ranges
 
 u32 = np.uint32
+Operands = tuple[Array, int, Array, Array, Array]  # codes, bits, scales, zero points and g_idx
 
 
 class Dequantizer:
@@ -22,11 +23,15 @@ class Dequantizer:
         self._scales = np.ascontiguousarray(widened(layer.scales), FLOAT32 if layer.scales.itemsize == 2 else FLOAT64)
         self._zeros = np.ascontiguousarray(layer.zero_points())
 
+    @property
+    def operands(self) -> Operands:
+        return self._codes, self._layer.bits, self._scales, self._zeros, self._layer.g_idx
+
     def window(self, rows: slice = slice(None), columns: slice = slice(None)) -> Array:
         top, bottom, _ = rows.indices(self._layer.inputs)
         left, right, _ = columns.indices(self._layer.outputs)
         result = np.empty((bottom - top, right - left), self._scales.dtype)
-        _dequantize(self._codes, self._layer.bits, self._scales, self._zeros, self._layer.g_idx, top, left, result)
+        _dequantize(*self.operands, top, left, result)
         return result
 
 

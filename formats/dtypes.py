@@ -1,9 +1,12 @@
 """Element types, and the float operations that work on all of them."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gptqkit.formats import rounding
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -45,6 +48,7 @@ BY_SAFETENSORS_NAME: dict[str, DType] = {
 SAFETENSORS_NAME = {dtype: name for name, dtype in BY_SAFETENSORS_NAME.items()}
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
+_WORTH_COMPILING = 1 << 19  # elements; checks of a few scales must not pay for loading Numba
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -84,6 +88,8 @@ def widened(values: Array) -> Array:
     """The same numbers as float32 or float64."""
     if values.dtype == BFLOAT16:
         return np.asarray(np.left_shift(raw_bits(values), 16, dtype=np.uint32)).view(FLOAT32)
+    if values.dtype == FLOAT16 and values.size >= _WORTH_COMPILING:
+        return _in_bulk(rounding.from_float16, raw_bits(values), FLOAT32)
     return values if values.dtype in (FLOAT32, FLOAT64) else values.astype(FLOAT32)
 
 
@@ -91,8 +97,17 @@ def rounded(values: Array, dtype: DType) -> Array:
     """One rounding to nearest even. Overflow gives inf, for the proof to refuse."""
     if values.dtype == dtype:
         return values
+    if values.size >= _WORTH_COMPILING and dtype.itemsize == 2 and values.dtype != FLOAT64:
+        loop = rounding.to_float16 if dtype == FLOAT16 else rounding.to_bfloat16
+        return _in_bulk(loop, widened(values), _UNSIGNED[2]).view(dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         return _to_bfloat16(widened(values)) if dtype == BFLOAT16 else widened(values).astype(dtype)
+
+
+def _in_bulk(loop: Callable[[Array, Array], None], values: Array, dtype: DType) -> Array:
+    result = np.empty(values.shape, dtype)
+    loop(np.ascontiguousarray(values).reshape(-1), result.reshape(-1))
+    return result
 
 
 def _to_bfloat16(values: Array) -> Array:

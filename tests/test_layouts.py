@@ -87,13 +87,16 @@ def test_shuffled_tensors_never_carry_gptqs_names(tmp_path, layout):
     assert read_json(tmp_path / "out" / "config.json")["quantization_config"]["quant_method"] == "gptqkit"
 
 
-def test_bfloat16_rounding_agrees_with_ml_dtypes():
-    bits = np.random.default_rng(0).integers(0, 1 << 32, 1 << 18, np.uint32)
-    bits[::2] = bits[::2] & 0xFFFF0000 | 0x8000  # ties
-    values = bits.view(np.float32)[np.isfinite(bits.view(np.float32))]
-    ours = dtypes.rounded(values, dtypes.BFLOAT16)
-    assert ours.tobytes() == values.astype(BFLOAT16).tobytes()
-    np.testing.assert_array_equal(dtypes.widened(ours), values.astype(BFLOAT16).astype(np.float32))
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+@pytest.mark.parametrize("step", [1, 17], ids=["compiled", "plain"])
+@pytest.mark.parametrize(("ours", "theirs"), [(dtypes.FLOAT16, np.float16), (dtypes.BFLOAT16, BFLOAT16)])
+def test_rounding_agrees_with_numpy_and_ml_dtypes(ours, theirs, step):
+    # Every leading pattern, with endings at and beside each kind of tie.
+    endings = np.array([0, 1, 0xFFF], np.uint32)
+    values = ((np.arange(1 << 20, dtype=np.uint32) << 12)[:, None] | endings).ravel()[::step].view(np.float32)
+    found = dtypes.widened(dtypes.rounded(values, ours))
+    np.testing.assert_array_equal(found, values.astype(theirs).astype(np.float32))
+    assert (np.signbit(found) == np.signbit(values))[~np.isnan(values)].all()
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

@@ -8,7 +8,8 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.scheme import with_spec
 from gptqkit.formats.dequantize import Dequantizer
-from gptqkit.formats.dtypes import FLOAT16, FLOAT32, DType, is_float, name_of, raw_bits, rounded, widened
+from gptqkit.formats.dtypes import FLOAT16, FLOAT32, Array, DType, is_float, name_of, raw_bits, rounded, widened
+from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.dense import dense_weight
 from gptqkit.formats.model import Linear
@@ -63,15 +64,29 @@ def _requantized(linear: Linear, spec: Spec) -> Layer:
     scales = np.empty((spec.groups, spec.outputs), spec.scale_dtype)
     for group in range(spec.groups):
         weights = source.window(slice(group * size, (group + 1) * size))
-        needed = np.maximum(weights.max(axis=0), -weights.min(axis=0)) / 127
+        needed = _largest_magnitudes(weights) / 127
         scale = rounded(needed, spec.scale_dtype).copy()
         # One step up where rounding went down, so that no code is clipped and no scale is zero.
         raw_bits(scale)[(widened(scale) < needed) | (needed == 0)] += 1
         scales[group] = scale
-        weights /= widened(scale)
-        weights += 128.5
-        data = weights.astype(np.uint8).reshape(-1, 4, spec.outputs)
-        words = codes[group * size // 4 : (group + 1) * size // 4].view(np.uint8).reshape(-1, spec.outputs, 4)
-        for byte in range(4):
-            words[:, :, byte] = data[:, byte]
+        _round_to_bytes(weights, widened(scale), codes[group * size // 4 : (group + 1) * size // 4])
     return Layer(8, codes, scales, None, in_order(spec.inputs, size))
+
+
+@hot_loop
+def _largest_magnitudes(weights: Array) -> Array:
+    largest = np.zeros_like(weights[0])
+    for k in range(weights.shape[0]):
+        row = weights[k]
+        for n in range(row.shape[0]):
+            largest[n] = abs(row[n]) if abs(row[n]) > largest[n] else largest[n]
+    return largest
+
+
+@hot_loop
+def _round_to_bytes(weights: Array, scale: Array, words: Array) -> None:
+    words[:] = 0
+    for k in range(weights.shape[0]):
+        row, out, shift = weights[k], words[k >> 2], np.uint32(8 * (k & 3))
+        for n in range(row.shape[0]):
+            out[n] |= np.uint32(np.uint32(np.int32(row[n] / scale[n] + np.float32(128.5)) & 0xFF) << shift)

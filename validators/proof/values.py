@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gptqkit.formats.dequantize import Dequantizer
+from gptqkit.formats.dequantize import Dequantizer, Operands
 from gptqkit.formats.dtypes import FLOAT16, Array, all_finite, is_float, raw_bits, rounded, same_bits, widened
 from gptqkit.formats.fields import transposed
+from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import Tensor, row_ranges
 
+u32 = np.uint32
 _CACHED_ELEMENTS = 1 << 16
 
 
@@ -47,7 +49,7 @@ def _unequal(left: Array, right: Array) -> Array:
 
 
 def compare_layers(left: Layer, right: Layer) -> Outcome:
-    if _same_operands(left, right):
+    if _same_operands(left, right) or not _differences(Dequantizer(left).operands, Dequantizer(right).operands)[0]:
         return Outcome()
     outcome, largest = Outcome(), 0.0
     for top, a, b in _windows(left, right):
@@ -89,12 +91,39 @@ def _windows(left: Layer, right: Layer) -> Iterator[tuple[int, Array, Array]]:
 
 def measure_loss(left: Layer, right: Layer) -> tuple[float, float]:
     """The error's norm relative to the weights', and its largest element."""
-    lost = total = largest = 0.0
-    for _, a, b in _windows(left, right):
-        error = (a - b).ravel()
-        lost, total = lost + float(np.square(error).sum()), total + float(np.square(a).sum())
-        largest = max(largest, float(np.abs(error).max()))
+    _, lost, total, largest = _differences(Dequantizer(left).operands, Dequantizer(right).operands)
     return (lost / total) ** 0.5 if total else 0.0, largest
+
+
+@hot_loop
+def _differences(left: Operands, right: Operands) -> tuple[int, float, float, float]:
+    """The count of unequal weights, the squared norms of the error and of `left`, and the largest error."""
+
+    def dequantize_row(side: Operands, k: int, out: Array) -> None:
+        codes, bits, scales, zeros, g_idx = side
+        start, mask = k * bits, u32((1 << bits) - 1)
+        low, high, scale, zero = codes[start >> 5], codes[(start + bits - 1) >> 5], scales[g_idx[k]], zeros[g_idx[k]]
+        down, up, spill = u32(start & 31), u32(-start & 31), u32(mask if (start & 31) + bits > 32 else 0)
+        for n in range(out.shape[0]):
+            code = u32(u32(low[n] >> down) & mask) | u32(u32(high[n] << up) & spill)
+            out[n] = scale[n] * np.float32(np.int32(np.int32(code) - np.int32(zero[n])))
+
+    a, b = np.empty_like(left[2][0]), np.empty_like(right[2][0])
+    # Sums are kept for each output, since one running sum could not be vectorised.
+    lost, total, largest, count = np.zeros_like(a), np.zeros_like(a), np.zeros_like(a), 0
+    for k in range(left[4].shape[0]):
+        dequantize_row(left, k, a)
+        dequantize_row(right, k, b)
+        unequal = u32(0)
+        for n in range(a.shape[0]):
+            unequal = u32(unequal + u32(a[n] != b[n]))
+            total[n] += a[n] * a[n]
+        count += int(unequal)
+        for n in range(a.shape[0] if unequal else 0):
+            error = abs(a[n] - b[n])
+            lost[n] += error * error
+            largest[n] = error if error > largest[n] else largest[n]
+    return count, float(lost.astype(np.float64).sum()), float(total.astype(np.float64).sum()), float(largest.max())
 
 
 def compare_with_dense(packed: Layer, dense: Tensor, inputs_first: bool) -> Outcome:
