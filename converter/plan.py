@@ -62,7 +62,7 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
     if layout.name in ("dense", "turbomind"):
         tidy.restore_names(draft)
     if layout.name == "dense":
-        floats.store_dense(draft, list(model.linears), "every packed module", dtype)
+        floats.store_dense(draft, list(model.linears), "every packed module", dtype or model.dtype)
         tidy.fuse_gate_up(draft)
         return Plan(draft, layout, [])
     if not model.linears:

@@ -8,7 +8,7 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.scheme import with_spec
 from gptqkit.formats.dequantize import Dequantizer
-from gptqkit.formats.dtypes import FLOAT16, FLOAT32, Array, DType, is_float, name_of, raw_bits, rounded, widened
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, is_float, name_of, raw_bits, rounded, widened
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.dense import dense_weight
@@ -19,8 +19,12 @@ from gptqkit.formats.tensor import mapped
 def store_dense(draft: Draft, modules: Iterable[str], why: str, dtype: DType | None = None) -> None:
     model = draft.model
     for name in modules:
-        model.tensors[f"{name}.weight"] = dense_weight(model.linears.pop(name), dtype or model.dtype, model.model_type)
-        draft.note("store-dense", f"{why}, as {name_of(dtype or model.dtype)}")
+        linear = model.linears.pop(name)
+        # float16 keeps three more bits than bfloat16, and engines cast dense weights as they load them.
+        finer = model.dtype == BFLOAT16 and linear.spec.scale_dtype == FLOAT16 and linear.spec.scales_fit_fp16
+        chosen = dtype or (FLOAT16 if finer else model.dtype)
+        model.tensors[f"{name}.weight"] = dense_weight(linear, chosen, model.model_type)
+        draft.note("store-dense", f"{why}, as {name_of(chosen)}")
 
 
 def cast(draft: Draft, dtype: DType, scales: bool) -> None:
@@ -75,7 +79,7 @@ def _requantized(linear: Linear, spec: Spec) -> Layer:
 
 @hot_loop
 def _largest_magnitudes(weights: Array) -> Array:
-    largest = np.zeros_like(weights[0])
+    largest: Array = np.zeros_like(weights[0])
     for k in range(weights.shape[0]):
         row = weights[k]
         for n in range(row.shape[0]):

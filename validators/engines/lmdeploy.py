@@ -114,7 +114,7 @@ class Lmdeploy(Profile):
         yield from self.check_words(spec)
         gptq = self.layout.startswith("gptq")
         if spec.act_order:
-            yield refused("act-order-unsupported", "it refuses act-order (`desc_act`)", "converter.py")
+            yield refused("act-order-unsupported", "TurboMind has no act-order (`desc_act`)", "converter.py")
         limits = Limits(spec).group_size(*((32, 128) if self.layout == "compressed-tensors" else (128,))).whole_groups()
         for reason in (limits.symmetric() if gptq else limits.bits(4)).reasons:
             yield refused("scheme-unsupported", f"it does not take this layer: {reason}", "converter.py")

@@ -1,6 +1,7 @@
 """One HTML file that needs no network and runs no script."""
 
 import html
+import re
 from collections.abc import Iterator
 
 from gptqkit import __version__
@@ -25,6 +26,10 @@ th { color: #57606a; font-weight: 600 } .engines tr { border-bottom: 1px solid #
 
 def _text(value: object) -> str:
     return html.escape(printable(value))
+
+
+def _prose(value: object) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", _text(value))
 
 
 def _badge(text: str, kind: str) -> str:
@@ -58,7 +63,7 @@ def _section(section: Section, maps: list[HeatMap]) -> Iterator[str]:
         for verdict in section.verdicts:
             status = _badge(verdict.status, "good" if verdict.status == "served" else "error")
             cells = (
-                status if name == "verdict" else _text(x)
+                status if name == "verdict" else _prose(x)
                 for name, x in zip(VERDICT_COLUMNS, verdict_row(verdict), strict=True)
             )
             yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
@@ -66,8 +71,8 @@ def _section(section: Section, maps: list[HeatMap]) -> Iterator[str]:
     yield "<h2>Findings</h2>" + ("" if section.findings else "<p>None.</p>")
     for finding in section.findings:
         yield f'<div class="finding">{_badge(finding.severity, finding.severity)} <b>{finding.rule}</b>'
-        yield f"<code>{_text(place(finding))}</code><p>{_text(finding.message)}</p>"
-        yield f'<p class="quiet">Fix: {_text(finding.fix)}</p></div>'
+        yield f"<code>{_text(place(finding))}</code><p>{_prose(finding.message)}</p>"
+        yield f'<p class="quiet">Fix: {_prose(finding.fix)}</p></div>'
     yield '<div class="maps">'
     for heat_map in maps:
         yield from _heat_map(heat_map)
