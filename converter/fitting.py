@@ -17,7 +17,7 @@ class Demands:
     """`refusals` may depend on a module's name only through its `roles.wildcard`."""
 
     refusals: Callable[[str, Spec], list[str]]
-    target: str  # for messages
+    refusal: str  # how a message begins
     tp: int = 1
     uniform: bool = False  # one bit width and group size throughout
     fused_alike: bool = False  # the parts of a fused layer, and a block's experts, share them and are all packed
@@ -97,9 +97,6 @@ def _refusals(members: list[Linear], tables: list[dict[tuple[int, int], Spec]], 
             # Name what no rewrite cures, not what one would.
             others = [demands.refusals(linear.name, spec) for spec in scheme.variants(linear.spec)]
             stubborn = min((reasons for reasons in others if set(reasons) <= set(own)), key=len, default=own)
-            faults += [
-                linear.fault(demands.rule, f"{demands.target} cannot take this layer: {reason}.", fatal=True)
-                for reason in stubborn
-            ]
-    message = f"{demands.target} needs this layer to share its bits and group size with others, and none suits all."
+            faults += [linear.fault(demands.rule, f"{demands.refusal}: {reason}.", fatal=True) for reason in stubborn]
+    message = f"{demands.refusal}: it must share its bits and group size with others, and none suits all."
     return faults or [members[0].fault(demands.rule, message, fatal=True)]

@@ -82,7 +82,8 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
     def must_be_dense(name: str, spec: Spec) -> bool:
         return layout.dense_head and (roles.is_head(name) or roles.is_router(name))
 
-    demands = Demands(refusals, f"The {layout.name} layout", tp, layout.uniform, must_be_dense=must_be_dense)
+    refusal = f"The {layout.name} layout cannot take this layer"
+    demands = Demands(refusals, refusal, tp, layout.uniform, must_be_dense=must_be_dense)
     fitted, faults = fit(draft, demands)
     if any(map(_is_about_order, faults)):
         mlp.fold(draft, mlp.foldable(draft).values())
@@ -170,7 +171,7 @@ def _layout_plans(draft: Draft, target: Target) -> Iterator[Plan]:
 
         demands = Demands(
             partial(_engine_refusals, profile, layout),
-            str(target),
+            f"{target} cannot serve it",
             target.tp,
             profile.uniform or layout.uniform,
             profile.fuses,

@@ -89,6 +89,21 @@ def test_other_families_are_checked_against_transformers(tmp_path, model_type, s
     assert rules(gptqkit.validate(folder)) == {"missing-tensor"}
 
 
+GPTQMODEL_SPELLINGS = [
+    ("gpt_neox", {}, d.rename(("embed_out", "lm_head"))),
+    ("phimoe", {"num_local_experts": 2}, d.together(d.GPTQMODEL_NAMES, d.rename(("mlp.gate.", "mlp.router.")))),
+]
+
+
+@pytest.mark.parametrize(("model_type", "settings", "respell"), GPTQMODEL_SPELLINGS)
+def test_names_as_transformers_holds_them_raise_no_false_alarm(tmp_path, model_type, settings, respell):
+    folder = quantized_by_transformers_names(tmp_path, model_type, **settings)
+    respell(folder)
+    assert gptqkit.validate(folder).ok
+    assert gptqkit.convert(folder, tmp_path / "out", engine="vllm").ok
+    assert gptqkit.validate(tmp_path / "out", strict=True).ok
+
+
 def test_unknown_architecture_converts_and_says_what_was_skipped(tmp_path):
     folder = make_checkpoint(tmp_path / "model")
     d.together(d.rename(("model.layers", "stack")), d.config(model_type="novel", architectures=["Novel"]))(folder)

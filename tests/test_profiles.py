@@ -33,6 +33,7 @@ MODELS = {
             d.add(f"{EXPERT}.bias", np.ones(512, np.float16)), d.config(model_type="novel", architectures=["Novel"])
         ),
     ),
+    "gpt-oss": ({"config": MIXTRAL}, d.config(model_type="gpt_oss", architectures=["GptOssForCausalLM"])),
     "qwen3": ({"config": LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}}, None),
     "unknown type": ({}, d.config(model_type="novel", architectures=["Novel"])),
     "new rope": ({"config": NEW_ROPE}, None),
@@ -79,6 +80,7 @@ CASES = [
     ("renamed mixtral", "vllm", "a100", 1, REFUSED, "engine-cannot-load"),
     ("expert bias", "vllm", "a100", 1, SERVED, None),
     ("expert bias", "vllm", "mi300x", 1, WRONG, "engine-defect"),
+    ("gpt-oss", "vllm", "a100", 1, WRONG, "engine-defect"),
     ("qwen3", "transformers@4.50", "a100", 1, REFUSED, "engine-too-old"),
     ("qwen3", "transformers@4.51", "a100", 1, SERVED, None),
     ("unknown type", "transformers", "a100", 1, REFUSED, "engine-too-old"),

@@ -21,7 +21,7 @@ _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _MIXTRAL_FAMILIES = ("mixtral", "minimax", "minimax_m2", "phimoe")
 _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_MIXTRAL_ALIAS = re.compile(r"\.mlp\.(?:gate|(experts\.\d+\.)(gate_proj|up_proj|down_proj))(?=\.|$)")
+_MIXTRAL_ALIAS = re.compile(r"\.mlp\.(?:gate|router|(experts\.\d+\.)(gate_proj|up_proj|down_proj))(?=\.|$)")
 
 
 class Expert(NamedTuple):
@@ -47,6 +47,11 @@ def split_of(module: str) -> Literal["row", "column", "none"]:
     """How tensor parallelism divides the module."""
     name = leaf(module)
     return "row" if name in _ROW_SPLIT else "column" if name in _COLUMN_SPLIT else "none"
+
+
+def is_unstacked_expert(model_type: str, module: str) -> bool:
+    """GPT-OSS keeps a layer's experts in one tensor. GPTQModel takes them apart, and only it reads them so."""
+    return model_type == "gpt_oss" and expert_of(module) is not None
 
 
 def is_router(module: str) -> bool:

@@ -55,10 +55,11 @@ def test_stock_vllm_serves_what_it_refused(shared, real, score, tmp_path):
     )
     sources = [*(shared / "checkpoints" / f"gptqmodel-llama-{name}" for name in names), real / "smollm2-actorder"]
     outputs = [rescued(source, tmp_path, act_order="dense") for source in sources]
+    outputs.insert(0, rescued(sources[0], tmp_path / "other", engine=None, to="compressed-tensors"))
     cleared = copy_of(sources[5], tmp_path / "cleared")
     set_label(cleared, desc_act=False)
     theirs = score("gptqmodel", sources)
-    *tiny, smollm2, control = gaps(score("vllm", [*outputs, cleared]), [*theirs, theirs[5]])
+    *tiny, smollm2, control = gaps(score("vllm", [*outputs, cleared]), [theirs[0], *theirs, theirs[5]])
     assert max(tiny) < TINY < control
     assert smollm2 < SMOLLM2
 

@@ -79,6 +79,10 @@ class Profile(ABC):
     def knows_rope_parameters(self) -> bool:
         return True
 
+    @property
+    def knows_gptqmodel_names(self) -> bool:
+        return False
+
     def avoids(self, name: str, spec: Spec) -> list[str]:
         """Why a plan should not write this layer, although the engine would serve it."""
         return []
@@ -154,7 +158,7 @@ class Profile(ABC):
 
     def check_common(self) -> Iterator[Objection]:
         case = self.case
-        if case.renamed:
+        if case.renamed and not self.knows_gptqmodel_names:
             reason = "it does not know the names under which GPTQModel saved this model's MLP"
             yield refused("engine-cannot-load", reason, "model code", case.renamed)
         if case.needs_rope_parameters and not self.knows_rope_parameters:

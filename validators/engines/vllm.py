@@ -74,6 +74,11 @@ class Vllm(Profile):
     def uniform(self) -> bool:
         return super().uniform or (self.layout.startswith("gptq") and not self.has_dynamic)
 
+    @property
+    def knows_gptqmodel_names(self) -> bool:
+        """It runs this family on transformers' own model code, whose names those are."""
+        return self.package == "vllm" and self.target.since(0, 35) and self.model.model_type == "phimoe"
+
     def avoids(self, name: str, spec: Spec) -> list[str]:
         """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
         return [] if self.layout == self.model.layout else Limits(spec).group_size(*MARLIN_GROUP_SIZES).reasons
@@ -122,6 +127,10 @@ class Vllm(Profile):
             for linear in case.disagreeing_orders if self.has_act_order else ():
                 reason = "it keeps one g_idx for a fused layer, and the parts disagree"
                 yield wrong("act-order-unsupported", reason, "gptq.py", linear.name)
+        for kind in case.kinds:
+            if roles.is_unstacked_expert(self.model.model_type, kind.first.name):
+                reason = "it expects this family's experts stacked, and leaves them uninitialised"
+                yield wrong("engine-defect", reason, "gpt_oss.py", kind.first.name)
         if case.has_experts:
             for name in case.biased_modules(zero=False):
                 if roles.expert_of(name) and self.kernel(name, self.model.linears[name].spec) == "Triton MoE":

@@ -28,6 +28,9 @@ def check_names(model: Model) -> Iterator[Fault]:
             yield linear.fault("module-renamed", f"Engines know this module as {standard}.")
         elif model.model_type == "phi3" and roles.leaf(name) == "gate_proj":
             yield linear.fault("module-renamed", "Engines expect gate_proj and up_proj as one gate_up_proj.")
+        elif roles.is_unstacked_expert(model.model_type, name):
+            message = "vLLM and transformers expect this family's experts stacked, and skip these, packed or dense."
+            yield linear.fault("module-renamed", message, fix="Load it with GPTQModel.")
         if f"{name}.weight" in model.tensors:
             message = "The module is stored both packed and dense."
             yield Fault("duplicate-tensor", message, model.tensors[f"{name}.weight"].file, f"{name}.weight", fatal=True)

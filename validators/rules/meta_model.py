@@ -115,9 +115,12 @@ def fallback_blueprint(model: Model) -> Blueprint | str:
     stored = {*model.linears, *(name.removesuffix(".weight") for name in model.tensors if not name.endswith(".bias"))}
     kinds = {roles.wildcard(name) for name in stored}
 
-    def agreement(blueprint: Blueprint) -> float:
+    def kinds_in(blueprint: Blueprint) -> set[str]:
         names = (name.removesuffix(".weight") for name in (*blueprint.projections, *blueprint.tensors))
-        expected = {roles.wildcard(name) for name in names if not name.endswith(".bias")}
+        return {roles.wildcard(name) for name in names if not name.endswith(".bias")}
+
+    def agreement(blueprint: Blueprint) -> float:
+        expected = kinds_in(blueprint)
         packed_fit = all(roles.wildcard(name) in expected for name in model.linears)
         lost = expected - kinds - {blueprint.head}
         # Names missing on both sides mean another naming, which must not be reported as missing tensors.
@@ -127,7 +130,7 @@ def fallback_blueprint(model: Model) -> Blueprint | str:
             else float(packed_fit)
         )
 
-    best = max(candidates, key=agreement)
+    best = max(candidates, key=lambda blueprint: (agreement(blueprint), len(kinds & kinds_in(blueprint))))
     return best if agreement(best) > _SAME_NAMING else "its tensors are not named as transformers names them"
 
 
