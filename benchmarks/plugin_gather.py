@@ -4,6 +4,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,13 @@ def load(path: Path, tp: int) -> Any:
     )
 
 
-def seconds(engine: Any, prompt: int, generated: int) -> float:
+def seconds(engine: Any, clock: Callable[[], float], prompt: int, generated: int) -> float:
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=generated, ignore_eos=True, detokenize=False)
-    started = time.perf_counter()
+    started = clock()
     engine.generate([{"prompt_token_ids": list(range(3, 3 + prompt))}], sampling, use_tqdm=False)
-    return time.perf_counter() - started
+    return clock() - started
 
 
 def main() -> None:
@@ -56,7 +57,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=1, help="of Llama-7B's shapes")
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy CPU; needs an in-process engine")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     if options.repeats < 2:
         parser.error("--repeats must be 2 or more")
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +67,10 @@ def main() -> None:
     print("\n| Workload | Model | Median time, ms | Against in order: median (quartiles) |\n|---|---|---|---|")
     for workload, sizes in WORKLOADS.items():
         # Taking turns keeps a change in the machine's load out of the ratios. The first round warms up.
-        rounds = [{name: seconds(x, *sizes) for name, x in engines.items()} for _ in range(options.repeats + 1)][1:]
+        _, *rounds = (
+            {name: seconds(engine, clock, *sizes) for name, engine in engines.items()}
+            for _ in range(options.repeats + 1)
+        )
         for name in engines:
             low, middle, high = statistics.quantiles(times[name] / times["in order"] for times in rounds)
             median = 1000 * statistics.median(times[name] for times in rounds)
