@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from probe_support import (
     DOWN,
+    OLD_VLLM,
     UP,
     finding,
     fresh_model,
@@ -61,6 +62,15 @@ def test_a_twice_shuffled_module_looks_normal_alone_and_is_named(patient, base):
 def test_damage_to_a_tensor_that_is_not_quantized_is_named(name, patient, base):
     multiply(patient, {f"{name}.weight": 2})
     assert blamed(probe(patient, length=8, against=base)) == [name]
+
+
+def test_a_nan_scale_is_named_by_every_check(patient, base):
+    with edit_tensors(patient) as tensors:
+        tensors[f"{UP}.scales"][0, 0] = np.nan
+    report = probe(patient, length=8, against=base, **OLD_VLLM)
+    assert report.verdict == "the checkpoint is at fault (bad-scales, probe-non-finite, weight-error)"
+    assert finding(report, "weight-error").message == f"{UP} has weights that are not finite."
+    assert (finding(report, "probe-non-finite").tensor, report.kl_divergence) == (UP, None)
 
 
 def test_half_a_trade_is_blamed_and_a_whole_one_is_not(patient, base):

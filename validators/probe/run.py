@@ -110,7 +110,7 @@ class _Probe:
         results = [_result(prediction) for prediction in predictions]
         distances: list[Distance] = []
         if watch and request.target:
-            self._judge_engine(audit, watch, request.target)
+            self._judge_engine(audit, watch, request.target, all(x.finite for x in predictions))
         if server:
             results = [self._with_server(server, *each) for each in zip(results, answers, predictions, strict=True)]
             self.engine_faults += check_server(results)
@@ -177,7 +177,7 @@ class _Probe:
         Reference(weights, traces, finish, watch if watch and watch.watched else None).run(self.runner, "running")
         return [found.pop(index) for index in range(len(prompts))]
 
-    def _judge_engine(self, audit: Audit, watch: KernelWatch, target: Target) -> None:
+    def _judge_engine(self, audit: Audit, watch: KernelWatch, target: Target, reached_all: bool) -> None:
         verdicts, objections = judge_all(audit, [target], self._counted(audit.faults))
         faults, rescale = watch.conclude()
         # `fp16-overflow` only says that overflow is possible, and that has now been measured.
@@ -188,7 +188,7 @@ class _Probe:
             self.clauses.append(f"{target} {'refuses it' if refuses else 'misreads it'}")
         if lengths := {length for sums in watch.sums.values() for length in sums.overflows_at}:
             self.clauses.append(f"the exllama kernel of {target} overflows {at_lengths(lengths)}")
-        elif watch.sums:
+        elif watch.sums and reached_all:
             self.clauses.append(f"the exllama kernel of {target} does not overflow on these prompts")
         elif not watch.watched and not any(map(is_error, objections)):
             self.clauses.append(f"{target} runs no module on exllama's float16 sums, so nothing was emulated")

@@ -41,13 +41,21 @@ class Distance(NamedTuple):
         return not self.error < min(ratio * self.expected, math.hypot(_UNRELATED, self.expected))
 
     def faults(self, ratio: float) -> Iterator[Fault]:
-        if self.too_far(ratio):
-            piece, message = self.piece, f"{self.piece.name} is {self.error:.1%} away from the base's weights"
-            if piece.linear and self.expected:
-                explained = f"{piece.linear.spec.bits}-bit codes explain {self.expected:.1%}"
-                yield piece.linear.fault("weight-error", f"{message}, where its {explained}.")
-            else:
-                yield Fault("weight-error", f"{message}, though it is not quantized.", piece.tensor.file, piece.name)
+        if not self.too_far(ratio):
+            return
+        piece, distance = self.piece, f"is {self.error:.1%} away from the base's weights"
+        if not math.isfinite(self.error):
+            message = f"{piece.name} has weights that are not finite."
+        elif piece.linear:
+            message = (
+                f"{piece.name} {distance}, where its {piece.linear.spec.bits}-bit codes explain {self.expected:.1%}."
+            )
+        else:
+            message = f"{piece.name} {distance}, though it is not quantized."
+        if piece.linear:
+            yield piece.linear.fault("weight-error", message)
+        else:
+            yield Fault("weight-error", message, piece.tensor.file, piece.name)
 
 
 class Comparison:
