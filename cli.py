@@ -246,7 +246,10 @@ def run(arguments: list[str]) -> int:
         error.show()
         return 2
     except click.Abort:
-        failure, code = CannotRunError("Interrupted.", "Run it again: shards that were proved are kept."), 130
+        failure, code = (
+            CannotRunError("Interrupted.", "Run it again. A conversion goes on from its proved shards."),
+            130,
+        )
     except click.ClickException as error:
         path = error.ctx.command_path if isinstance(error, click.UsageError) and error.ctx else "gptqkit"
         failure, code = CannotRunError(error.format_message(), f"See `{path} --help`."), 2

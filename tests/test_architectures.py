@@ -78,6 +78,8 @@ def quantized_by_transformers_names(path, model_type, **settings):
         ("gpt_neox", {}),
         ("falcon", {}),
         ("bloom", {}),
+        ("apertus", {}),  # saves buffers
+        ("xlm-roberta", {"is_decoder": True}),  # has tensors under two names
         ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2}),
     ],
 )

@@ -8,7 +8,18 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.scheme import with_spec
 from gptqkit.formats.dequantize import Dequantizer
-from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, is_float, name_of, raw_bits, rounded, widened
+from gptqkit.formats.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    Array,
+    DType,
+    is_float,
+    name_of,
+    raw_bits,
+    rounded,
+    widened,
+)
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.dense import dense_weight

@@ -36,6 +36,7 @@ class Blueprint:
     layers: int = 0
     projections: dict[str, Projection] = field(default_factory=dict)
     tensors: dict[str, Shape] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)  # tensors that a checkpoint may have or lack
     mlps: list[Mlp] = field(default_factory=list)
 
     def lacks_bias(self, module: str) -> bool:

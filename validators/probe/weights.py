@@ -72,7 +72,7 @@ def skeleton(model: Model) -> Any:
         unknown = f"The installed transformers does not know the model_type {kind!r} of {title}."
         raise remote if "auto_map" in model.config else CannotRunError(unknown, f"Upgrade it. {_STILL_WORKS}")
     try:
-        module = meta_module(_with_special_floats(model.config) | {"dtype": "float32", "torch_dtype": "float32"})
+        module = meta_module(model.config | {"dtype": "float32", "torch_dtype": "float32"})
     except Exception as error:  # model code raises what it likes on a config that it dislikes
         message = f"transformers cannot build {title} ({type(error).__name__}: {str(error)[:200]})."
         raise remote if "auto_map" in model.config else CannotRunError(message, _STILL_WORKS) from error
@@ -82,17 +82,6 @@ def skeleton(model: Model) -> Any:
         module.set_attn_implementation("eager")  # the fused attention leaves the cap out
     module.set_experts_implementation("eager")
     return module.float().eval().requires_grad_(False)
-
-
-def _with_special_floats(value: Any) -> Any:
-    """transformers saves infinity as {"__float__": "Infinity"}."""
-    if isinstance(value, list):
-        return [_with_special_floats(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"__float__"}:
-        return float(value["__float__"])
-    return {key: _with_special_floats(item) for key, item in value.items()}
 
 
 class Weights:

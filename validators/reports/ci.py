@@ -97,7 +97,7 @@ def github(report: Report) -> str:
             f"::{commands[x.severity]} file={value(section.path(x))},title={x.rule}::{data(_sentence(x))}"
             for x in section.findings
         ]
-        lines.append(f"gptqkit: {printable(section.title)}: {section.outcome}. {section.note}".rstrip())
+        lines.append(f"gptqkit: {printable(section.title)}: {section.outcome}. {printable(section.note)}".rstrip())
     return "\n".join(lines) + "\n"
 
 
@@ -118,7 +118,11 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> list[str]:
 def markdown(report: Report) -> str:
     lines = []
     for section in sections(report):
-        lines += [f"### {_inert(section.title)}: {section.outcome}", "", *([section.note, ""] if section.note else [])]
+        lines += [
+            f"### {_inert(section.title)}: {section.outcome}",
+            "",
+            *([_inert(section.note), ""] if section.note else []),
+        ]
         if section.verdicts:
             lines += [*_table(VERDICT_COLUMNS, map(verdict_row, section.verdicts)), ""]
         if section.findings:

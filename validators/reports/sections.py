@@ -39,4 +39,5 @@ def sections(report: Report) -> list[Section]:
     )
     title = source or " and ".join(filter(None, (getattr(report, side, "") for side in "ab"))) or "gptqkit"
     verdicts = getattr(report, "verdicts", (verdict,) if isinstance(verdict, Verdict) else ())
-    return [Section(title, source, report.ok, report.findings, verdicts, words.proof_summary(proof) if proof else "")]
+    note = words.proof_summary(proof) if proof else f"Verdict: {verdict}" if isinstance(verdict, str) else ""
+    return [Section(title, source, report.ok, report.findings, verdicts, note)]

@@ -44,10 +44,12 @@ def check_architecture(model: Model, blueprint: Blueprint, headers_only: bool) -
     extras = _extras(model, blueprint)
     strays = {".".join(name.split(".")[-3:]): name for name in extras}
 
-    def missing(name: str) -> Fault:
+    def missing(name: str) -> Iterator[Fault]:
+        if not blueprint.optional.isdisjoint((name, f"{name}.weight")):
+            return
         stray = strays.get(".".join(name.split(".")[-3:]))
         message = "The architecture needs this, and no file has it."
-        return Fault(
+        yield Fault(
             "missing-tensor", message + (f" It may have been renamed to {stray}." if stray else ""), _file(model), name
         )
 
@@ -55,14 +57,15 @@ def check_architecture(model: Model, blueprint: Blueprint, headers_only: bool) -
         module = model.module(name)
         if module is not None:
             yield from _check_sizes(model, name, module, projection)
-            yield from _check_bias(model, name, projection, headers_only)
+            if f"{name}.bias" not in blueprint.optional:
+                yield from _check_bias(model, name, projection, headers_only)
         elif model.complete and name not in model.unreadable and name != blueprint.head:
-            yield missing(name)
+            yield from missing(name)
     for name, shape in blueprint.tensors.items():
         tensor = model.tensors.get(name)
         if tensor is None:
             if model.complete and name.removesuffix(".weight") not in model.linears:
-                yield missing(name)
+                yield from missing(name)
         elif tensor.shape != shape:
             key = "vocab_size" if name == blueprint.embedding and tensor.shape[:1] != shape[:1] else None
             stated = f"`{key}` is {shape[0]}" if key else f"The config's sizes give it the shape {list(shape)}"
@@ -151,7 +154,7 @@ def _extras(model: Model, blueprint: Blueprint) -> list[str]:
     ]
     for name in model.tensors:
         module, _, part = name.rpartition(".")
-        known = module in blueprint.projections and part in ("weight", "bias")
+        known = name in blueprint.optional or (module in blueprint.projections and part in ("weight", "bias"))
         if not known and name not in blueprint.tensors and module not in model.linears and not _HARMLESS.search(name):
             names.append(name)
     return names

@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -51,7 +52,7 @@ def meta_module(config: Json) -> Any:
 
     settings = {key: value for key, value in config.items() if key not in ("auto_map", "attn_implementation")}
     settings = {key: value for key, value in settings.items() if not key.startswith("_")}
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings)
+    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_with_special_floats(settings))
     names = config.get("architectures")
     named: Any = getattr(transformers, str(names[0]), None) if names else None
     with torch.device("meta"):
@@ -62,6 +63,17 @@ def meta_module(config: Json) -> Any:
         return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
 
 
+def _with_special_floats(value: Any) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_special_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
+
+
 def meta_blueprints(config: Json) -> list[Blueprint]:
     """One with the names that transformers saves, and one with those it holds in memory."""
     with quiet_transformers():
@@ -69,21 +81,30 @@ def meta_blueprints(config: Json) -> list[Blueprint]:
 
         module = meta_module(config)
         held = dict(module.named_parameters(remove_duplicate=False))
-        held |= {name: value for name, value in module.state_dict().items() if name.endswith("correction_bias")}
+        buffers = {name: value for name, value in module.state_dict().items() if name not in held}
+        held |= {name: value for name, value in buffers.items() if name.endswith("correction_bias")}
+        spare = {*buffers, *revert_weight_conversion(module, dict(buffers))}
         head, embedding = module.get_output_embeddings(), module.get_input_embeddings()
         tied = head is not None and head.weight is embedding.weight
         return [
-            _blueprint(config, state, head, embedding, tied)
+            _blueprint(config, state, head, embedding, tied, spare - state.keys())
             for state in (revert_weight_conversion(module, dict(held)), held)
         ]
 
 
-def _blueprint(config: Json, state: dict[str, Any], head: Any, embedding: Any, tied: bool) -> Blueprint:
+def _blueprint(
+    config: Json, state: dict[str, Any], head: Any, embedding: Any, tied: bool, spare: set[str]
+) -> Blueprint:
     blueprint = Blueprint(head=None, tied=tied, layers=as_int(config.get("num_hidden_layers")) or 0)
     shared = [name for name, value in state.items() if value is embedding.weight]
     heads = [name for name, value in state.items() if head is not None and value is head.weight]
-    blueprint.embedding = next((name for name in shared if not roles.is_head(name[:-7])), "")
+    blueprint.embedding = min(shared, key=lambda name: roles.is_head(name[:-7]) or "head" in name, default="")
     blueprint.head = next((name[:-7] for name in heads if name != blueprint.embedding), None)
+    # A tensor with several names is saved under one of them.
+    uses = Counter(map(id, state.values()))
+    if len(shared) == 2 and blueprint.head:
+        del uses[id(embedding.weight)]
+    blueprint.optional = spare | {name for name, value in state.items() if uses[id(value)] > 1}
     for name, value in state.items():
         module, _, part = name.rpartition(".")
         if part == "weight" and value.dim() == 2 and (name not in shared or module == blueprint.head):
