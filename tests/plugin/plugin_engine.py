@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from gptqkit.formats.fields import gather_fields
 
 ON_CPU = current_platform.is_cpu()
-_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Phi3", "Mistral", "Mixtral", "Qwen3Moe", "Falcon", "Bloom")
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Phi3", "Mistral", "Mixtral", "Qwen3Moe", "Falcon")
 
 
 def _warm_up():

@@ -204,11 +204,13 @@ class Server:
 
 def test_vllm_serve_on_the_real_act_order_model(vllm_python, gpus, lab, real, shared, tmp_path, monkeypatch):
     model, script, scores = real / "smollm2-actorder", shared / "tools" / "score.py", tmp_path / "gptqmodel.json"
-    lab("gptqmodel", "python", script, "gptqmodel", model, scores)
+    one_thread = {"OMP_NUM_THREADS": "1"}  # more would fight the other tests for the cores
+    lab("gptqmodel", "python", script, "gptqmodel", model, scores, env=one_thread)
     flags = ["--dtype", "float16", "--max-model-len", "256", "--max-num-seqs", "1"]
     flags += ["--kv-cache-memory-bytes", str(64 << 20)]
     flags += [] if gpus else ["--enforce-eager", "-cc", '{"custom_ops": ["none"]}']
-    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    for name, value in (one_thread | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
     vllm = [*vllm_python[:-1], os.fspath(Path(vllm_python[-1]).with_name("vllm"))]
     server = Server(vllm, model, flags, tmp_path / "log")
     try:

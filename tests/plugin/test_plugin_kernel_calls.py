@@ -226,6 +226,23 @@ def test_in_order_experts_beside_act_order_attention(stubbed, tmp_path):
     assert_profile_agrees(ranks, source, "sm80")
 
 
+@pytest.mark.parametrize(
+    ("name", "layout", "stored"),
+    [
+        ("autogptq0.7.1-mixtral-4bit-g128-sym-actorder", None, "block_sparse_moe.experts.1.w2"),
+        ("gptqmodel-mixtral-4bit-g128-sym", "marlin", "mlp.experts.1.down_proj"),
+    ],
+)
+def test_mixtral_under_each_producers_names(stubbed, shared, tmp_path, name, layout, stored):
+    source = support.copy_of(shared / "checkpoints" / name, tmp_path / name)
+    path = converted(source, layout, to=layout) if layout else source
+    ranks, _ = stubbed("model_calls", path=path, gpu="sm80")
+    tensors, module = support.load(source), f"model.layers.0.{stored}"
+    expected = support.dequantize(tensors, module)[np.argsort(tensors[f"{module}.g_idx"], kind="stable")]
+    assert np.array_equal(expert_weight(ranks[0]["model.layers.0.block_sparse_moe.experts"], "w2", 1), expected)
+    assert_profile_agrees(ranks, path, "sm80")
+
+
 def test_expert_parallel_ranks_hold_their_own_experts(stubbed, tmp_path):
     source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
     packed = converted(converted(source, "folded", engine="vllm@0.35", act_order="plugin"), "marlin", to="marlin")
