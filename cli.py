@@ -1,6 +1,7 @@
 """The command line: flags in, records printed."""
 
 import functools
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from gptqkit.converter.plan import ACT_ORDER_MODES
 from gptqkit.converter.probe import DEFAULT_TIMEOUT, probe
 from gptqkit.converter.project_settings import find_settings
 from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
+from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.converter.upload import upload
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CannotRunError, Fault
@@ -270,4 +272,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    if sys.argv[1:2] in (["convert"], ["verify"], ["validate"]):
+        tune_for_streaming()
+    code = run(sys.argv[1:])
+    gc.freeze()  # or the exit would spend a quarter of a second collecting Numba's objects
+    sys.exit(code)

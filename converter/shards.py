@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gptqkit.converter.tuning import reserve_blocks
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.files.json_file import dump
@@ -37,6 +38,8 @@ class Shard:
             with open(os.path.join(root, name), "wb") as file:
                 file.write(self.header)
                 file.truncate(size)
+                if size >= _LARGE_WRITE:
+                    reserve_blocks(file.fileno(), size)
 
     def write(self, jobs: Sequence[Job], root: Path) -> None:
         with _Writer(root) as writer:

@@ -54,10 +54,9 @@ def _dequantize(
     for row in range(result.shape[0]):
         position = (top + row) * bits
         low, high = codes[position >> 5, left:], codes[(position + bits - 1) >> 5, left:]
-        down, up = u32(position & 31), u32(-position & 31)
-        # `high` matters only where the field straddles two words.
-        spill = u32(mask if (position & 31) + bits > 32 else 0)
+        # Unless the field straddles two words, `high * up` lies outside the mask.
+        down, up = u32(position & 31), u32(1 << (32 - (position & 31)))
         scale, zero, out = scales[g_idx[top + row], left:], zeros[g_idx[top + row], left:], result[row]
         for n in range(out.shape[0]):
-            code = u32(u32(low[n] >> down) & mask) | u32(u32(high[n] << up) & spill)
+            code = u32(u32(low[n] >> down) | u32(high[n] * up)) & mask
             out[n] = scale[n] * np.float32(np.int32(np.int32(code) - np.int32(zero[n])))

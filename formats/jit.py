@@ -12,7 +12,11 @@ _compiling = threading.Lock()
 
 
 def hot_loop(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile on first use, without the GIL and cached on disk. There are no bounds checks: callers check shapes."""
+    """Compile on first use, without the GIL and cached on disk. There are no bounds checks: callers check shapes.
+
+    Numba widens integers to 64 bits, which halves a vectorised loop's speed. So the loops cast every step back to
+    uint32, and multiply by a power of two where they would shift left by a variable.
+    """
     compiled: list[Any] = []
 
     @functools.wraps(function)

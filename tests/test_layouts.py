@@ -67,7 +67,7 @@ def test_short_last_group(tmp_path, layout):
     tensors = random_layer(np.random.default_rng(0), 4, 320, 64, 128, symmetric=True, shuffled=True)
     source = one_layer_checkpoint(tmp_path / "source", tensors, 4, 128, symmetric=True, shuffled=True)
     report = gptqkit.convert(source, tmp_path / "out", to=layout)
-    assert (report.proof.verdict, report.rewrites) == ("equal", ())
+    assert (report.proof.verdict, report.proof.rewrites) == ("equal", {})
 
 
 def test_bfloat16_scales_are_kept_where_the_kernel_takes_them_and_rounded_where_not(tmp_path):

@@ -102,6 +102,6 @@ def _largest_magnitudes(weights: Array) -> Array:
 def _round_to_bytes(weights: Array, scale: Array, words: Array) -> None:
     words[:] = 0
     for k in range(weights.shape[0]):
-        row, out, shift = weights[k], words[k >> 2], np.uint32(8 * (k & 3))
+        row, out, place = weights[k], words[k >> 2], np.uint32(1 << 8 * (k & 3))
         for n in range(row.shape[0]):
-            out[n] |= np.uint32(np.uint32(np.int32(row[n] / scale[n] + np.float32(128.5)) & 0xFF) << shift)
+            out[n] |= np.uint32(np.uint32(np.int32(row[n] / scale[n] + np.float32(128.5)) & 0xFF) * place)

@@ -121,13 +121,13 @@ def _recode(codes: Array, bits: int, g_idx: Array, flips: Array, offsets: Array,
     for k in range(g_idx.shape[0]):
         start, target = k * bits, k * new_bits
         low, high = codes[start >> 5], codes[(start + bits - 1) >> 5]
-        down, up, spill = u32(start & 31), u32(-start & 31), u32(mask if (start & 31) + bits > 32 else 0)
-        flip, offset, out, shift = flips[g_idx[k]], offsets[g_idx[k]], result[target >> 5], u32(target & 31)
+        down, up = u32(start & 31), u32(1 << (32 - (start & 31)))
+        flip, offset, out, place = flips[g_idx[k]], offsets[g_idx[k]], result[target >> 5], u32(1 << (target & 31))
         for n in range(values.shape[0]):
-            code = u32(u32(low[n] >> down) & mask) | u32(u32(high[n] << up) & spill)
+            code = u32(u32(low[n] >> down) | u32(high[n] * up)) & mask
             values[n] = u32(u32(code ^ u32(flip[n])) + u32(offset[n]))
         for n in range(values.shape[0]):
-            out[n] |= u32(values[n] << shift)
+            out[n] |= u32(values[n] * place)
         if (target & 31) + new_bits > 32:
             out, shift = result[(target >> 5) + 1], u32(-target & 31)
             for n in range(values.shape[0]):

@@ -136,26 +136,31 @@ class MarlinCodec(KernelCodec):
 @hot_loop
 def _tile_4bit(codes: Array, tiles: Array) -> None:
     """Input 16a + 8h + 2t + e of output 64c + 16w + 8m + u goes to word 128c + 16u + 4t + w, field 4e + 2m + h."""
+
+    def swap(a: np.uint32, b: np.uint32, shift: int, mask: int) -> tuple[np.uint32, np.uint32]:
+        moved = u32(u32(a >> shift) ^ b) & u32(mask)
+        return u32(a ^ u32(moved << shift)), u32(b ^ moved)
+
+    # Words move in and out of four lines, so that the arithmetic between runs on whole vectors.
+    lines = np.empty((4, codes.shape[1] // 2), u32)
+    t0, t1, t2, t3 = lines[0], lines[1], lines[2], lines[3]
     for a in range(tiles.shape[0]):
         top, bottom, out = codes[2 * a], codes[2 * a + 1], tiles[a]
+        for run in range(codes.shape[1] // 16):
+            for u in range(8):
+                i, m0, m1 = u32(8 * run + u), u32(16 * run + u), u32(16 * run + 8 + u)
+                t0[i], t1[i], t2[i], t3[i] = top[m0], bottom[m0], top[m1], bottom[m1]
+        for i in range(t0.shape[0]):
+            # Byte t of each of these four is byte 2e + m of word t.
+            (e0m0, e1m0), (e0m1, e1m1) = swap(t0[i], t1[i], 4, 0x0F0F0F0F), swap(t2[i], t3[i], 4, 0x0F0F0F0F)
+            (e0_even, e0_odd), (e1_even, e1_odd) = swap(e0m0, e0m1, 8, 0x00FF00FF), swap(e1m0, e1m1, 8, 0x00FF00FF)
+            t0[i], t2[i] = swap(e0_even, e1_even, 16, 0xFFFF)
+            t1[i], t3[i] = swap(e0_odd, e1_odd, 16, 0xFFFF)
         for c in range(codes.shape[1] // 64):
-            upper, lower, block = top[64 * c : 64 * c + 64], bottom[64 * c : 64 * c + 64], out[128 * c : 128 * c + 128]
-            for w in range(4):
-                for u in range(8):
-                    n = 16 * w + u
-                    # Byte t of each of these four is byte 2e + m of word t.
-                    e0m0 = (upper[n] & 0x0F0F0F0F) | ((lower[n] & 0x0F0F0F0F) << 4)
-                    e1m0 = ((upper[n] >> 4) & 0x0F0F0F0F) | (lower[n] & 0xF0F0F0F0)
-                    e0m1 = (upper[n + 8] & 0x0F0F0F0F) | ((lower[n + 8] & 0x0F0F0F0F) << 4)
-                    e1m1 = ((upper[n + 8] >> 4) & 0x0F0F0F0F) | (lower[n + 8] & 0xF0F0F0F0)
-                    e0_even = (e0m0 & 0x00FF00FF) | ((e0m1 & 0x00FF00FF) << 8)
-                    e0_odd = ((e0m0 >> 8) & 0x00FF00FF) | (e0m1 & 0xFF00FF00)
-                    e1_even = (e1m0 & 0x00FF00FF) | ((e1m1 & 0x00FF00FF) << 8)
-                    e1_odd = ((e1m0 >> 8) & 0x00FF00FF) | (e1m1 & 0xFF00FF00)
-                    block[16 * u + w] = (e0_even & 0xFFFF) | (e1_even << 16)
-                    block[16 * u + w + 4] = (e0_odd & 0xFFFF) | (e1_odd << 16)
-                    block[16 * u + w + 8] = (e0_even >> 16) | (e1_even & 0xFFFF0000)
-                    block[16 * u + w + 12] = (e0_odd >> 16) | (e1_odd & 0xFFFF0000)
+            for u in range(8):
+                for w in range(4):
+                    i, word = u32(32 * c + 8 * w + u), u32(128 * c + 16 * u + w)
+                    out[word], out[u32(word + 4)], out[u32(word + 8)], out[u32(word + 12)] = t0[i], t1[i], t2[i], t3[i]
 
 
 @hot_loop
@@ -181,25 +186,29 @@ def _read_4bit(tiles: Array, codes: Array) -> None:
     8 and 12 the second's. Bits 0 and 16 after the shift are the lane's two neighbouring inputs.
     """
 
-    def pair(word: np.uint32) -> np.uint64:
-        """Its bytes 0 to 3 are the input pairs at shifts 0, 8, 4 and 12."""
-        return np.uint64((word & 0x0F0F) | ((word >> 12) & 0xF0F0) | ((word << 12) & 0x0F0F0000) | (word & 0xF0F00000))
+    def pair(word: np.uint32, shift: int) -> np.uint32:
+        return u32(u32(u32(word >> shift) & 0x0F) | u32(u32(word >> (shift + 12)) & 0xF0))
 
-    byte, half, alternate = np.uint64(8), np.uint64(32), np.uint64(0x00FF00FF00FF00FF)
-    for a in range(tiles.shape[0]):
-        upper, lower = codes[2 * a], codes[2 * a + 1]
-        for c in range(tiles.shape[1] // 128):
+    def eight_inputs(a: np.uint32, b: np.uint32, c: np.uint32, d: np.uint32, shift: int) -> np.uint32:
+        return u32(pair(a, shift) | u32(pair(b, shift) << 8) | u32(pair(c, shift) << 16) | u32(pair(d, shift) << 24))
+
+    held = np.empty((4, tiles.shape[1] // 4), u32)  # one line for each of four neighbouring lanes
+    p, q, r, s = held[0], held[1], held[2], held[3]
+    for row in range(tiles.shape[0]):
+        tile, upper, lower = tiles[row], codes[2 * row], codes[2 * row + 1]
+        for block in range(tiles.shape[1] // 128):
             for u in range(8):
-                lanes = tiles[a, 128 * c + 16 * u :]
                 for fragment in range(4):
-                    even = pair(lanes[fragment]) | (pair(lanes[fragment + 8]) << half)
-                    odd = pair(lanes[fragment + 4]) | (pair(lanes[fragment + 12]) << half)
-                    first = (even & alternate) | ((odd & alternate) << byte)
-                    second = ((even >> byte) & alternate) | (odd & ~alternate)
-                    n = 64 * c + 16 * fragment + u
-                    for target, both in ((n, np.int64(first)), (n + 8, np.int64(second))):
-                        upper[target] = (both & 0xFFFF) | ((both >> 16) & 0xFFFF0000)
-                        lower[target] = ((both >> 16) & 0xFFFF) | ((both >> 32) & 0xFFFF0000)
+                    i, at = u32(32 * block + 8 * fragment + u), u32(128 * block + 16 * u + fragment)
+                    p[i], q[i], r[i], s[i] = tile[at], tile[u32(at + 4)], tile[u32(at + 8)], tile[u32(at + 12)]
+        for i in range(p.shape[0]):
+            a, b, c, d = p[i], q[i], r[i], s[i]
+            p[i], q[i] = eight_inputs(a, b, c, d, 0), eight_inputs(a, b, c, d, 4)
+            r[i], s[i] = eight_inputs(a, b, c, d, 8), eight_inputs(a, b, c, d, 12)
+        for fragment in range(p.shape[0] // 8):
+            for u in range(8):
+                i, first, second = u32(8 * fragment + u), u32(16 * fragment + u), u32(16 * fragment + u + 8)
+                upper[first], lower[first], upper[second], lower[second] = p[i], q[i], r[i], s[i]
 
 
 @hot_loop

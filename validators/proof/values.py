@@ -103,9 +103,9 @@ def _differences(left: Operands, right: Operands) -> tuple[int, float, float, fl
         codes, bits, scales, zeros, g_idx = side
         start, mask = k * bits, u32((1 << bits) - 1)
         low, high, scale, zero = codes[start >> 5], codes[(start + bits - 1) >> 5], scales[g_idx[k]], zeros[g_idx[k]]
-        down, up, spill = u32(start & 31), u32(-start & 31), u32(mask if (start & 31) + bits > 32 else 0)
+        down, up = u32(start & 31), u32(1 << (32 - (start & 31)))
         for n in range(out.shape[0]):
-            code = u32(u32(low[n] >> down) & mask) | u32(u32(high[n] << up) & spill)
+            code = u32(u32(low[n] >> down) | u32(high[n] * up)) & mask
             out[n] = scale[n] * np.float32(np.int32(np.int32(code) - np.int32(zero[n])))
 
     a, b = np.empty_like(left[2][0]), np.empty_like(right[2][0])
