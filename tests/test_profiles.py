@@ -11,6 +11,7 @@ from gptqkit.validators.engines import verdict as verdicts
 WRONG, REFUSED, SERVED = "silently wrong", "refused", "served"
 EXPERT = "model.layers.0.block_sparse_moe.experts.0.w1"
 NEW_ROPE = LLAMA | {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
+QWEN3 = LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 MODELS = {
     "plain": ({}, None),
     "three groups": ({"config": LLAMA | {"intermediate_size": 384}}, None),
@@ -34,7 +35,8 @@ MODELS = {
         ),
     ),
     "gpt-oss": ({"config": MIXTRAL}, d.config(model_type="gpt_oss", architectures=["GptOssForCausalLM"])),
-    "qwen3": ({"config": LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}}, None),
+    "qwen3": ({"config": QWEN3}, None),
+    "qwen3 with biases": ({"config": QWEN3 | {"attention_bias": True}}, None),
     "unknown type": ({}, d.config(model_type="novel", architectures=["Novel"])),
     "new rope": ({"config": NEW_ROPE}, None),
     "NaN": ({}, d.assign(f"{Q_PROJ}.scales", (0, 0), np.nan)),
@@ -83,6 +85,8 @@ CASES = [
     ("gpt-oss", "vllm", "a100", 1, WRONG, "engine-defect"),
     ("qwen3", "transformers@4.50", "a100", 1, REFUSED, "engine-too-old"),
     ("qwen3", "transformers@4.51", "a100", 1, SERVED, None),
+    ("qwen3", "vllm", "a100", 1, SERVED, None),
+    ("qwen3 with biases", "vllm", "a100", 1, WRONG, "engine-defect"),
     ("unknown type", "transformers", "a100", 1, REFUSED, "engine-too-old"),
     ("new rope", "transformers@4.57", "a100", 1, WRONG, "engine-too-old"),
     ("new rope", "transformers@5.0", "a100", 1, SERVED, None),
@@ -112,19 +116,20 @@ def test_verdict(models, model, engine, gpu, tp, status, rule):
 
 
 @pytest.mark.parametrize(
-    ("engine", "gpu", "kernel"),
+    ("engine", "gpu", "kernel", "warnings"),
     [
-        ("vllm", "sm80", "Marlin"),
-        ("vllm", "H100", "Machete"),
-        ("vllm", "gfx942", "TritonW4A16"),
-        ("vllm", "rx7900xtx", "RDNA3W4A16"),
-        ("vllm@0.6.4", "v100", "Exllama"),
+        ("vllm", "sm80", "Marlin", set()),
+        ("vllm", "H100", "Machete", set()),
+        ("vllm", "gfx942", "TritonW4A16", set()),
+        ("vllm", "rx7900xtx", "RDNA3W4A16", set()),
+        ("vllm", "gfx1201", "RDNAHybridW4A16", {"engine-suspect"}),
+        ("vllm@0.6.4", "v100", "Exllama", {"fp16-overflow"}),
     ],
 )
-def test_kernel_and_its_fp16_warning(models, engine, gpu, kernel):
+def test_kernel_and_its_warnings(models, engine, gpu, kernel, warnings):
     report, verdict = judged(models / "plain", engine, gpu)
     assert verdict.kernels == (kernel,)
-    assert rules(report) == ({"fp16-overflow"} if kernel == "Exllama" else set())
+    assert rules(report) == warnings
 
 
 def test_working_tp_sizes(models):

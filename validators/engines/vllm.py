@@ -75,9 +75,14 @@ class Vllm(Profile):
         return super().uniform or (self.layout.startswith("gptq") and not self.has_dynamic)
 
     @property
+    def _is_newest_vllm(self) -> bool:
+        """For facts that were looked up in 0.35 alone."""
+        return self.package == "vllm" and self.target.since(0, 35)
+
+    @property
     def knows_gptqmodel_names(self) -> bool:
         """It runs this family on transformers' own model code, whose names those are."""
-        return self.package == "vllm" and self.target.since(0, 35) and self.model.model_type == "phimoe"
+        return self._is_newest_vllm and self.model.model_type == "phimoe"
 
     def avoids(self, name: str, spec: Spec) -> list[str]:
         """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
@@ -111,6 +116,18 @@ class Vllm(Profile):
         if self.target.since(0, 10, 2):
             return refused("engine-cannot-load", "it dropped Marlin's `B` and `s` checkpoints in 0.10.2", "PR 23204")
         return None
+
+    def must_be_dense(self, name: str, spec: Spec) -> bool:
+        # It reorders this module's first dimension as if that held a dense weight's outputs.
+        reordered = (self.model.model_type, roles.leaf(name)) == ("bloom", "query_key_value")
+        return super().must_be_dense(name, spec) or (reordered and self._is_newest_vllm)
+
+    def check_common(self) -> Iterator[Objection]:
+        yield from super().check_common()
+        if self.model.model_type in ("qwen3", "qwen3_moe") and self._is_newest_vllm:
+            for name in self.case.biased_modules(zero=False):
+                if roles.leaf(name) == "o_proj":
+                    yield wrong("engine-defect", "it builds o_proj without its bias", "qwen3.py", name)
 
     def check_model(self) -> Iterator[Objection]:
         case = self.case
@@ -279,6 +296,9 @@ class Vllm(Profile):
         elif kernel == "Exllama":
             yield from self._check_exllama_groups(shard.inputs, spec)
             yield from exllama_overflow(spec, 50)
+        elif kernel == "RDNAHybridW4A16" and self.layout.startswith("gptq") and self._is_newest_vllm:
+            reason = "it hands this kernel GPTQ's unused `qzeros`, in a shape that the kernel's source rejects"
+            yield Objection("served", "engine-suspect", reason, "rdna_hybrid_w4a16.py")
         if not spec.scales_fit_fp16 and self.model.dtype != BFLOAT16:
             yield from self.check_float16(spec)
 
