@@ -37,7 +37,7 @@ def fit(draft: Draft, demands: Demands) -> tuple[Draft, list[Fault]]:
     draft = draft.copy()
     linears = draft.model.linears
     floats.store_dense(
-        draft, [name for name, x in linears.items() if demands.must_be_dense(name, x.spec)], "a head or router"
+        draft, [name for name, x in linears.items() if demands.must_be_dense(name, x.spec)], "kept dense there"
     )
     if demands.fused_alike:
         floats.store_dense(draft, with_fused_parts(draft, set(dense_modules(draft.model))), "fused with a dense module")

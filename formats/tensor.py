@@ -63,6 +63,12 @@ class StoredTensor(Tensor):
         row = self.shape[1:]
         return self._read(self.offset + start * math.prod(row) * self.dtype.itemsize, (stop - start, *row))
 
+    def take_rows(self, index: Array) -> Array:
+        data = np.empty((len(index), self.nbytes // self.shape[0]), np.uint8)
+        for number, row in zip(index.tolist(), data, strict=True):
+            self.source.read_into(self.offset + number * len(row), row.data)
+        return data.view(self.dtype).reshape(len(index), *self.shape[1:])
+
     def blocks(self) -> Iterator[Array]:
         return (self.rows(start, stop) for start, stop in row_ranges(self.shape))
 

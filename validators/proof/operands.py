@@ -9,7 +9,7 @@ from gptqkit.formats.dequantize import Dequantizer
 from gptqkit.formats.dtypes import Array, all_zero, widened
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
-from gptqkit.formats.tensor import Tensor, computed_whole
+from gptqkit.formats.tensor import ComputedTensor, StoredTensor, Tensor, computed_whole, row_ranges
 from gptqkit.validators.proof.values import Outcome, compare_layers, compare_tensors, compare_with_dense
 
 INPUTS, OUTPUTS = 0, 1
@@ -55,6 +55,10 @@ def sizes_of(module: Linear | Tensor, inputs_first: bool) -> tuple[int, ...]:
 
 def select_along(tensor: Tensor, index: Array, axis: int) -> Tensor:
     shape = (*tensor.shape[:axis], len(index), *tensor.shape[axis + 1 :])
+    if axis == 0 and isinstance(tensor, StoredTensor) and len(shape) == 2:  # a dense weight, too large to hold twice
+        return ComputedTensor(
+            tensor.dtype, shape, tensor.file, lambda: (tensor.take_rows(index[a:b]) for a, b in row_ranges(shape))
+        )
     return computed_whole(tensor.dtype, shape, tensor.file, lambda: tensor.read().take(index, axis))
 
 
