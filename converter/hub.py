@@ -51,7 +51,7 @@ def _from_hub(repo: str, revision: str | None, headers_only: bool) -> Folder:
         except LocalEntryNotFoundError:
             raise error from None
         return open_folder(path, repo, path.name)
-    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
+    sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or ()}
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in sizes)
     kinds = (".safetensors",) if has_safetensors else PICKLE_SUFFIXES
     wanted = [
@@ -68,7 +68,13 @@ def _from_hub(repo: str, revision: str | None, headers_only: bool) -> Folder:
 class HubFile(File):
     """Small files go through the cache. Weights are read from it if they are there, and else by range."""
 
-    def __init__(self, repo: str, commit: str, name: str, size: int) -> None:
+    def __init__(self, repo: str, commit: str, name: str, size: int | None) -> None:
+        import huggingface_hub as hub
+
+        if size is None:  # a mirror's listing may leave sizes out
+            size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=commit)).size
+        if size is None:
+            raise CannotRunError(f"The Hub gives no size for {name}.", "Download the model, and give its folder.")
         self.name, self.size = name, size
         self._repo, self._commit = repo, commit
         self._local: LocalFile | None = None

@@ -37,6 +37,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs, self.pull_requests = {}, set(), {}, {}
         self.requests, self.tokens, self.weight_bytes_sent = [], set(), 0
+        self.lists_sizes = True
         self.corrupts = lambda name: False
 
     def publish(self, repo, folder):
@@ -98,7 +99,10 @@ class Handler(BaseHTTPRequestHandler):
         if revision == "nowhere":
             return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
         files = self.server.files(repo, revision)
-        siblings = [{"rfilename": name} | describe(name, data) for name, data in files.items()]
+        siblings = [
+            {"rfilename": name} | (describe(name, data) if self.server.lists_sizes else {})
+            for name, data in files.items()
+        ]
         return self.reply(
             {"id": repo, "sha": commit_of(files), "private": repo in self.server.private, "siblings": siblings}
         )

@@ -57,11 +57,13 @@ def test_headers_are_read_by_range(hub, model, tmp_path):
     assert hub.tokens == {f"Bearer {TOKEN}"}
 
 
-def test_truncated_upload_is_seen_from_its_header(hub, model):
+@pytest.mark.parametrize("lists_sizes", [True, False], ids=["hub", "mirror"])
+def test_truncated_upload_is_seen_from_its_header(hub, model, lists_sizes):
+    hub.lists_sizes = lists_sizes
     d.rewrite(d.FILE, lambda data: data[:-9])(model)
     hub.publish("org/model", model)
     code, report = hub.run("validate", "org/model", "--headers-only")
-    assert (code, "shard-corrupt" in found(report)) == (1, True)
+    assert (code, found(report)) == (1, {"shard-corrupt", "check-skipped"})
 
 
 def test_download_goes_through_the_cache_and_then_works_offline(hub, model, tmp_path):
