@@ -148,8 +148,8 @@ def _tile_4bit(codes: Array, tiles: Array) -> None:
         top, bottom, out = codes[2 * a], codes[2 * a + 1], tiles[a]
         for run in range(codes.shape[1] // 16):
             for u in range(8):
-                i, m0, m1 = u32(8 * run + u), u32(16 * run + u), u32(16 * run + 8 + u)
-                t0[i], t1[i], t2[i], t3[i] = top[m0], bottom[m0], top[m1], bottom[m1]
+                j, m0, m1 = u32(8 * run + u), u32(16 * run + u), u32(16 * run + 8 + u)
+                t0[j], t1[j], t2[j], t3[j] = top[m0], bottom[m0], top[m1], bottom[m1]
         for i in range(t0.shape[0]):
             # Byte t of each of these four is byte 2e + m of word t.
             (e0m0, e1m0), (e0m1, e1m1) = swap(t0[i], t1[i], 4, 0x0F0F0F0F), swap(t2[i], t3[i], 4, 0x0F0F0F0F)
@@ -159,8 +159,8 @@ def _tile_4bit(codes: Array, tiles: Array) -> None:
         for c in range(codes.shape[1] // 64):
             for u in range(8):
                 for w in range(4):
-                    i, word = u32(32 * c + 8 * w + u), u32(128 * c + 16 * u + w)
-                    out[word], out[u32(word + 4)], out[u32(word + 8)], out[u32(word + 12)] = t0[i], t1[i], t2[i], t3[i]
+                    j, word = u32(32 * c + 8 * w + u), u32(128 * c + 16 * u + w)
+                    out[word], out[u32(word + 4)], out[u32(word + 8)], out[u32(word + 12)] = t0[j], t1[j], t2[j], t3[j]
 
 
 @hot_loop
@@ -199,16 +199,16 @@ def _read_4bit(tiles: Array, codes: Array) -> None:
         for block in range(tiles.shape[1] // 128):
             for u in range(8):
                 for fragment in range(4):
-                    i, at = u32(32 * block + 8 * fragment + u), u32(128 * block + 16 * u + fragment)
-                    p[i], q[i], r[i], s[i] = tile[at], tile[u32(at + 4)], tile[u32(at + 8)], tile[u32(at + 12)]
+                    j, at = u32(32 * block + 8 * fragment + u), u32(128 * block + 16 * u + fragment)
+                    p[j], q[j], r[j], s[j] = tile[at], tile[u32(at + 4)], tile[u32(at + 8)], tile[u32(at + 12)]
         for i in range(p.shape[0]):
             a, b, c, d = p[i], q[i], r[i], s[i]
             p[i], q[i] = eight_inputs(a, b, c, d, 0), eight_inputs(a, b, c, d, 4)
             r[i], s[i] = eight_inputs(a, b, c, d, 8), eight_inputs(a, b, c, d, 12)
         for fragment in range(p.shape[0] // 8):
             for u in range(8):
-                i, first, second = u32(8 * fragment + u), u32(16 * fragment + u), u32(16 * fragment + u + 8)
-                upper[first], lower[first], upper[second], lower[second] = p[i], q[i], r[i], s[i]
+                j, first, second = u32(8 * fragment + u), u32(16 * fragment + u), u32(16 * fragment + u + 8)
+                upper[first], lower[first], upper[second], lower[second] = p[j], q[j], r[j], s[j]
 
 
 @hot_loop
