@@ -1,3 +1,4 @@
+import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -22,13 +23,18 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def lab(shared):
+def lab(shared, tmp_path_factory):
     """Run a command among real engines: lab("vllm", "python", script). Returns its standard output."""
     environment = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
+    tool = ["bash", str(shared / "tools" / "lab")]
 
     def run(*command, env=None, check=True, timeout=1200):
+        # Each engine is built on first use, which two test workers must not do at once.
+        with (tmp_path_factory.getbasetemp().parent / "lab.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            subprocess.run([*tool, command[0], "true"], env=environment, check=True, stdout=subprocess.DEVNULL)
         done = subprocess.run(
-            ["bash", str(shared / "tools" / "lab"), *map(str, command)],
+            [*tool, *map(str, command)],
             env=environment | (env or {}),
             capture_output=True,
             text=True,

@@ -18,8 +18,9 @@ from gptqkit.converter import pipeline, shards, staging
 SMALL_SHARDS = {"to": "exllama", "max_shard_size": "200KB", "jobs": 1}
 # Stops the process at the nth call of a function, as a kill or a Ctrl-C would.
 SIGNALLED = """
-import os, sys
+import os, signal, sys
 from gptqkit import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 name, nth, number, *arguments = sys.argv[1:]
 real, calls = getattr(os, name), []
 def counted(*args, **options):
