@@ -21,7 +21,7 @@ from gptqkit.formats.architectures import roles
 pytestmark = ENGINE_TESTS
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-BIASED = QWEN3 | {"attention_bias": True}
+BIASED = QWEN3 | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}  # vLLM drops one of Qwen3's biases
 ODD = BIASED | {"hidden_size": 288, "intermediate_size": 320}  # every layer needs Marlin's tile padding
 NARROW = QWEN3 | {"intermediate_size": 384}  # two ranks cut a group of 128
 ONE_KV_HEAD = QWEN3 | {"num_key_value_heads": 1}
