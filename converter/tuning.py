@@ -1,4 +1,4 @@
-"""Hints to the C library and the interpreter. Each saves about a tenth of a conversion, and none is needed."""
+"""Hints to the C library and the interpreter. They only save time: nothing depends on them."""
 
 import ctypes
 import gc

@@ -126,10 +126,6 @@ class Label:
             matches.sort(key=lambda rule: rule[1] is not None)
         return matches[0] if matches else None
 
-    @property
-    def dynamic_schemes(self) -> list[Scheme]:
-        return [scheme for _, scheme in self._dynamic[0] if scheme]
-
     @cached_property
     def _dynamic(self) -> tuple[list[tuple[str, Scheme | None]], Patterns]:
         rules: list[tuple[str, Scheme | None]] = []

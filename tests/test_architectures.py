@@ -106,6 +106,15 @@ def test_names_as_transformers_holds_them_raise_no_false_alarm(tmp_path, model_t
     assert gptqkit.validate(tmp_path / "out", strict=True).ok
 
 
+def test_blooms_packed_attention_is_refused_by_vllm_and_stored_dense(tmp_path):
+    folder = quantized_by_transformers_names(tmp_path, "bloom")
+    assert gptqkit.convert(folder, tmp_path / "marlin", to="marlin").ok
+    for path, engine in ((folder, "vllm"), (tmp_path / "marlin", "vllm+gptqkit")):
+        assert rules(gptqkit.validate(path, engine=engine), "error") == {"engine-cannot-load"}
+    report = gptqkit.convert(folder, tmp_path / "out", engine="vllm")
+    assert (report.ok, report.proof.rewrites) == (True, {"store-dense": 2})
+
+
 def test_unknown_architecture_converts_and_says_what_was_skipped(tmp_path):
     folder = make_checkpoint(tmp_path / "model")
     d.together(d.rename(("model.layers", "stack")), d.config(model_type="novel", architectures=["Novel"]))(folder)

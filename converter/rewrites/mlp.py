@@ -21,10 +21,6 @@ def whole_mlps(draft: Draft) -> list[Mlp]:
     return [mlp for mlp in mlps if all(draft.model.module(name) for name in (*mlp.feeders, mlp.down))]
 
 
-def copies_in(feeder: str) -> int:
-    return 2 if roles.leaf(feeder) == "gate_up_proj" else 1
-
-
 def _selected(tensor: Tensor, axis: int, size: int, index: Callable[[], Array]) -> Tensor:
     shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
     return computed_whole(tensor.dtype, shape, tensor.file, lambda: take_along(tensor.read(), index(), axis))
@@ -41,7 +37,7 @@ def _rearrange_feeders(model: Model, mlp: Mlp, width: int, channels: Callable[[]
         return take_outputs(linear.layer(), index(copies))
 
     for name in mlp.feeders:
-        copies = copies_in(name)
+        copies = roles.copies_in(name)
         if linear := model.linears.get(name):
             model.linears[name] = linear.derive(
                 linear.spec._replace(outputs=copies * width), partial(layer, linear, copies)

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
-from gptqkit.converter.rewrites.mlp import copies_in, whole_mlps
+from gptqkit.converter.rewrites.mlp import whole_mlps
+from gptqkit.formats.architectures.roles import copies_in
 from gptqkit.formats.dtypes import Array, name_of, rounded, widened
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
 from gptqkit.formats.files.folder import LocalFile

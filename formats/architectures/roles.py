@@ -73,6 +73,11 @@ def fused_name(module: str) -> str:
     return sibling(module, name) if name else module
 
 
+def copies_in(feeder: str) -> int:
+    """How many times the module's outputs hold the MLP's hidden channels."""
+    return 2 if leaf(feeder) == "gate_up_proj" else 1
+
+
 def served_name(module: str) -> str:
     """As `fused_name`, but all the experts of a block are one layer."""
     expert = expert_of(module)

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from gptqkit import __version__
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.files.json_file import Json, as_object
-from gptqkit.formats.layer import Spec
 from gptqkit.formats.model import Model
 
 _PROVENANCE = ("damp_percent", "true_sequential")
@@ -18,10 +17,6 @@ def dense_modules(model: Model) -> list[str]:
     matrices = (name for name, tensor in model.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight"))
     modules = (name.removesuffix(".weight") for name in matrices)
     return [module for module in modules if "*" in roles.wildcard(module) and not roles.is_router(module)]
-
-
-def scheme_of(spec: Spec) -> tuple[int, int, bool]:
-    return spec.bits, spec.group_size, spec.symmetric
 
 
 def gptq_label(model: Model, checkpoint_format: str) -> Json:

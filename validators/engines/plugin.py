@@ -19,7 +19,7 @@ from gptqkit.validators.engines.vllm import Vllm
 from gptqkit.validators.engines.vllm_kernels import MARLIN_GROUP_SIZES, Shard, choose_kernel
 
 _SOURCE = "gptqkit's plugin"
-_DENSE_ONLY = {"bloom": "query_key_value", "llama4": "qkv_proj", "llama4_text": "qkv_proj"}
+_DENSE_ONLY = {"llama4": "qkv_proj", "llama4_text": "qkv_proj"}
 
 
 def _split_size(spec: Spec, inputs: int) -> int | None:

@@ -82,7 +82,6 @@ class Prover:
         self._losses: list[Loss] = []
         self._unpaired = set(self._left.tensors) | set(self._right.tensors)
         self._padded_keys: set[str | None] = set()
-        self._pending = 0
         self.faults: list[Fault] = []
         self.checks = [check._replace(run=partial(self._run, check.run)) for check in self._plan()]
         self._pending = len(self.checks)
@@ -249,7 +248,7 @@ class Prover:
 
     def _compare_mlp(self, mlp: Mlp, widths: tuple[int, int]) -> None:
         mapping = self._compare_down(mlp, widths)
-        copies = 2 if roles.leaf(mlp.feeders[0]) == "gate_up_proj" else 1
+        copies = roles.copies_in(mlp.feeders[0])
         for name in mlp.feeders:
             operands = list(self._operands(name))
             biases = [model.tensors.get(f"{name}.bias") for model in (self._left, self._right)]

@@ -96,7 +96,7 @@ def _check_sizes(model: Model, name: str, module: Linear | Tensor, projection: P
         sizes, projection[:2], (projection.inputs_from, projection.outputs_from), strict=True
     ):
         if found != stated:
-            parts = 2 if roles.leaf(name) == "gate_up_proj" and key != "hidden_size" else 1
+            parts = 1 if key == "hidden_size" else roles.copies_in(name)
             message = f"`{key}` is {stated // parts} in {CONFIG}, but the tensors imply {found // parts}."
             yield Fault("config-tensor-mismatch", message, file, place, _RESIZE)
 
