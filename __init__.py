@@ -9,27 +9,27 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from gptqkit.converter.checks import inspect, validate, verify
     from gptqkit.converter.convert import ConvertReport, convert
     from gptqkit.converter.demo import DemoReport, demo
-    from gptqkit.converter.probe import probe
     from gptqkit.converter.upload import UploadReport, upload
     from gptqkit.formats.faults import CannotRunError
-    from gptqkit.validators.describe import ExplainReport, InspectReport, explain
+    from gptqkit.validators.checks import inspect, validate, verify
     from gptqkit.validators.findings import Finding, Report
+    from gptqkit.validators.inspect import ExplainReport, InspectReport, explain
+    from gptqkit.validators.probe.command import probe
     from gptqkit.validators.probe.records import ProbeReport
     from gptqkit.validators.validate import ValidateReport
     from gptqkit.validators.verify import VerifyReport
 
 # Imported on first use: vLLM imports this package in every process, for the plugin alone.
 _HOMES = {
-    "converter.checks": ("inspect", "validate", "verify"),
+    "validators.checks": ("inspect", "validate", "verify"),
     "converter.convert": ("ConvertReport", "convert"),
     "converter.demo": ("DemoReport", "demo"),
-    "converter.probe": ("probe",),
+    "validators.probe.command": ("probe",),
     "converter.upload": ("UploadReport", "upload"),
     "formats.faults": ("CannotRunError",),
-    "validators.describe": ("ExplainReport", "InspectReport", "explain"),
+    "validators.inspect": ("ExplainReport", "InspectReport", "explain"),
     "validators.findings": ("Finding", "Report"),
     "validators.probe.records": ("ProbeReport",),
     "validators.validate": ("ValidateReport",),

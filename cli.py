@@ -11,13 +11,10 @@ from typing import Any
 import click
 
 from gptqkit import __version__
-from gptqkit.converter import checks, summaries  # noqa: F401 (summaries registers the text of its reports)
-from gptqkit.converter.arguments import ZERO_FORMATS, system_errors
+from gptqkit.converter import summaries  # noqa: F401 (summaries registers the text of its reports)
 from gptqkit.converter.convert import convert
 from gptqkit.converter.demo import demo
 from gptqkit.converter.plan import ACT_ORDER_MODES
-from gptqkit.converter.probe import DEFAULT_TIMEOUT, probe
-from gptqkit.converter.project_settings import find_settings
 from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
 from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.converter.upload import upload
@@ -25,10 +22,14 @@ from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
-from gptqkit.validators.describe import explain
+from gptqkit.validators import checks
+from gptqkit.validators.arguments import ZERO_FORMATS, system_errors
 from gptqkit.validators.engines.verdict import PROFILES
-from gptqkit.validators.findings import Report, fold
+from gptqkit.validators.findings import Report, to_findings
+from gptqkit.validators.inspect import explain
+from gptqkit.validators.probe.command import DEFAULT_TIMEOUT, probe
 from gptqkit.validators.probe.records import Thresholds
+from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports.formats import FORMATS
 from gptqkit.validators.reports.words import printable
 
@@ -262,7 +263,7 @@ def run(arguments: list[str]) -> int:
         failure, code = error if isinstance(error, CannotRunError) else bug, 2
     click.echo(f"gptqkit: {printable(failure.message)}\n  {printable(failure.fix)}", err=True)
     if "--format=json" in arguments or ("--format", "json") in zip(arguments, arguments[1:], strict=False):
-        findings = fold([Fault("cannot-run", failure.message, failure.file, fix=failure.fix)])
+        findings = to_findings([Fault("cannot-run", failure.message, failure.file, fix=failure.fix)])
         click.echo(FORMATS["json"](Report(ok=False, findings=findings)), nl=False)
     return code
 

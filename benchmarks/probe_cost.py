@@ -18,7 +18,7 @@ MOE_106B = experts(hidden=4096, width=1408, count=128, layers=1) | {"vocab_size"
 
 WRITE_PROMPTS = """
 import json, sys
-from gptqkit.converter.hub import resolve
+from gptqkit.formats.sources.hub import resolve
 from gptqkit.validators.probe.prompts import DEFAULT_LENGTHS, load_tokenizer, make_prompts
 tokenizer = load_tokenizer(resolve(sys.argv[1]))
 print(json.dumps([prompt.ids for prompt in make_prompts(tokenizer, {}, DEFAULT_LENGTHS, len(tokenizer))]))

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gptqkit import __version__
-from gptqkit.converter.arguments import check_choice, read_options, system_errors
-from gptqkit.converter.hub import Source, is_remote, resolve
 from gptqkit.converter.pipeline import Output, Pipeline, side_files
 from gptqkit.converter.plan import ACT_ORDER_MODES, Choice, Plan, plan_engine, plan_layout
 from gptqkit.converter.rewrites import floats, tidy
@@ -16,20 +14,22 @@ from gptqkit.converter.shards import DEFAULT_SHARD_SIZE, lay_out, parse_size
 from gptqkit.converter.staging import Staging, check_destination, flush
 from gptqkit.formats import receipt
 from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.containers.json_file import dump
 from gptqkit.formats.dtypes import FLOATS, DType
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
-from gptqkit.formats.files.folder import Folder, open_folder
-from gptqkit.formats.files.json_file import dump
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.sources.folder import Folder, open_folder
+from gptqkit.formats.sources.hub import Source, is_remote, resolve
+from gptqkit.formats.workers import Workers
+from gptqkit.validators.arguments import check_choice, read_options, system_errors
 from gptqkit.validators.audit import Audit, place_order
 from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.profile import quoted
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge, parse_target
-from gptqkit.validators.findings import Report, fold, is_error, plain, rules_named
+from gptqkit.validators.findings import Report, as_json, is_error, rules_named, to_findings
 from gptqkit.validators.proof.prover import Proof
-from gptqkit.validators.tasks import Runner
 from gptqkit.validators.verify import claims, corrected
 
 # Warnings about the source that no output inherits.
@@ -103,7 +103,7 @@ def convert(
     target = parse_target(engine, gpu, tp) if engine else None
     if act_order == "plugin" and target and not target.engine.startswith("vllm"):
         raise CannotRunError("The plugin is for vLLM.", "Use --act-order dense, or --for vllm.")
-    options, runner, ignored = read_options(zero_rule, zero_format), Runner(jobs, progress), rules_named(ignore)
+    options, workers, ignored = read_options(zero_rule, zero_format), Workers(jobs, progress), rules_named(ignore)
     with system_errors():
         exponents = read_exponents(Path(rescale_from)) if rescale_from else {}
         cast_to, shard_bytes = FLOATS.get(dtype or ""), parse_size(max_shard_size)
@@ -112,7 +112,7 @@ def convert(
         folder = resolve(source, revision, headers_only=dry_run)
         check_destination(Path(destination), folder, overwrite)
         conversion = _Conversion(
-            folder, Path(destination), request, replace(options, headers_only=is_remote(folder)), runner
+            folder, Path(destination), request, replace(options, headers_only=is_remote(folder)), workers
         )
         return conversion.run(overwrite, dry_run)
 
@@ -139,14 +139,14 @@ class _RefusedError(Exception):
 
 class _Conversion:
     def __init__(
-        self, folder: Folder, destination: Path, request: _Request, options: ReadOptions, runner: Runner
+        self, folder: Folder, destination: Path, request: _Request, options: ReadOptions, workers: Workers
     ) -> None:
-        self.folder, self.destination, self.request, self.options, self.runner = (
+        self.folder, self.destination, self.request, self.options, self.workers = (
             folder,
             destination,
             request,
             options,
-            runner,
+            workers,
         )
         self.report = ConvertReport(ok=False, source=folder.title, destination=str(destination))
         self.source_faults: list[Fault] = []
@@ -156,7 +156,7 @@ class _Conversion:
     def run(self, overwrite: bool, dry_run: bool) -> ConvertReport:
         finished = False
         try:
-            audit = Audit(self.folder, self.options, self.runner)
+            audit = Audit(self.folder, self.options, self.workers)
             self.source_faults = audit.faults
             audit.check_architecture()
             receipt_tasks = audit.receipt_tasks()
@@ -164,7 +164,7 @@ class _Conversion:
             if not dry_run:
                 with Staging(self.destination, overwrite) as staging:
                     pipeline = Pipeline(
-                        self.watched, output, staging, self.runner, plan.draft.lossy, self._stop_on_errors
+                        self.watched, output, staging, self.workers, plan.draft.lossy, self._stop_on_errors
                     )
                     recipe = output.recipe(audit.model, (__version__, self.request, self.options, plan.draft.rewrites))
                     proof, faults = pipeline.run(recipe, receipt_tasks)
@@ -179,7 +179,7 @@ class _Conversion:
         if not ok:
             faults = [fault for fault in faults if fault.rule != "label-corrected"]
             self._set(loaded_by=(), command=None)
-        return replace(self.report, ok=ok, findings=fold(faults), dry_run=dry_run)
+        return replace(self.report, ok=ok, findings=to_findings(faults), dry_run=dry_run)
 
     def _set(self, **fields: object) -> None:
         self.report = replace(self.report, **fields)  # type: ignore[arg-type]
@@ -188,7 +188,7 @@ class _Conversion:
         """A fault of the source, as it bears on this conversion."""
         if fault.rule in _CURED or (fault.rule in self.request.ignored and not fault.fatal):
             return None
-        if fault.label_only and self.request.corrects_labels:
+        if fault.config_only and self.request.corrects_labels:
             return corrected(fault)
         if fault.rule == "config-missing":
             fix = "Put the model's config.json beside the source, and convert again."
@@ -278,7 +278,7 @@ class _Conversion:
     def _validate_output(self, path: Path, target: Target) -> None:
         """The plan was judged as it would be written. Judge what was."""
         zero_format = self.options.zero_format and ("v2" if self.report.layout == "gptq-v2" else "v1")
-        audit = Audit(open_folder(path), ReadOptions(zero_format=zero_format), self.runner)
+        audit = Audit(open_folder(path), ReadOptions(zero_format=zero_format), self.workers)
         errors = [fault for fault in audit.faults if is_error(fault) and fault.rule not in self.request.ignored]
         verdict, faults = judge(Case(audit.model, blueprint_of(audit.model)), target, errors)
         self._set(verdict=verdict)
@@ -304,8 +304,8 @@ class _Conversion:
                 "zero_rule": model.zero_rule,
                 "zero_format": self.options.zero_format,
                 "ignore": sorted(self.request.ignored),
-                "rewrites": plain(plan.draft.rewrites),
-                "compared": claims(proof) | {"losses": plain(proof.losses)},
+                "rewrites": as_json(plan.draft.rewrites),
+                "compared": claims(proof) | {"losses": as_json(proof.losses)},
                 "files": {name: {"size": sizes[name], "sha256": pipeline.digests[name]} for name in sorted(sizes)},
             }
         )

@@ -4,14 +4,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from gptqkit.converter.arguments import system_errors
-from gptqkit.converter.checks import verify
 from gptqkit.converter.convert import ConvertReport, convert
 from gptqkit.converter.sample import SMALL_LLAMA, write_sample
-from gptqkit.formats.files.folder import LocalFile
-from gptqkit.formats.files.safetensors_file import read_header
+from gptqkit.formats.containers.safetensors_file import read_header
 from gptqkit.formats.receipt import RECEIPT
+from gptqkit.formats.sources.folder import LocalFile
 from gptqkit.formats.tensor import StoredTensor
+from gptqkit.validators.arguments import system_errors
+from gptqkit.validators.checks import verify
 from gptqkit.validators.findings import Report
 from gptqkit.validators.verify import VerifyReport
 

@@ -8,7 +8,7 @@ from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.gptq_label import dense_modules
+from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.model import Linear
 
 

@@ -8,21 +8,21 @@ from functools import partial
 
 from gptqkit.converter.shards import Shard, job_bytes
 from gptqkit.converter.staging import Staging, flush
-from gptqkit.formats.config_files import LABEL_FILES
+from gptqkit.formats.config_files import QUANTIZATION_FILES
+from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.files.folder import File, LocalFile, open_folder
-from gptqkit.formats.files.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.layouts.base import Job
 from gptqkit.formats.model import Model
 from gptqkit.formats.reader import ReadOptions, open_model
 from gptqkit.formats.receipt import RECEIPT, sha256_of
+from gptqkit.formats.sources.folder import File, LocalFile, open_folder
+from gptqkit.formats.workers import Task, Workers, batched, batches, is_fiddly
 from gptqkit.validators.findings import is_error
 from gptqkit.validators.proof.prover import Proof, Prover
-from gptqkit.validators.tasks import Runner, Task, batched, batches, is_fiddly
 
 _FLUSH_THREADS = 4  # they wait on the disk, not the processor
 _COPY_BYTES = 1 << 22
-_STALE = (*LABEL_FILES, RECEIPT, "recipe.yaml")
+_STALE = (*QUANTIZATION_FILES, RECEIPT, "recipe.yaml")
 
 
 def side_files(source: Model, raw: bool) -> dict[str, File]:
@@ -68,7 +68,7 @@ class Pipeline:
     source: Model
     output: Output
     staging: Staging
-    runner: Runner
+    workers: Workers
     lossy: set[str]
     stop_on_errors: Callable[[], None]
     digests: dict[str, str] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class Pipeline:
         prover = Prover(self.source, written, self.lossy)
         with ThreadPoolExecutor(_FLUSH_THREADS) as flusher:
             try:
-                self.runner.run(extra + self._tasks(prover, kept, flusher), "converting")
+                self.workers.run(extra + self._tasks(prover, kept, flusher), "converting")
                 for future in self._flushes:
                     future.result()
             finally:

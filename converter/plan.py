@@ -11,11 +11,11 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import CONFIG
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.label import Label, normalise
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.model import Model
+from gptqkit.formats.quantization_config import QuantizationConfig, normalise
 from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.target import Target, dotted
@@ -194,7 +194,9 @@ def _engine_refusals(profile: Profile, layout: Layout, module: str, spec: Spec) 
 
 def as_written(model: Model, layout: Layout) -> Model:
     """The model as a reader would find it once written."""
-    settings = layout.label(model)
-    label = Label(normalise(settings, CONFIG), {CONFIG: settings} if settings else {}, model.label.producer)
+    settings = layout.quantization_config(model)
+    label = QuantizationConfig(
+        normalise(settings, CONFIG), {CONFIG: settings} if settings else {}, model.quantization.producer
+    )
     files = {"model.safetensors": {"format": "pt"}}
-    return replace(model, layout=layout.name, label=label, weight_files=files, faults=[], zero_rule=None)
+    return replace(model, layout=layout.name, quantization=label, weight_files=files, faults=[], zero_rule=None)

@@ -9,13 +9,13 @@ import numpy as np
 from gptqkit.converter.shards import DEFAULT_SHARD_SIZE, lay_out, parse_size
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.table import build_blueprint
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import FLOAT16, Array, Shape
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import Json
-from gptqkit.formats.label import Label
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import QuantizationConfig
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import ComputedTensor, row_ranges
 
 SMALL_LLAMA: Json = {
@@ -41,7 +41,7 @@ def write_sample(
     """Random weights, the same on every run."""
     blueprint = build_blueprint(config)
     assert blueprint is not None
-    model, shapes = Model(Folder("sample", {}), "gptq", config, Label()), dict(blueprint.tensors)
+    model, shapes = Model(Folder("sample", {}), "gptq", config, QuantizationConfig()), dict(blueprint.tensors)
     for name, (inputs, outputs, *_) in blueprint.projections.items():
         if roles.is_head(name) or roles.is_router(name):
             shapes[f"{name}.weight"] = (outputs, inputs)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from gptqkit.converter.tuning import reserve_blocks
+from gptqkit.formats.containers.json_file import dump
+from gptqkit.formats.containers.safetensors_file import build_header
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.json_file import dump
-from gptqkit.formats.files.safetensors_file import build_header
 from gptqkit.formats.layouts.base import Encoding, Job
 
 DEFAULT_SHARD_SIZE = "4GB"

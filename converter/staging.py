@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.folder import Folder, LocalFile
+from gptqkit.formats.sources.folder import Folder, LocalFile
 
 _SPARE_BYTES = 1 << 20
 

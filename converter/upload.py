@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gptqkit.converter.arguments import read_options, system_errors
-from gptqkit.converter.checks import Names, make_gate
-from gptqkit.converter.hub import Source, hub_errors
-from gptqkit.formats.config_files import LABEL_FILES
+from gptqkit.formats.config_files import QUANTIZATION_FILES
+from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.faults import CannotRunError, Fault
-from gptqkit.formats.files.folder import File, Folder, open_folder
-from gptqkit.formats.files.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.receipt import RECEIPT, sha256_of
+from gptqkit.formats.sources.folder import File, Folder, open_folder
+from gptqkit.formats.sources.hub import Source, hub_errors
+from gptqkit.formats.workers import Task, Workers
+from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.checks import Names, make_gate
 from gptqkit.validators.engines.verdict import Verdict
-from gptqkit.validators.findings import Report, fold
+from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.rules.publishing import check_publishing, publishable
-from gptqkit.validators.tasks import Runner, Task
 from gptqkit.validators.validate import validate_folder
 
 
@@ -65,14 +65,14 @@ def upload(
     """
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-    options, runner = read_options(zero_rule, zero_format), Runner(jobs, progress)
+    options, workers = read_options(zero_rule, zero_format), Workers(jobs, progress)
     with system_errors():
         with hub_errors(repo_id):
             validate_repo_id(repo_id)
         if not Path(source).is_dir():
             raise CannotRunError(f"{source} is not a folder.", "Give the folder to publish.")
         folder, gate = open_folder(Path(source)), make_gate(engine, gpu, tp, strict, (), ignore, settings)
-        result = validate_folder(folder, options, gate, runner, lambda audit: check_publishing(audit.model))
+        result = validate_folder(folder, options, gate, workers, lambda audit: check_publishing(audit.model))
         files = publishable(folder.files)
         report = UploadReport(
             ok=result.ok,
@@ -86,10 +86,10 @@ def upload(
         if dry_run or not result.ok:
             return report
         with hub_errors(repo_id):
-            return _push(report, folder, runner, private, create_pr)
+            return _push(report, folder, workers, private, create_pr)
 
 
-def _push(report: UploadReport, folder: Folder, runner: Runner, private: bool, create_pr: bool) -> UploadReport:
+def _push(report: UploadReport, folder: Folder, workers: Workers, private: bool, create_pr: bool) -> UploadReport:
     import huggingface_hub as hub
 
     api, files, digests = hub.HfApi(), publishable(folder.files), dict[str, str]()
@@ -97,12 +97,12 @@ def _push(report: UploadReport, folder: Folder, runner: Runner, private: bool, c
     def digest(file: File) -> None:
         digests[file.name] = sha256_of(file)
 
-    runner.run([Task(partial(digest, file), file.size) for file in files.values()], "hashing")
+    workers.run([Task(partial(digest, file), file.size) for file in files.values()], "hashing")
     additions = [hub.CommitOperationAdd(name, Path(report.source) / name) for name in files]
     if changed := [
         Fault("source-changed", "The file changed after it was validated.", x) for x in folder.changed_files()
     ]:
-        return replace(report, ok=False, findings=fold(changed) + report.findings)
+        return replace(report, ok=False, findings=to_findings(changed) + report.findings)
     repo_id = report.repo_id
     # A pull request may be for someone else's repository, which we have no right to create.
     if not (create_pr and api.repo_exists(repo_id)):
@@ -117,7 +117,7 @@ def _push(report: UploadReport, folder: Folder, runner: Runner, private: bool, c
         ) from error
     remote = api.model_info(repo_id, revision=commit.oid, files_metadata=True).siblings or []
     faults = list(_differences(files, digests, {entry.rfilename: entry for entry in remote}))
-    findings = fold(faults) + report.findings
+    findings = to_findings(faults) + report.findings
     return replace(report, ok=not faults, findings=findings, url=commit.pr_url or commit.commit_url, commit=commit.oid)
 
 
@@ -133,7 +133,9 @@ def _differences(files: dict[str, File], digests: dict[str, str], remote: dict[s
         elif entry.lfs.sha256 != digests[name] if entry.lfs else entry.blob_id != _git_blob_id(file):
             yield Fault("upload-mismatch", "The Hub's checksum is not the local file's.", name)
     for name in sorted(remote.keys() - files.keys()):
-        if "/" not in name and (name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in (*LABEL_FILES, RECEIPT)):
+        if "/" not in name and (
+            name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in (*QUANTIZATION_FILES, RECEIPT)
+        ):
             yield Fault("upload-mismatch", "It is left from an earlier upload, and loaders may prefer it.", name)
 
 

@@ -1,19 +1,19 @@
 """Find the model's config and every copy of its quantization settings."""
 
+from gptqkit.formats.containers.json_file import Json, as_object, read_object
+from gptqkit.formats.containers.weight_files import Weights
 from gptqkit.formats.faults import Fault, unreadable
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import Json, as_object, read_object
-from gptqkit.formats.files.weight_files import Weights
-from gptqkit.formats.label import Label, Producer, normalise, stated_format
+from gptqkit.formats.quantization_config import Producer, QuantizationConfig, normalise, stated_format
+from gptqkit.formats.sources.folder import Folder
 
 CONFIG = "config.json"
-LABEL_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 _LABEL_KEYS = ("quantization_config", "compression_config")
 _COMPARED = ("quant_method", "bits", "group_size", "sym", "desc_act", "lm_head", "dynamic", "pack_dtype")
 _SETTING_TENSORS = {"gptq_bits": "bits", "gptq_groupsize": "group_size", "gptq_sym": "sym"}
 
 
-def read_config(folder: Folder) -> tuple[Json, Label, list[Fault]]:
+def read_config(folder: Folder) -> tuple[Json, QuantizationConfig, list[Fault]]:
     """config.json without its quantization settings, those settings, and where their copies disagree."""
     config = read_object(folder.files[CONFIG]) if CONFIG in folder.files else {}
     copies: dict[str, Json] = {}
@@ -24,12 +24,12 @@ def read_config(folder: Folder) -> tuple[Json, Label, list[Fault]]:
                 raise unreadable("config-invalid", f"`{key}` is not a JSON object.", CONFIG)
             if copy:
                 copies.setdefault(CONFIG, copy)
-    copies |= {name: read_object(folder.files[name]) for name in LABEL_FILES if name in folder.files}
+    copies |= {name: read_object(folder.files[name]) for name in QUANTIZATION_FILES if name in folder.files}
     normalised = {name: normalise(copy, name) for name, copy in copies.items()}
     settings: Json = {}
     for copy in reversed(normalised.values()):
         settings |= copy
-    return config, Label(settings, copies), _conflicts(normalised)
+    return config, QuantizationConfig(settings, copies), _conflicts(normalised)
 
 
 def _conflicts(copies: dict[str, Json]) -> list[Fault]:
@@ -52,7 +52,7 @@ def _conflicts(copies: dict[str, Json]) -> list[Fault]:
                 # Shapes settle every other setting. Nothing certain settles an asymmetric file's format.
                 settled = topic != "format" or all(copy.get("sym", True) for copy in copies.values())
                 fix = None if settled else "Make them agree, or say which is true with --zero-format v1 or v2."
-                faults.append(Fault("config-conflict", message, file, fix=fix, label_only=settled))
+                faults.append(Fault("config-conflict", message, file, fix=fix, config_only=settled))
                 break
     return faults
 
@@ -61,7 +61,7 @@ def _shown(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)[:80]
 
 
-def complete_label(label: Label, weights: Weights, headers_only: bool) -> None:
+def complete_label(label: QuantizationConfig, weights: Weights, headers_only: bool) -> None:
     """Add what the weights files say: settings that no config gives, and the producer's mark."""
     metadata = {key: value for entries in weights.metadata.values() for key, value in entries.items()}
     inside: Json = {

@@ -15,7 +15,7 @@ class Fault:
     # Something could not be read or written, so ignoring the rule cannot make a conversion possible.
     fatal: bool = False
     # The tensors are sound and have one reading, so writing a new label cures it.
-    label_only: bool = False
+    config_only: bool = False
 
 
 class CheckpointError(Exception):

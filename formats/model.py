@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import FLOAT16, FLOATS, DType
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import Json
-from gptqkit.formats.label import Label
 from gptqkit.formats.layer import Groups, Layer, Spec
+from gptqkit.formats.quantization_config import QuantizationConfig
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import Tensor
 
 Place = tuple[str | None, str]  # a file and a tensor
@@ -46,7 +46,7 @@ class Model:
     folder: Folder
     layout: str
     config: Json  # config.json without its quantization settings
-    label: Label
+    quantization: QuantizationConfig
     linears: dict[str, Linear] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)

@@ -5,16 +5,16 @@ from functools import partial
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import complete_label, read_config
+from gptqkit.formats.containers.weight_files import read_weights
 from gptqkit.formats.faults import CheckpointError, unreadable
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.weight_files import read_weights
-from gptqkit.formats.label import Label
 from gptqkit.formats.layouts import awq, compressed_tensors, gptq, marlin, prepacked
 from gptqkit.formats.layouts.base import claim_modules
 from gptqkit.formats.layouts.registry import KERNEL_CODECS, LAYOUTS
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML
 from gptqkit.formats.layouts.turbomind.reader import read_workspace
 from gptqkit.formats.model import Model
+from gptqkit.formats.quantization_config import QuantizationConfig
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.zero_points import ZeroRule
 
 _GPTQ_FORMATS = {None: "gptq", "gptq": "gptq", "exllama": "gptq", "gptq_v2": "gptq-v2", "marlin": "marlin"}
@@ -36,7 +36,7 @@ def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  
         read_workspace(model)
         return model
     if options.zero_format:
-        faults = [fault for fault in faults if fault.label_only]
+        faults = [fault for fault in faults if fault.config_only]
     base_name = label.settings.get("model_file_base_name")
     weights = read_weights(folder, base_name if isinstance(base_name, str) else None, options.headers_only)
     complete_label(label, weights, options.headers_only)
@@ -52,7 +52,7 @@ def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  
     return model
 
 
-def _layout(label: Label, suffixes: set[str]) -> str:
+def _layout(label: QuantizationConfig, suffixes: set[str]) -> str:
     method, stated = label.method, label.format
     if method in ("auto-round", "auto_round"):
         packing = str(label.settings.get("packing_format") or label.settings.get("backend"))
@@ -81,7 +81,7 @@ def _layout(label: Label, suffixes: set[str]) -> str:
 
 
 def _claim(model: Model, options: ReadOptions) -> None:
-    if model.label.method == prepacked.METHOD:
+    if model.quantization.method == prepacked.METHOD:
         prepacked.claim(model, KERNEL_CODECS)
     elif model.layout == "marlin":
         claim_modules(model, marlin.ORIGINAL.suffixes, partial(marlin.describe_original, model), ("codes", "scales"))

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterable
 
+from gptqkit.formats.containers.json_file import Json, read_object
 from gptqkit.formats.faults import unreadable
-from gptqkit.formats.files.folder import File, Folder
-from gptqkit.formats.files.json_file import Json, read_object
+from gptqkit.formats.sources.folder import File, Folder
 
 RECEIPT = "gptqkit.json"
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gptqkit.formats.dtypes import Array, DType, Shape
-from gptqkit.formats.files.folder import File
+from gptqkit.formats.sources.folder import File
 
 BLOCK_ELEMENTS = 1 << 20
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import gptqkit
-from gptqkit.converter.project_settings import find_settings
+from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports import ci
 from gptqkit.validators.reports.words import printable
 

@@ -10,17 +10,17 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import CONFIG, complete_label
+from gptqkit.formats.containers.json_file import Json, as_object
+from gptqkit.formats.containers.weight_files import Weights
 from gptqkit.formats.dtypes import FLOAT16, Array
 from gptqkit.formats.faults import CheckpointError
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import Json, as_object
-from gptqkit.formats.files.weight_files import Weights
-from gptqkit.formats.label import Label, normalise, stated_format
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, is_shuffled
 from gptqkit.formats.layouts import gptq, marlin, prepacked
 from gptqkit.formats.layouts.codec import KernelCodec
 from gptqkit.formats.layouts.registry import KERNEL_CODECS
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import QuantizationConfig, normalise, stated_format
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import Tensor, row_ranges
 from gptqkit.serving.compatibility import LoadError
 
@@ -71,7 +71,7 @@ class Checkpoint:
 
     def _adopt(self, settings: Json) -> None:
         with self._reading():
-            label = Label(normalise(settings, CONFIG), {CONFIG: settings})
+            label = QuantizationConfig(normalise(settings, CONFIG), {CONFIG: settings})
             complete_label(label, Weights(), headers_only=True)
             self.has_table = label.method == prepacked.METHOD
             if self.has_table:

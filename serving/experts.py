@@ -11,8 +11,8 @@ from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config, Mo
 from vllm.model_executor.layers.quantization.utils.marlin_utils import check_moe_marlin_supports_layer
 from vllm.platforms import current_platform
 
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import FLOAT16
-from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import gptq, marlin, rocm
 from gptqkit.formats.layouts.codec import Codec

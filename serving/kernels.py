@@ -25,7 +25,7 @@ from gptqkit.serving.inbox import Inbox
 Install: TypeAlias = Callable[[Any], None]  # finishes a layer, once its bias has arrived too
 NAMES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros"}
 _OWN_KERNELS: dict[KernelCodec, Any] = {
-    marlin.DENSE: MarlinLinearKernel,
+    marlin.LINEAR: MarlinLinearKernel,
     marlin.ORIGINAL: MarlinLinearKernel,
     exllama.CODEC: ExllamaLinearKernel,
     rocm.TRITON: TritonW4A16LinearKernel,

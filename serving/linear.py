@@ -178,7 +178,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
             log_unpacking(absent if kernel is None else f"their {codec.name} tensors cannot be cut or joined as needed")
             return False
         cuts = [packed.cut(codec, module.spec, module.parts, window) for module, window in pieces]
-        parts = packed.join(marlin.DENSE if codec is marlin.ORIGINAL else codec, spec, cuts)
+        parts = packed.join(marlin.LINEAR if codec is marlin.ORIGINAL else codec, spec, cuts)
         self.kernel, self._install = kernel, stage_packed(self._inbox, kernel, parts)
         return True
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gptqkit.formats.channels import take_inputs, take_outputs
 from gptqkit.formats.fields import gather_fields
 from gptqkit.formats.layer import Layer, in_order, none_if_symmetric, sorting_order
+from gptqkit.formats.transforms import take_inputs, take_outputs
 from gptqkit.serving.packed import Window
 
 _KERNEL_GROUP_SIZES = (128, 64, 32)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gptqkit.formats.channels import take_outputs
 from gptqkit.formats.dtypes import FLOAT16, Array, all_zero
 from gptqkit.formats.layer import Spec, sorting_order
 from gptqkit.formats.layouts import rocm
 from gptqkit.formats.layouts.codec import Codec, KernelCodec
+from gptqkit.formats.transforms import take_outputs
 from gptqkit.serving import packed, plain
 from gptqkit.serving.checkpoint import Checkpoint, Module
 from gptqkit.serving.inbox import Inbox, log_unpacking, log_widening

@@ -5,22 +5,22 @@ from dataclasses import replace
 from functools import partial
 
 from gptqkit.formats.architectures.blueprint import Blueprint
+from gptqkit.formats.architectures.meta_model import fallback_blueprint
 from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.reader import ReadOptions, open_model
 from gptqkit.formats.receipt import read_receipt
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import ComputedTensor, Tensor
-from gptqkit.validators.rules import architecture, label, payload
+from gptqkit.formats.workers import Task, Workers, batched
+from gptqkit.validators.rules import architecture, payload, quantization_config
 from gptqkit.validators.rules.groups import Survey, survey
-from gptqkit.validators.rules.meta_model import fallback_blueprint
 from gptqkit.validators.rules.receipt import receipt_checks
 from gptqkit.validators.rules.tokenizer import check_tokenizer
-from gptqkit.validators.tasks import Runner, Task, batched
 
 NEED_VALUES = ("scales", "codes", "zero points", "g_idx", "bias and tensor values", "tokenizer", "receipt checksums")
 
@@ -28,8 +28,8 @@ NEED_VALUES = ("scales", "codes", "zero points", "g_idx", "bias and tensor value
 class Audit:
     """Opens the checkpoint and checks it against its own label. Raises CheckpointError if it cannot be opened."""
 
-    def __init__(self, folder: Folder, options: ReadOptions, runner: Runner) -> None:
-        self.options, self.runner = options, runner
+    def __init__(self, folder: Folder, options: ReadOptions, workers: Workers) -> None:
+        self.options, self.workers = options, workers
         self.model = model = open_model(folder, options)
         self.faults: list[Fault] = list(model.faults)
         self.skipped: list[str] = []
@@ -42,9 +42,9 @@ class Audit:
             self._skip(NEED_VALUES, "only headers were read", "Run without --headers-only to check the values.")
         else:
             self._survey()
-        self.faults += label.check_files(model)
-        self.guarded(lambda: self.faults.extend(label.check_label(model, self.surveys)))
-        self.faults += label.check_fused_sets(model)
+        self.faults += quantization_config.check_files(model)
+        self.guarded(lambda: self.faults.extend(quantization_config.check_label(model, self.surveys)))
+        self.faults += quantization_config.check_fused_sets(model)
         self.faults += architecture.check_names(model)
 
     def guarded(self, step: Callable[[], object]) -> None:
@@ -74,7 +74,7 @@ class Audit:
                 found[linear.name] += error.faults
 
         tasks = [Task(partial(look, linear), linear.spec.packed_bytes // 32) for linear in model.linears.values()]
-        self.runner.run(batched(tasks), "surveying")
+        self.workers.run(batched(tasks), "surveying")
         self.faults += [fault for faults in found.values() for fault in faults]
         for name in model.linears.keys() - surveys.keys():
             del model.linears[name]
@@ -146,7 +146,7 @@ class Audit:
                 Task(partial(self.guarded, partial(read_linear, x)), x.spec.packed_bytes)
                 for x in model.linears.values()
             ]
-        self.runner.run(batched(tasks), "validating")
+        self.workers.run(batched(tasks), "validating")
         self.faults[first:] = sorted(self.faults[first:], key=place_order)
         self.check_unchanged()
 

@@ -36,17 +36,17 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         """The object that `--format json` prints."""
-        return {"schema_version": SCHEMA_VERSION, **plain(self)}
+        return {"schema_version": SCHEMA_VERSION, **as_json(self)}
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A record as JSON's own types."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return [plain(item) for item in value]
+        return [as_json(item) for item in value]
     return None if isinstance(value, float) and value - value != 0 else value
 
 
@@ -54,7 +54,7 @@ def is_error(fault: Fault) -> bool:
     return RULES[fault.rule].severity == "error"
 
 
-def fold(faults: Iterable[Fault]) -> tuple[Finding, ...]:
+def to_findings(faults: Iterable[Fault]) -> tuple[Finding, ...]:
     """Errors first. Faults that differ only in their names and numbers become one finding, past the first few."""
     kinds: dict[tuple[str, str], list[Fault]] = {}
     for fault in dict.fromkeys(faults):

@@ -7,17 +7,17 @@ import numpy as np
 
 from gptqkit.formats.dtypes import magnitude_bits, number_from
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
 from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import Verdict, judge
-from gptqkit.validators.findings import Finding, Report, fold, is_error, passes
+from gptqkit.validators.findings import Finding, Report, is_error, passes, to_findings
 from gptqkit.validators.rules.payload import sample_codes
-from gptqkit.validators.tasks import Runner
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ def validate_folder(
     folder: Folder,
     options: ReadOptions,
     gate: Gate,
-    runner: Runner,
+    workers: Workers,
     more_checks: Callable[[Audit], Iterable[Fault]] | None = None,
 ) -> CheckpointResult:
     try:
-        audit = Audit(folder, options, runner)
+        audit = Audit(folder, options, workers)
     except CheckpointError as error:
         # Nothing was checked, so no selection of rules can make this a pass.
-        return CheckpointResult(source=folder.title, ok=False, findings=fold(error.faults))
+        return CheckpointResult(source=folder.title, ok=False, findings=to_findings(error.faults))
     statistics: dict[str, ModuleStatistics] = {}
 
     def measure(linear: Linear, layer: Layer) -> None:
@@ -84,7 +84,7 @@ def validate_folder(
         fault for fault in (*audit.faults, *(more_checks(audit) if more_checks else ())) if fault.rule in gate.rules
     ]
     verdicts, objections = judge_all(audit, gate.targets, faults)
-    findings, model = fold(faults + [fault for fault in objections if fault.rule in gate.rules]), audit.model
+    findings, model = to_findings(faults + [fault for fault in objections if fault.rule in gate.rules]), audit.model
     return CheckpointResult(
         source=folder.title,
         ok=passes(findings, gate.strict),

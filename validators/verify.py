@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import Json, as_object
 from gptqkit.formats.reader import ReadOptions
 from gptqkit.formats.receipt import RECEIPT, fingerprint
+from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.workers import Task, Workers, batched
 from gptqkit.validators.audit import Audit, place_order
-from gptqkit.validators.findings import Report, fold, is_error, passes
+from gptqkit.validators.findings import Report, is_error, passes, to_findings
 from gptqkit.validators.proof.prover import OBSERVABLE, Proof, Prover
-from gptqkit.validators.tasks import Runner, Task, batched
 
 # These change no weight that the proof compares, or show only as its rounding error.
 UNOBSERVABLE = ("relabel", "rename", "mirror", "cast", "requantize", "legacy-rope")
@@ -29,19 +29,21 @@ class VerifyReport(Report):
     proof: Proof | None = None
 
 
-def verify_folders(a: Folder, b: Folder, options: ReadOptions, ignore: frozenset[str], runner: Runner) -> VerifyReport:
+def verify_folders(
+    a: Folder, b: Folder, options: ReadOptions, ignore: frozenset[str], workers: Workers
+) -> VerifyReport:
     audits, faults = [], []
     for folder in (a, b):
         # What we wrote has one reading, and needs no flag that was meant for its source.
         own = replace(options, zero_format=None) if RECEIPT in folder.files else options
         try:
-            audit = Audit(folder, own, runner)
+            audit = Audit(folder, own, workers)
             blueprint_of(audit.model)  # the proof needs sizes that make sense
             audits.append(audit)
         except CheckpointError as error:
             faults += _located(folder, error.faults)
     if len(audits) < 2:
-        return VerifyReport(ok=False, findings=fold(faults), a=a.title, b=b.title)
+        return VerifyReport(ok=False, findings=to_findings(faults), a=a.title, b=b.title)
     left, right = audits
     proof = None
     if left.model.complete and right.model.complete:
@@ -51,7 +53,7 @@ def verify_folders(a: Folder, b: Folder, options: ReadOptions, ignore: frozenset
             *right.receipt_tasks(),
             *(Task(check.run, check.size) for check in prover.checks),
         ]
-        runner.run(batched(tasks), "verifying")
+        workers.run(batched(tasks), "verifying")
         proof = prover.proof()
         faults += sorted(prover.faults, key=place_order)
         if right.receipt and _was_made_from(right.receipt, left) and proof.verdict != "different":
@@ -59,7 +61,7 @@ def verify_folders(a: Folder, b: Folder, options: ReadOptions, ignore: frozenset
     for audit, other in ((left, right), (right, left)):
         audit.check_unchanged()
         faults += _located(audit.model.folder, _relevant(audit, other))
-    findings = fold(fault for fault in faults if fault.fatal or fault.rule not in ignore)
+    findings = to_findings(fault for fault in faults if fault.fatal or fault.rule not in ignore)
     if proof and any(fault.fatal for fault in faults):
         proof = replace(proof, verdict="different")
     models = (left.model, right.model)
@@ -89,7 +91,7 @@ def _relevant(audit: Audit, other: Audit) -> Iterator[Fault]:
     """A side's own errors: engines would not read it as we did. Warnings are for `validate`."""
     is_source = other.receipt is not None and _was_made_from(other.receipt, audit)
     for fault in audit.faults:
-        if fault.label_only and is_source:
+        if fault.config_only and is_source:
             yield corrected(fault)
         elif is_error(fault) and fault.rule != "config-missing":
             yield fault

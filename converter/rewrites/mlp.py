@@ -8,12 +8,12 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
-from gptqkit.formats.channels import take_along, take_inputs, take_outputs
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.fields import pack_rows, round_up
 from gptqkit.formats.layer import Layer, Spec, in_order, sorting_order
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, computed_whole
+from gptqkit.formats.transforms import take_along, take_inputs, take_outputs
 
 
 def whole_mlps(draft: Draft) -> list[Mlp]:

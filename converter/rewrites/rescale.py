@@ -10,12 +10,12 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.mlp import whole_mlps
 from gptqkit.formats.architectures.roles import copies_in
+from gptqkit.formats.containers.json_file import as_object, read_object
 from gptqkit.formats.dtypes import Array, name_of, rounded, widened
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
-from gptqkit.formats.files.folder import LocalFile
-from gptqkit.formats.files.json_file import as_object, read_object
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
+from gptqkit.formats.sources.folder import LocalFile
 from gptqkit.formats.tensor import mapped
 
 _LARGEST_EXPONENT = 40

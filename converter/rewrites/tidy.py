@@ -8,12 +8,12 @@ from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.settings import rope_of
 from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.dtypes import Array, all_zero
-from gptqkit.formats.files.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, computed_whole
-from gptqkit.validators.rules.label import has_standard_names
+from gptqkit.validators.rules.quantization_config import has_standard_names
 
 
 def drop_inert(draft: Draft, headers_only: bool, buffers: bool) -> None:
@@ -95,10 +95,10 @@ def note_new_form(draft: Draft, source: Model, layout: str) -> None:
     formats = {"gptq": "v1", "gptq-v2": "v2"}
     if layout != source.layout and formats.keys() >= {layout, source.layout}:
         draft.note("relabel", f"zero points from {formats[source.layout]} to {formats[layout]}", len(specs))
-    if source.label.base.desc_act and specs and not any(spec.act_order for spec in specs):
+    if source.quantization.base.desc_act and specs and not any(spec.act_order for spec in specs):
         draft.note("relabel", "`desc_act` cleared, since the rows are in order")
     draft.note("relabel", "narrow words joined into int32", sum(spec.word_bits != 32 for spec in specs))
-    if source.label.copies and CONFIG not in source.label.copies:
+    if source.quantization.copies and CONFIG not in source.quantization.copies:
         draft.note("relabel", f"the quantization settings written into {CONFIG}")
     if any(name.endswith(PICKLE_SUFFIXES) for name in source.weight_files):
         draft.note("relabel", "pickles written as safetensors", len(source.weight_files))

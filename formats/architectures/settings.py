@@ -3,7 +3,7 @@
 from typing import Any
 
 from gptqkit.formats.architectures.table import FAMILIES
-from gptqkit.formats.files.json_file import Json, as_int, as_object
+from gptqkit.formats.containers.json_file import Json, as_int, as_object
 
 # Bookkeeping, training and generation options. None changes the logits of a forward pass.
 _INERT = {

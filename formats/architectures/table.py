@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures.blueprint import Blueprint, Mlp, Projection
+from gptqkit.formats.containers.json_file import Json, as_bool, as_int
 from gptqkit.formats.faults import unreadable
-from gptqkit.formats.files.json_file import Json, as_bool, as_int
 from gptqkit.formats.model import Model
 
 _TWO_NORMS = ("input_layernorm", "post_attention_layernorm")

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import pack_rows, unpack_rows
-from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
 from gptqkit.formats.layouts.base import Layout, outline_of
-from gptqkit.formats.layouts.codec import Codec, Limits, Outline
-from gptqkit.formats.layouts.gptq_label import dense_modules, provenance
+from gptqkit.formats.layouts.codec import Codec, Outline, SpecCheck
+from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
@@ -43,7 +43,7 @@ class AwqCodec(Codec):
     scale_dtypes = (FLOAT16, BFLOAT16)
 
     def refusals(self, spec: Spec) -> list[str]:
-        limits = Limits(spec).bits(4).in_order().whole_groups().multiples(8, 8)
+        limits = SpecCheck(spec).bits(4).in_order().whole_groups().multiples(8, 8)
         return limits.zeros_fit_fields().scales(self.scale_dtypes).reasons
 
     def outline(self, spec: Spec) -> Outline:
@@ -74,7 +74,7 @@ CODEC = AwqCodec()
 def describe(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
     check_kinds(CODEC, module, stored)
     inputs, (groups, outputs) = stored["codes"].shape[0], stored["scales"].shape
-    group_size = group_size_for(inputs, groups, model.label.base.group_size)
+    group_size = group_size_for(inputs, groups, model.quantization.base.group_size)
     if stored["codes"].shape[1] == outputs:
         message, fix = "It has GPTQ's shape, but `quant_method` says AWQ.", 'Set `quant_method` to "gptq".'
         raise unreadable("config-tensor-mismatch", message, stored["codes"].file, f"{module}.qweight", fix)
@@ -99,7 +99,7 @@ class Awq(Layout):
         message = f"AWQ has one group size for a model, and this one has {sizes}."
         return [Fault("layout-unsupported", message, fatal=True)] if len(sizes) > 1 else []
 
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         group_size = next(iter(model.linears.values())).spec.group_size
         label = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "gemm"}
         routers = [name[:-7] for name in model.tensors if name.endswith(".weight") and roles.is_router(name[:-7])]

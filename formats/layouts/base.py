@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.containers.json_file import Json, dump
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.files.json_file import Json, dump
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.codec import Codec, Outline
 from gptqkit.formats.model import Linear, Model
@@ -49,7 +49,7 @@ class Layout(ABC):
         return []
 
     @abstractmethod
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         """The output's `quantization_config`."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Layout(ABC):
         return Encoding(jobs, self.documents(model), self.loaded_by(model), self.warnings(model))
 
     def documents(self, model: Model) -> dict[str, bytes]:
-        label = self.label(model)
+        label = self.quantization_config(model)
         documents = {CONFIG: dump(model.config | ({"quantization_config": label} if label else {}))}
         if label.get("quant_method") == "gptq":
             documents["quantize_config.json"] = dump(label)

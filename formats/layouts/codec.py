@@ -164,52 +164,52 @@ def checked_g_idx(g_idx: Array, spec: Spec) -> Array:
     return g_idx.astype(np.int32, copy=False)
 
 
-class Limits:
+class SpecCheck:
     """Collects the reasons for a refusal, worded alike for every layout and engine."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.reasons: list[str] = []
 
-    def require(self, holds: bool, reason: str) -> "Limits":
+    def require(self, holds: bool, reason: str) -> "SpecCheck":
         if not holds:
             self.reasons.append(reason)
         return self
 
-    def bits(self, *allowed: int) -> "Limits":
+    def bits(self, *allowed: int) -> "SpecCheck":
         return self.require(self.spec.bits in allowed, f"it has {self.spec.bits} bits, not {_either(allowed)}")
 
-    def group_size(self, *allowed: int) -> "Limits":
+    def group_size(self, *allowed: int) -> "SpecCheck":
         size = self.spec.group_size
         return self.require(size in allowed, f"its group size is {size}, not {_either(allowed)}")
 
-    def whole_groups(self) -> "Limits":
+    def whole_groups(self) -> "SpecCheck":
         spec = self.spec
         reason = f"its {spec.inputs} inputs are not a multiple of the group size {spec.group_size}"
         return self.full_groups().require(not spec.short_last_group, reason)
 
-    def full_groups(self) -> "Limits":
+    def full_groups(self) -> "SpecCheck":
         return self.require(self.spec.full_groups, "its g_idx makes groups of unequal size")
 
-    def multiples(self, inputs: int = 1, outputs: int = 1) -> "Limits":
+    def multiples(self, inputs: int = 1, outputs: int = 1) -> "SpecCheck":
         spec = self.spec
         self.require(spec.inputs % inputs == 0, f"its {spec.inputs} inputs are not a multiple of {inputs}")
         return self.require(spec.outputs % outputs == 0, f"its {spec.outputs} outputs are not a multiple of {outputs}")
 
-    def symmetric(self) -> "Limits":
+    def symmetric(self) -> "SpecCheck":
         return self.require(self.spec.symmetric, "its zero points are asymmetric")
 
-    def in_order(self) -> "Limits":
+    def in_order(self) -> "SpecCheck":
         return self.require(not self.spec.act_order, "its rows are in act-order")
 
-    def zeros_fit_fields(self) -> "Limits":
+    def zeros_fit_fields(self) -> "SpecCheck":
         reason = f"it has a zero point of {1 << self.spec.bits}, which {self.spec.bits} bits cannot hold"
         return self.require(not self.spec.zero_past_top, reason)
 
-    def zeros_fit_v1(self) -> "Limits":
+    def zeros_fit_v1(self) -> "SpecCheck":
         return self.require(not self.spec.zero_at_floor, "it has a zero point of 0, which v1's z - 1 cannot hold")
 
-    def scales(self, dtypes: tuple[DType, ...] = (FLOAT16,)) -> "Limits":
+    def scales(self, dtypes: tuple[DType, ...] = (FLOAT16,)) -> "SpecCheck":
         own, allowed = name_of(self.spec.scale_dtype), tuple(map(name_of, dtypes))
         return self.require(own in allowed, f"its scales are {own}, not {_either(allowed)}")
 

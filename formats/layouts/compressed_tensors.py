@@ -10,17 +10,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.dtypes import INT32, INT64, Array
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import pack_rows, transposed, unpack_rows, word_count
-from gptqkit.formats.files.json_file import Json, as_object
-from gptqkit.formats.label import Label
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
 from gptqkit.formats.layouts.base import Layout, outline_of
-from gptqkit.formats.layouts.codec import Codec, DecodeError, Limits, Outline, checked_g_idx
-from gptqkit.formats.layouts.gptq_label import dense_modules, name_patterns
+from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline, SpecCheck, checked_g_idx
+from gptqkit.formats.layouts.gptq_config import dense_modules, name_patterns
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.tensor import Tensor
 
 
@@ -35,7 +35,7 @@ class CompressedTensorsCodec(Codec):
     }
 
     def refusals(self, spec: Spec) -> list[str]:
-        return Limits(spec).bits(4, 8).whole_groups().multiples(32 // spec.bits).zeros_fit_fields().reasons
+        return SpecCheck(spec).bits(4, 8).whole_groups().multiples(32 // spec.bits).zeros_fit_fields().reasons
 
     def outline(self, spec: Spec) -> Outline:
         outline: Outline = {
@@ -76,7 +76,7 @@ class CompressedTensorsCodec(Codec):
 CODEC = CompressedTensorsCodec()
 
 
-def check_label(label: Label) -> None:
+def check_label(label: QuantizationConfig) -> None:
     """Refuse the features that make the weights alone an incomplete account of the model."""
     settings = label.settings
     groups = [as_object(group) for group in as_object(settings.get("config_groups")).values()]
@@ -96,7 +96,7 @@ def check_label(label: Label) -> None:
 
 def describe(model: Model, module: str, stored: dict[str, Tensor], headers_only: bool) -> Linear:
     check_kinds(CODEC, module, stored)
-    declared = model.label.scheme(module) or model.label.base
+    declared = model.quantization.scheme(module) or model.quantization.base
     (outputs, words), groups = stored["codes"].shape, stored["scales"].shape[1]
     bits = declared.bits or 4
     if "shape" in stored and stored["shape"].shape == (2,) and not headers_only:
@@ -122,7 +122,7 @@ class CompressedTensors(Layout):
     def codec(self, module: str, spec: Spec) -> Codec:
         return CODEC
 
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         members = defaultdict(list)
         for name, linear in model.linears.items():
             spec = linear.spec

@@ -1,9 +1,9 @@
 """Ordinary float weights."""
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dequantize import dense_blocks
 from gptqkit.formats.dtypes import DType
-from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import Codec
@@ -27,7 +27,7 @@ class Dense(Layout):
     def codec(self, module: str, spec: Spec) -> Codec:
         raise ValueError(f"{module} is still packed")
 
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         return {}
 
     def loaded_by(self, model: Model) -> list[str]:

@@ -14,7 +14,7 @@ from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import gather_fields, word_count
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec
-from gptqkit.formats.layouts.codec import Codec, KernelCodec, Limits, Outline
+from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline, SpecCheck
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.model import Model
 
@@ -116,7 +116,7 @@ class ExllamaCodec(KernelCodec):
     scale_dtypes: tuple[DType, ...] = (FLOAT16,)
 
     def refusals(self, spec: Spec) -> list[str]:
-        limits = Limits(spec).full_groups().multiples(32, 32 if spec.bits == 3 else 32 // spec.bits)
+        limits = SpecCheck(spec).full_groups().multiples(32, 32 if spec.bits == 3 else 32 // spec.bits)
         readable = vllm_reads_groups(spec) or (spec.bits == 4 and exllamav2_reads_groups(spec))
         limits.require(readable, f"the kernel would misread groups of {spec.group_size} in {spec.inputs} inputs")
         return limits.zeros_fit_v1().scales().reasons
@@ -157,7 +157,7 @@ class Exllama(Prepacked):
     def warnings(self, model: Model) -> list[Fault]:
         faults = []
         for spec, linear in {linear.spec: linear for linear in reversed(model.linears.values())}.items():
-            v2 = Limits(spec).bits(4).multiples(outputs=32).require(spec.inputs <= 65536, "it has over 65536 inputs")
+            v2 = SpecCheck(spec).bits(4).multiples(outputs=32).require(spec.inputs <= 65536, "it has over 65536 inputs")
             v2.require(exllamav2_reads_groups(spec), f"it would misread the group size {spec.group_size}")
             caveats = {
                 "exllamav2's": "; ".join(v2.reasons),

@@ -10,17 +10,17 @@ from functools import cache
 import numpy as np
 
 from gptqkit.formats import zero_points
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import INT32, Array, raw_bits
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import word_count
-from gptqkit.formats.files.json_file import Json
-from gptqkit.formats.label import Scheme
 from gptqkit.formats.layer import BIT_WIDTHS, Groups, Layer, Spec, in_order
 from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.layouts.codec import Codec, Limits, Outline, checked_g_idx
-from gptqkit.formats.layouts.gptq_label import gptq_label
+from gptqkit.formats.layouts.codec import Codec, Outline, SpecCheck, checked_g_idx
+from gptqkit.formats.layouts.gptq_config import gptq_config
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_candidates, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import Scheme
 from gptqkit.formats.tensor import Tensor
 from gptqkit.formats.zero_points import Reading
 
@@ -37,7 +37,7 @@ class GptqCodec(Codec):
     def refusals(self, spec: Spec) -> list[str]:
         whole_words = 32 if spec.bits == 3 else 32 // spec.bits
         # An all-ones v1 field is read three ways, so we write none.
-        limits = Limits(spec).multiples(whole_words, whole_words).zeros_fit_fields()
+        limits = SpecCheck(spec).multiples(whole_words, whole_words).zeros_fit_fields()
         return (limits if self.reading == "v2" else limits.zeros_fit_v1()).reasons
 
     def outline(self, spec: Spec) -> Outline:
@@ -148,7 +148,7 @@ class GptqReader:
         self._note_format("--zero-format says so")
 
     def describe(self, module: str, stored: dict[str, Tensor], headers_only: bool) -> Linear:
-        label = self._model.label
+        label = self._model.quantization
         spec = infer_spec(module, stored, label.scheme(module) or label.base)
         if label.static_groups:
             spec = spec._replace(act_order=False)
@@ -159,7 +159,7 @@ class GptqReader:
     def _reading(self, bits: int) -> Reading:
         if self._v2:
             return "v2"
-        label = self._model.label
+        label = self._model.quantization
         name, version = label.producer
         before_7 = name == "gptqmodel" and version[:2] in {f"{major}." for major in range(7)}
         if before_7 and bits == 3 and not label.written_by_us and self._rule in (None, "carry"):
@@ -193,7 +193,7 @@ class GptqReader:
                 f"`checkpoint_format` says {claimed}, but the tensors are {true!r}: {evidence}."
                 " Engines that trust the label put every weight one step off."
             )
-            fault = Fault("zero-convention", message, file or self._model.label.file, tensor, label_only=True)
+            fault = Fault("zero-convention", message, file or self._model.quantization.file, tensor, config_only=True)
             self._model.faults.append(fault)
             self._model.layout = layout
 
@@ -206,8 +206,8 @@ class Gptq(Layout):
     def codec(self, module: str, spec: Spec) -> Codec:
         return self._codec
 
-    def label(self, model: Model) -> Json:
-        return gptq_label(model, self.name.replace("-", "_"))
+    def quantization_config(self, model: Model) -> Json:
+        return gptq_config(model, self.name.replace("-", "_"))
 
     def loaded_by(self, model: Model) -> list[str]:
         engines = "GPTQModel and transformers" if self.name == "gptq-v2" else "Any GPTQ loader that takes its settings"

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array, raw_bits
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.fields import pack_rows, round_up, unpack_rows, word_count
-from gptqkit.formats.files.json_file import Json
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
 from gptqkit.formats.layouts.base import Encoding, Layout, outline_of
-from gptqkit.formats.layouts.codec import Codec, DecodeError, KernelCodec, Limits, Outline
-from gptqkit.formats.layouts.gptq_label import dense_modules, provenance
+from gptqkit.formats.layouts.codec import Codec, DecodeError, KernelCodec, Outline, SpecCheck
+from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
@@ -31,7 +31,7 @@ def _step(spec: Spec, tile: int) -> int:
     return math.lcm(tile, max(spec.group_size, 1))
 
 
-def dense_padding(spec: Spec) -> tuple[int, int]:
+def linear_padding(spec: Spec) -> tuple[int, int]:
     """vLLM's choice between the kernel's two thread tiles."""
     options = [(round_up(spec.inputs, _step(spec, k)), round_up(spec.outputs, n)) for k, n in ((128, 64), (64, 128))]
     return min(options, key=lambda sizes: (math.prod(sizes), sum(sizes)))
@@ -92,7 +92,7 @@ class MarlinCodec(KernelCodec):
         return spec._replace(inputs=inputs, outputs=outputs)
 
     def refusals(self, spec: Spec) -> list[str]:
-        limits = Limits(spec).bits(4, 8).group_size(-1, 32, 64, 128).whole_groups().multiples(8)
+        limits = SpecCheck(spec).bits(4, 8).group_size(-1, 32, 64, 128).whole_groups().multiples(8)
         limits.require(spec.symmetric or spec.bits == 4, "it is asymmetric, and Marlin has zero points only at 4 bits")
         return limits.zeros_fit_fields().scales(self.scale_dtypes).reasons
 
@@ -226,10 +226,10 @@ def _read_8bit(tiles: Array, codes: Array) -> None:
                         codes[row + 2 * side, n] = value
 
 
-DENSE = MarlinCodec("marlin", dense_padding)
+LINEAR = MarlinCodec("marlin", linear_padding)
 EXPERT_FEEDER = MarlinCodec("marlin-moe-w13", _expert_padding)
 EXPERT_DOWN = MarlinCodec("marlin-moe-w2", lambda spec: (_expert_padding(spec)[0], round_up(spec.outputs, 64)))
-CODECS = (DENSE, EXPERT_FEEDER, EXPERT_DOWN)
+CODECS = (LINEAR, EXPERT_FEEDER, EXPERT_DOWN)
 
 ORIGINAL = MarlinCodec("marlin-original", lambda spec: (spec.inputs, spec.outputs))
 ORIGINAL.suffixes = {"codes": "B", "scales": "s"}
@@ -238,7 +238,7 @@ ORIGINAL.suffixes = {"codes": "B", "scales": "s"}
 def describe_original(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
     check_kinds(ORIGINAL, module, stored)
     inputs, (groups, outputs) = 16 * stored["codes"].shape[0], stored["scales"].shape
-    group_size = group_size_for(inputs, groups, model.label.base.group_size)
+    group_size = group_size_for(inputs, groups, model.quantization.base.group_size)
     if group_size is None or outputs % 64:
         raise misshapen(ORIGINAL, module, stored, "scales", f"Its shape does not fit Marlin tiles of {inputs} inputs.")
     spec = Spec(4, inputs, outputs, group_size, stored["scales"].dtype)
@@ -262,12 +262,12 @@ class OriginalMarlin(Layout):
         specs = {linear.spec for linear in model.linears.values()}
         return (
             {spec.group_size for spec in specs} in ({-1}, {128})
-            and not any(Limits(s).bits(4).symmetric().in_order().multiples(128, 64).scales().reasons for s in specs)
+            and not any(SpecCheck(s).bits(4).symmetric().in_order().multiples(128, 64).scales().reasons for s in specs)
             and not any(roles.expert_of(name) or roles.is_head(name) for name in model.linears)
             and not dense_modules(model)
         )
 
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         return {
             "quant_method": "gptq",
             "checkpoint_format": "marlin",
@@ -291,7 +291,7 @@ class Marlin(Prepacked):
 
     def codec(self, module: str, spec: Spec) -> Codec:
         if not roles.expert_of(module):
-            return DENSE
+            return LINEAR
         return EXPERT_DOWN if roles.split_of(module) == "row" else EXPERT_FEEDER
 
     def encode(self, model: Model, tp: int) -> Encoding:

@@ -9,12 +9,12 @@ from functools import partial
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import CheckpointError, unreadable
-from gptqkit.formats.files.json_file import Json, as_object
 from gptqkit.formats.layer import BIT_WIDTHS, Spec
 from gptqkit.formats.layouts.base import Layout, claim_modules, outline_of, refusals_of
 from gptqkit.formats.layouts.codec import KernelCodec
-from gptqkit.formats.layouts.gptq_label import provenance
+from gptqkit.formats.layouts.gptq_config import provenance
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
 
@@ -26,7 +26,7 @@ PLUGIN = "vLLM with gptqkit installed beside it: `vllm serve DST`. Stock engines
 
 
 class Prepacked(Layout):
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         entries: dict[str, dict[str, tuple[object, ...]]] = defaultdict(dict)
         for name, linear in model.linears.items():
             spec = linear.spec
@@ -66,7 +66,7 @@ def entry_for(settings: Json, module: str) -> Json | None:
 
 
 def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:
-    settings, file = model.label.settings, model.label.file
+    settings, file = model.quantization.settings, model.quantization.file
     check_version(settings, file)
 
     def describe(module: str, stored: dict[str, Tensor], suffix: str) -> Linear:

@@ -16,7 +16,7 @@ from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import pack_rows, transposed, unpack_rows
 from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
-from gptqkit.formats.layouts.codec import Codec, KernelCodec, Limits, Outline
+from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline, SpecCheck
 from gptqkit.formats.layouts.exllama import ExllamaCodec, shuffle, unshuffle
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.model import Model
@@ -28,7 +28,7 @@ class TritonCodec(KernelCodec):
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[str]:
-        limits = Limits(spec).bits(4, 8).group_size(-1, 16, 32, 64, 128, 256).whole_groups()
+        limits = SpecCheck(spec).bits(4, 8).group_size(-1, 16, 32, 64, 128, 256).whole_groups()
         limits.require(
             spec.symmetric or spec.bits == 4, "it is asymmetric, and the kernel has zero points only at 4 bits"
         )
@@ -60,7 +60,7 @@ class MoeCodec(KernelCodec):
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[str]:
-        limits = Limits(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
+        limits = SpecCheck(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
         return (
             limits.require(spec.group_size != -1, "the expert kernel has no group size -1").scales(_HALF_FLOATS).reasons
         )
@@ -91,7 +91,7 @@ class Rdna3Codec(ExllamaCodec):
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[str]:
-        limits = Limits(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
+        limits = SpecCheck(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
         return limits.require(
             spec.group_size % 32 == 0, f"its group size {spec.group_size} is no multiple of 32"
         ).reasons
@@ -101,7 +101,7 @@ class HybridCodec(KernelCodec):
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[str]:
-        return Limits(spec).bits(4).symmetric().group_size(32, 64, 128).whole_groups().scales(_HALF_FLOATS).reasons
+        return SpecCheck(spec).bits(4).symmetric().group_size(32, 64, 128).whole_groups().scales(_HALF_FLOATS).reasons
 
     def sorted_outline(self, spec: Spec) -> Outline:
         return {

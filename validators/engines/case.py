@@ -8,12 +8,12 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.settings import function_settings, rope_of
 from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.containers.json_file import Json, as_int, as_object
 from gptqkit.formats.dtypes import all_zero
-from gptqkit.formats.files.json_file import Json, as_int, as_object
-from gptqkit.formats.label import Scheme
-from gptqkit.formats.layouts.gptq_label import dense_modules
+from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.model import Linear, Model
-from gptqkit.validators.rules.label import orders_disagree
+from gptqkit.formats.quantization_config import Scheme
+from gptqkit.validators.rules.quantization_config import orders_disagree
 
 
 class Kind(NamedTuple):
@@ -31,7 +31,7 @@ class Case:
 
     @cached_property
     def kinds(self) -> list[Kind]:
-        label, found = self.model.label, dict[object, Kind]()
+        label, found = self.model.quantization, dict[object, Kind]()
         for name, linear in self.model.linears.items():
             stored = fused = label.scheme(name)
             if label.settings.get("dynamic"):
@@ -47,7 +47,7 @@ class Case:
     @cached_property
     def written_label(self) -> Json:
         """The settings in config.json, exactly as spelled there."""
-        return self.model.label.copies.get(CONFIG, {})
+        return self.model.quantization.copies.get(CONFIG, {})
 
     @cached_property
     def _text_settings(self) -> Json:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.files.weight_files import PICKLE_SUFFIXES
+from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import Limits
+from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.formats.layouts.exllama import exllamav2_reads_groups
 from gptqkit.validators.engines.case import Kind
 from gptqkit.validators.engines.profile import Objection, Profile, exllama_overflow, quoted, refused, wrong
@@ -57,9 +57,11 @@ class Exllamav2(Profile):
         yield from self.check_words(spec)
         if roles.leaf(name) in _FUSED:
             yield refused("engine-cannot-load", "it cannot split a fused GPTQ module", "module.py")
-        for reason in Limits(spec).bits(4).reasons:
+        for reason in SpecCheck(spec).bits(4).reasons:
             yield refused("scheme-unsupported", f"it does not take this layer: {reason}", "ext_qmatrix.cpp")
-        limits = Limits(spec).multiples(32, 32).full_groups().require(spec.inputs <= 65536, "it has over 65536 inputs")
+        limits = (
+            SpecCheck(spec).multiples(32, 32).full_groups().require(spec.inputs <= 65536, "it has over 65536 inputs")
+        )
         limits.require(
             exllamav2_reads_groups(spec),
             f"its group size {spec.group_size} is not the power of two from 32 up that the kernel assumes",

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.files.json_file import as_object
-from gptqkit.formats.label import Scheme
+from gptqkit.formats.containers.json_file import as_object
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import Limits
+from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.formats.layouts.turbomind.reader import stated_tp
+from gptqkit.formats.quantization_config import Scheme
 from gptqkit.validators.engines.case import Kind
 from gptqkit.validators.engines.profile import Objection, Profile, quoted, refused, wrong
 
@@ -60,7 +60,7 @@ class Lmdeploy(Profile):
                 as_object(as_object(self.case.written_label.get("config_groups")).get("group_0")).get("weights")
             )
             return Scheme(group_size=weights.get("group_size") or -1)
-        return self.model.label.base._replace(bits=None)
+        return self.model.quantization.base._replace(bits=None)
 
     def as_labelled(self, spec: Spec, scheme: Scheme) -> Spec:
         seen = super().as_labelled(spec, scheme)
@@ -115,7 +115,9 @@ class Lmdeploy(Profile):
         gptq = self.layout.startswith("gptq")
         if spec.act_order:
             yield refused("act-order-unsupported", "TurboMind has no act-order (`desc_act`)", "converter.py")
-        limits = Limits(spec).group_size(*((32, 128) if self.layout == "compressed-tensors" else (128,))).whole_groups()
+        limits = (
+            SpecCheck(spec).group_size(*((32, 128) if self.layout == "compressed-tensors" else (128,))).whole_groups()
+        )
         for reason in (limits.symmetric() if gptq else limits.bits(4)).reasons:
             yield refused("scheme-unsupported", f"it does not take this layer: {reason}", "converter.py")
         if gptq and spec.bits != 4:

@@ -1,12 +1,12 @@
-"""vLLM with our plugin. It restates the choices made in serving/, and tests/plugin holds the two together."""
+"""vLLM with our plugin. It restates the choices made in serving/, and tests/serving holds the two together."""
 
 import math
 from collections.abc import Iterator
 from functools import cached_property
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.json_file import as_object
 from gptqkit.formats.dtypes import BFLOAT16
-from gptqkit.formats.files.json_file import as_object
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import exllama, marlin, prepacked, rocm
 from gptqkit.formats.layouts.codec import Codec
@@ -48,7 +48,7 @@ class VllmWithPlugin(Vllm):
     @cached_property
     def claimed(self) -> bool:
         if self._prepacked:
-            return self.model.label.method == prepacked.METHOD or self.target.since(0, 10, 2)
+            return self.model.quantization.method == prepacked.METHOD or self.target.since(0, 10, 2)
         if self.has_act_order or not self.layout.startswith("gptq"):
             return False
         if self._planned:
@@ -99,7 +99,7 @@ class VllmWithPlugin(Vllm):
             if (
                 scheme.desc_act
                 and spec.groups > 1
-                and not (kind.first.places("g_idx") or self.model.label.static_groups)
+                and not (kind.first.places("g_idx") or self.model.quantization.static_groups)
             ):
                 yield refused("act-order-unsupported", "`desc_act` is true, but there is no g_idx", _SOURCE)
             if roles.expert_of(name) and spec.bits >= 4 and scheme.sym is not False and not spec.symmetric:
@@ -130,7 +130,7 @@ class VllmWithPlugin(Vllm):
 
     def _check_values(self, spec: Spec) -> Iterator[Objection]:
         all_ones = self.layout == "gptq" and (spec.zero_at_floor or spec.zero_past_top)
-        if all_ones and self.model.label.producer.name not in ("gptqmodel", "auto-round"):
+        if all_ones and self.model.quantization.producer.name not in ("gptqmodel", "auto-round"):
             yield refused("scheme-unsupported", "its all-ones zero points have several readings", _SOURCE)
         if not spec.scales_fit_fp16 and self._float16:
             yield refused("scheme-unsupported", "the scales do not survive float16", _SOURCE)
@@ -158,7 +158,7 @@ class VllmWithPlugin(Vllm):
     def _own_kernel(self, name: str, shard: Shard, codec: Codec) -> str | None:
         """The layout's kernel, if this GPU has it and a rank's share can be sliced from the packed tensors."""
         spec, gpu = shard.spec, self.target.gpu
-        rows, columns = (16, 64) if codec is marlin.DENSE else (8 if codec is rocm.TRITON else 32, 32 // spec.bits)
+        rows, columns = (16, 64) if codec is marlin.LINEAR else (8 if codec is rocm.TRITON else 32, 32 // spec.bits)
         outputs = self.case.rank_outputs(name, spec.outputs, self.target.tp)
         ends_layer = outputs == spec.outputs and roles.leaf(name) not in ("q_proj", "k_proj", "gate_proj")
         if self.cuts_group(name, spec) or (shard.inputs != spec.inputs and shard.inputs % rows):
@@ -166,7 +166,7 @@ class VllmWithPlugin(Vllm):
         if outputs % columns and not ends_layer:
             return None
         runs: dict[Codec, tuple[str, bool]] = {
-            marlin.DENSE: ("Marlin", gpu.capability >= 75),
+            marlin.LINEAR: ("Marlin", gpu.capability >= 75),
             exllama.CODEC: ("Exllama", shard.float16 and spec.bits >= 4 and exllama.vllm_reads_groups(spec)),
             rocm.TRITON: ("TritonW4A16", gpu.rocm or (spec.bits == 4 and spec.group_size != 16)),
             rocm.RDNA3: ("RDNA3W4A16", gpu.name == "gfx1100"),

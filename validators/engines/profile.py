@@ -8,8 +8,8 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import CONFIG
 from gptqkit.formats.dtypes import BFLOAT16
-from gptqkit.formats.label import Scheme
 from gptqkit.formats.layer import Spec
+from gptqkit.formats.quantization_config import Scheme
 from gptqkit.validators.engines.case import Case, Kind
 from gptqkit.validators.engines.target import Target, Version
 
@@ -101,7 +101,7 @@ class Profile(ABC):
                 "engine-cannot-load", "it keeps this module dense, and has no place for its tensors", "model code"
             )
         elif scheme is None or (
-            roles.is_head(name) and self.layout[:4] == "gptq" and not self.model.label.settings.get("lm_head")
+            roles.is_head(name) and self.layout[:4] == "gptq" and not self.model.quantization.settings.get("lm_head")
         ):
             yield refused("engine-cannot-load", "the config tells it that this packed module is dense", "config")
         elif scheme.bits not in (None, spec.bits) or scheme.group_size not in (None, spec.group_size):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from gptqkit.formats.architectures.meta_model import installed_transformers_knows
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.profile import Objection, refused
 from gptqkit.validators.engines.target import Target, Version, dotted
-from gptqkit.validators.rules.meta_model import installed_transformers_knows
 
 _FIRST_RELEASE: dict[str, dict[str, Version]] = {
     "transformers": {

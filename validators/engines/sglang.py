@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import Limits
+from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.validators.engines.profile import Objection, quoted, refused, wrong
 from gptqkit.validators.engines.vllm import Vllm
 from gptqkit.validators.engines.vllm_kernels import choose_kernel
@@ -45,7 +45,7 @@ class Sglang(Vllm):
         if not self._takes_exllama(name, spec):
             yield from super().check_layer(name, spec)
         elif roles.expert_of(name) or not self.target.gpu.rocm:
-            reasons = Limits(spec).bits(4, 8).symmetric().group_size(-1, 32, 64, 128).reasons
+            reasons = SpecCheck(spec).bits(4, 8).symmetric().group_size(-1, 32, 64, 128).reasons
             cause = "; ".join(reasons) or f"Marlin does not run on {self.target.gpu.name}"
             yield refused("scheme-unsupported", f"it has only Marlin for this layer, and {cause}", "gptq_linear.py")
         else:
@@ -56,7 +56,7 @@ class Sglang(Vllm):
         yield from self.check_words(spec)
         if spec.act_order:
             yield refused("act-order-unsupported", "it has no act-order (`desc_act`) on ROCm", source)
-        for reason in Limits(spec).bits(4).group_size(-1, 32, 64, 128, 256).reasons:
+        for reason in SpecCheck(spec).bits(4).group_size(-1, 32, 64, 128, 256).reasons:
             yield refused("scheme-unsupported", f"its ROCm kernel does not take this layer: {reason}", source)
         if self.cuts_group(name, spec) or spec.short_last_group:
             yield refused(*self.cut_group(name, spec), "gptq_linear.py")

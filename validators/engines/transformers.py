@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.label import Scheme
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import Limits
+from gptqkit.formats.layouts.codec import SpecCheck
+from gptqkit.formats.quantization_config import Scheme
 from gptqkit.validators.engines.case import Kind
 from gptqkit.validators.engines.profile import Objection, Profile, quoted, refused, wrong
 from gptqkit.validators.engines.releases import model_type_objection
-from gptqkit.validators.rules.label import has_standard_names
+from gptqkit.validators.rules.quantization_config import has_standard_names
 
 _GROUP_SIZES = (-1, 16, 32, 64, 128, 256, 512, 1024)
 
@@ -61,14 +61,16 @@ class Transformers(Profile):
         for name in self.case.dense_modules if self.layout.startswith("gptq") else ():
             if (
                 name.startswith(stacks)
-                and self.model.label.listed(name) is not False
+                and self.model.quantization.listed(name) is not False
                 and roles.split_of(name) != "none"
             ):
                 reason = "it expects this dense module to be packed, and leaves it uninitialised"
                 yield wrong("engine-defect", reason, "optimum's quantizer.py", name)
         if self.target.tp > 1 and self.model.linears:
             yield refused("tp-misaligned", "it has no tensor parallelism for quantized layers", "tensor_parallel.py")
-        if self.layout.startswith("gptq") and (self.layout == "gptq-v2") != (self.model.label.format == "gptq_v2"):
+        if self.layout.startswith("gptq") and (self.layout == "gptq-v2") != (
+            self.model.quantization.format == "gptq_v2"
+        ):
             yield wrong(
                 "scheme-unsupported", "it trusts `checkpoint_format`, so every weight is one step off", "GPTQConfig"
             )
@@ -84,13 +86,13 @@ class Transformers(Profile):
     def declared(self, kind: Kind) -> Scheme | None:
         if not self.layout.startswith("gptq"):
             return kind.stored_scheme
-        return None if self.model.label.listed(kind.first.name) is False else self.model.label.base
+        return None if self.model.quantization.listed(kind.first.name) is False else self.model.quantization.base
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         if not self.layout.startswith("gptq"):
             return
         yield from self.check_words(spec)
-        for reason in Limits(spec).group_size(*_GROUP_SIZES).reasons:
+        for reason in SpecCheck(spec).group_size(*_GROUP_SIZES).reasons:
             yield refused("scheme-unsupported", f"GPTQModel has no kernel for this layer: {reason}", "qlinear/torch.py")
         rule = "wrap" if spec.bits == 3 else "carry"
         if self.layout == "gptq" and (spec.zero_at_floor or spec.zero_past_top) and self.model.zero_rule != rule:

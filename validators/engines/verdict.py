@@ -82,7 +82,7 @@ def objections_to(case: Case, target: Target) -> Iterator[tuple[Objection, int]]
 def judge(case: Case, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
     """`errors` are those that the checkpoint has whatever the engine."""
     found = list(objections_to(case, target))
-    damage = [fault for fault in errors if not fault.label_only or fault.rule == "index-stale"]
+    damage = [fault for fault in errors if not fault.config_only or fault.rule == "index-stale"]
     damage = [fault for fault in damage if fault.rule not in ("receipt-mismatch", "source-changed")]
     outcomes: list[tuple[Status, str | None]] = [
         (objection.status, objection.reason) for objection, _ in found if objection.status != "served"

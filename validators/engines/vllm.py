@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import BFLOAT16
-from gptqkit.formats.label import Scheme
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import Limits
+from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.formats.layouts.exllama import kernel_finds_groups
+from gptqkit.formats.quantization_config import Scheme
 from gptqkit.validators.engines.case import Kind
 from gptqkit.validators.engines.profile import Objection, Profile, exllama_overflow, quoted, refused, wrong
 from gptqkit.validators.engines.releases import model_type_objection
@@ -86,7 +86,7 @@ class Vllm(Profile):
 
     def avoids(self, name: str, spec: Spec) -> list[str]:
         """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
-        return [] if self.layout == self.model.layout else Limits(spec).group_size(*MARLIN_GROUP_SIZES).reasons
+        return [] if self.layout == self.model.layout else SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
 
     def declared(self, kind: Kind) -> Scheme | None:
         if not self.layout.startswith("gptq"):
@@ -94,16 +94,18 @@ class Vllm(Profile):
         spec = kind.first.spec
         by_top_level = roles.expert_of(kind.first.name) and self.kernel(kind.first.name, spec) != "Marlin MoE"
         return (
-            self.model.label.base if not self.has_dynamic or (by_top_level and kind.fused_scheme) else kind.fused_scheme
+            self.model.quantization.base
+            if not self.has_dynamic or (by_top_level and kind.fused_scheme)
+            else kind.fused_scheme
         )
 
     def cannot_open(self) -> Objection | None:
         label = self.case.written_label
-        if self.layout == "marlin" and self.model.label.method != "gptqkit":
+        if self.layout == "marlin" and self.model.quantization.method != "gptqkit":
             return self._check_original_marlin()
         if self.layout not in _STOCK:
             return self.unknown_layout()
-        if self.layout.startswith("gptq") and label and self.model.label.method != "auto-round":
+        if self.layout.startswith("gptq") and label and self.model.quantization.method != "auto-round":
             needed = _REQUIRED_KEYS | {"quant_method": str}
             if self.has_gptq_method:
                 del needed["sym"]
@@ -156,7 +158,7 @@ class Vllm(Profile):
                     )
 
     def _check_dense_modules(self) -> Iterator[Objection]:
-        label, stacks = self.model.label, {kind.first.name.partition(".0.")[0] for kind in self.case.kinds}
+        label, stacks = self.model.quantization, {kind.first.name.partition(".0.")[0] for kind in self.case.kinds}
         for name in () if self.finds_dense_modules else self.case.dense_modules:
             rule = label.dynamic_rule(roles.served_name(name), exclusions_first=False) if self.has_dynamic else None
             if (
@@ -168,7 +170,7 @@ class Vllm(Profile):
 
     def as_labelled(self, spec: Spec, scheme: Scheme) -> Spec:
         seen = super().as_labelled(spec, scheme)
-        base = self.model.label.base
+        base = self.model.quantization.base
         # The top-level flag is refused before any rule is looked at.
         if not self.has_act_order and self.layout.startswith("gptq") and base.desc_act and base.group_size != -1:
             return seen._replace(act_order=True)
@@ -219,7 +221,7 @@ class Vllm(Profile):
     def _check_config_gate(self, name: str, spec: Spec) -> Iterator[Objection]:
         if spec.act_order and not self.has_act_order:
             yield refused("act-order-unsupported", "it dropped act-order (`desc_act`) in 0.30", "PR 54809")
-        limits, gpu = Limits(spec), self.target.gpu
+        limits, gpu = SpecCheck(spec), self.target.gpu
         if self.layout.startswith("gptq") and not self.has_gptq_method:
             limits.bits(4, 8).symmetric().group_size(*MARLIN_GROUP_SIZES)
         elif self.layout == "awq" and gpu.rocm and spec.groups > 1 and not roles.expert_of(name):
@@ -261,7 +263,7 @@ class Vllm(Profile):
             reason = "on ROCm, its kernel for an act-order layer split across ranks truncates partial sums"
             yield wrong("act-order-unsupported", reason, "q_gemm.cu, issue 7374")
         stored_v2 = self.layout == "gptq-v2"
-        labelled_v2 = self.model.label.format == "gptq_v2" if self.layout == self.model.layout else stored_v2
+        labelled_v2 = self.model.quantization.format == "gptq_v2" if self.layout == self.model.layout else stored_v2
         if stored_v2 != (labelled_v2 and self.honours_v2):
             reason = f"it reads these zero points as {'v1' if stored_v2 else 'v2'}, so every weight is one step off"
             yield wrong("scheme-unsupported", reason, "gptq.py")
@@ -328,7 +330,7 @@ class Vllm(Profile):
         elif kernel is None:
             yield refused("scheme-unsupported", "it has no kernel for these experts", "gptq_marlin.py")
         else:
-            limits = Limits(spec).bits(4, 8).whole_groups().require(size != -1, "its group size is -1")
+            limits = SpecCheck(spec).bits(4, 8).whole_groups().require(size != -1, "its group size is -1")
             for reason in limits.reasons:
                 yield refused("scheme-unsupported", f"its Triton expert kernel fails here: {reason}", "moe_wna16.py")
             if spec.act_order:

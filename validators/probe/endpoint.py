@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any
 
+from gptqkit.formats.containers.json_file import Json, as_int, as_object
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.json_file import Json, as_int, as_object
 
 # Not OPENAI_API_KEY: a key that was set for another service must not travel to this address.
 KEY_VARIABLE = "GPTQKIT_API_KEY"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.folder import Folder
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.validators.probe.passages import BUNDLED
 
 # 50 and 51 lie on either side of the point where vLLM's exllama kernel changes its arithmetic.

@@ -12,9 +12,9 @@ import torch
 
 from gptqkit.formats.faults import CannotRunError, CheckpointError
 from gptqkit.formats.model import Linear
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.probe.lockstep import Lockstep
 from gptqkit.validators.probe.weights import Piece, Slot, Weights, as_torch
-from gptqkit.validators.tasks import Runner
 
 
 @dataclass
@@ -63,14 +63,14 @@ class Reference:
         self._embedding, self._head = weights.embedding, weights.head
         self._embedded: set[int] = set()
 
-    def run(self, runner: Runner, title: str) -> None:
+    def run(self, workers: Workers, title: str) -> None:
         module, weights = self._module, self._weights
         inside = tuple(f"{name}." for name in self._layers)
         large = (f"{self._embedding}.weight", f"{self._head}.weight")
         outer = [name for name in weights.pieces if not name.startswith(inside) and name not in large]
         self._compute_buffers()
         with ExitStack() as stack:
-            advance = stack.enter_context(runner.bar(title, len(self._layers), "layer"))
+            advance = stack.enter_context(workers.bar(title, len(self._layers), "layer"))
             stack.enter_context(self._loaded({name: weights.read(Slot(name)) for name in outer}))
             stack.enter_context(self._loaded({large[0]: torch.empty(weights.held[large[0]].shape)}))
             stack.enter_context(module.get_input_embeddings().register_forward_pre_hook(self._fill_embedding))

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gptqkit.formats.architectures.meta_model import quiet_transformers
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
-from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.findings import fold, is_error, passes
+from gptqkit.validators.findings import is_error, passes, to_findings
 from gptqkit.validators.probe.endpoint import Endpoint
 from gptqkit.validators.probe.headroom import KernelWatch, Sums
 from gptqkit.validators.probe.predictions import Prediction, check_activations, check_quality
@@ -21,8 +23,6 @@ from gptqkit.validators.probe.reference import Reference, Trace
 from gptqkit.validators.probe.server import GREEDY_TOKENS, Answer, Server, check_server, server_clause
 from gptqkit.validators.probe.weight_error import Comparison, Distance
 from gptqkit.validators.probe.weights import Weights, skeleton
-from gptqkit.validators.rules.meta_model import quiet_transformers
-from gptqkit.validators.tasks import Runner
 from gptqkit.validators.validate import judge_all
 
 
@@ -37,9 +37,9 @@ class Request:
     endpoint: Endpoint | None
 
 
-def probe_folder(folder: Folder, base: Folder | None, request: Request, runner: Runner) -> ProbeReport:
+def probe_folder(folder: Folder, base: Folder | None, request: Request, workers: Workers) -> ProbeReport:
     with quiet_transformers():
-        return _Probe(folder, base, request, runner).run()
+        return _Probe(folder, base, request, workers).run()
 
 
 def _finite(value: float) -> float | None:
@@ -47,8 +47,8 @@ def _finite(value: float) -> float | None:
 
 
 class _Probe:
-    def __init__(self, folder: Folder, base: Folder | None, request: Request, runner: Runner) -> None:
-        self.folder, self.base, self.request, self.runner = folder, base, request, runner
+    def __init__(self, folder: Folder, base: Folder | None, request: Request, workers: Workers) -> None:
+        self.folder, self.base, self.request, self.workers = folder, base, request, workers
         self.report = ProbeReport(ok=False, source=folder.title, verdict="", base=base.title if base else None)
         self.faults: list[Fault] = []  # of the checkpoint
         self.engine_faults: list[Fault] = []
@@ -60,10 +60,10 @@ class _Probe:
             self._probe()
         except CheckpointError as error:
             # Nothing was run, so no ignored rule can make this a pass.
-            findings = fold([*self.faults, *error.faults])
+            findings = to_findings([*self.faults, *error.faults])
             return replace(self.report, findings=findings, verdict="the checkpoint is at fault, and cannot be run")
         faults = self._counted(self.faults)
-        findings = fold(faults + self._counted(self.engine_faults))
+        findings = to_findings(faults + self._counted(self.engine_faults))
         verdict = "; ".join([self._on_checkpoint(faults), *self.clauses])
         return replace(self.report, ok=passes(findings), findings=findings, verdict=verdict)
 
@@ -74,7 +74,7 @@ class _Probe:
         errors = [fault for fault in faults if is_error(fault)]
         if errors:
             rules = ", ".join(dict.fromkeys(fault.rule for fault in errors))
-            if all(fault.label_only for fault in errors):
+            if all(fault.config_only for fault in errors):
                 return f"the checkpoint runs, but its config or index is at fault ({rules})"
             return f"the checkpoint is at fault ({rules})"
         if any(map(is_error, self.faults)):
@@ -93,7 +93,7 @@ class _Probe:
         watch = KernelWatch(Case(audit.model, audit.blueprint), request.target) if request.target else None
         if watch:
             watch.check_covers(len(prompt.ids) for prompt in prompts)
-        prompts, answers = server.ask_all(prompts, self.runner) if server else (prompts, [Answer()] * len(prompts))
+        prompts, answers = server.ask_all(prompts, self.workers) if server else (prompts, [Answer()] * len(prompts))
         audit.scan()
         if any(fault.fatal for fault in audit.faults):
             raise CheckpointError(*filter(is_error, audit.faults))
@@ -119,13 +119,13 @@ class _Probe:
             results = self._with_base(base, results, predictions)
             del predictions
             ratio = request.thresholds.max_error_ratio
-            distances = comparison.measure(ratio, self.runner)
+            distances = comparison.measure(ratio, self.workers)
             self.faults += [fault for distance in distances for fault in distance.faults(ratio)]
         modules = _modules(weights, distances, watch.sums if watch else {})
         self.report = replace(self.report, prompts=tuple(results), modules=modules)
 
     def _open(self, folder: Folder, options: ReadOptions) -> tuple[Audit, Weights]:
-        audit = Audit(folder, options, self.runner)
+        audit = Audit(folder, options, self.workers)
         audit.check_architecture()
         errors = [fault for fault in audit.faults if is_error(fault)]
         if any(fault.fatal or fault.rule == "tokenizer-mismatch" for fault in self._counted(errors)):
@@ -142,7 +142,7 @@ class _Probe:
         try:
             audit, weights = self._open(folder, ReadOptions(self.request.options.zero_rule))
             audit.scan()
-            if errors := [x for x in self._counted(audit.faults) if is_error(x) and not x.label_only]:
+            if errors := [x for x in self._counted(audit.faults) if is_error(x) and not x.config_only]:
                 raise CheckpointError(*errors)
         except CheckpointError as error:
             first = error.faults[0]
@@ -174,7 +174,7 @@ class _Probe:
         def finish(index: int, logits: Any) -> None:
             found[index] = Prediction.of(prompts[index], traces[index], logits, keep_all=self.base is not None)
 
-        Reference(weights, traces, finish, watch if watch and watch.watched else None).run(self.runner, "running")
+        Reference(weights, traces, finish, watch if watch and watch.watched else None).run(self.workers, "running")
         return [found.pop(index) for index in range(len(prompts))]
 
     def _judge_engine(self, audit: Audit, watch: KernelWatch, target: Target, reached_all: bool) -> None:
@@ -209,7 +209,7 @@ class _Probe:
             if ours[index].finite:
                 found[index] = ours[index].divergence_from(logits)
 
-        Reference(base, traces, finish).run(self.runner, "running the base")
+        Reference(base, traces, finish).run(self.workers, "running the base")
         if tokens := sum(ours[index].length for index in found):
             kl, agreement = (
                 sum(pair[n] * ours[index].length for index, pair in found.items()) / tokens for n in (0, 1)

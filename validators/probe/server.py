@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import CannotRunError, Fault
-from gptqkit.formats.files.json_file import Json, as_object
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.probe.endpoint import DeclinedError, Endpoint, as_score
 from gptqkit.validators.probe.predictions import Prediction
 from gptqkit.validators.probe.prompts import Prompt
 from gptqkit.validators.probe.records import PromptResult, at_lengths
-from gptqkit.validators.tasks import Runner
 
 GREEDY_TOKENS = 8
 _TOLERANCE = 0.3  # nats a token
@@ -48,13 +48,13 @@ class Server:
         self._endpoint, self._tokenizer, self._vocabulary = endpoint, tokenizer, vocabulary
         self._model, self.longest_input = endpoint.served_model()
 
-    def ask_all(self, prompts: Sequence[Prompt], runner: Runner) -> tuple[list[Prompt], list[Answer]]:
+    def ask_all(self, prompts: Sequence[Prompt], workers: Workers) -> tuple[list[Prompt], list[Answer]]:
         """The prompts as they were sent, and their answers.
 
         One at a time: a kernel's path depends on how many tokens share the batch.
         """
         sent, answers = list(prompts), []
-        with runner.bar("asking the server", len(prompts), "prompt") as advance:
+        with workers.bar("asking the server", len(prompts), "prompt") as advance:
             for index in range(len(sent)):
                 try:
                     answers.append(self._ask(sent[index]))

@@ -14,10 +14,10 @@ from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.dtypes import is_float, widened
 from gptqkit.formats.faults import CannotRunError, Fault
 from gptqkit.formats.model import Linear
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.probe.channel_matching import by_channel, matching, powers_of_two
 from gptqkit.validators.probe.reference import layers_of
 from gptqkit.validators.probe.weights import Piece, Weights, as_torch
-from gptqkit.validators.tasks import Runner
 
 _CAST_ERROR = 0.003  # one rounding to bfloat16
 _UNRELATED = 1.0  # all zeros are this far off; scrambled weights are at 1.2 to 1.4
@@ -129,9 +129,9 @@ class Comparison:
                     return True
         return False
 
-    def measure(self, ratio: float, runner: Runner) -> list[Distance]:
+    def measure(self, ratio: float, workers: Workers) -> list[Distance]:
         found: dict[str, Distance] = {}
-        with runner.bar("comparing weights", len(self._pieces), "module") as advance:
+        with workers.bar("comparing weights", len(self._pieces), "module") as advance:
             for names in [*self._mlps, *((name,) for name in self._pieces if name not in self._in_mlp)]:
                 pieces = [self._pieces[name] for name in names]
                 found |= {distance.piece.name: distance for distance in self._compare(pieces, ratio)}

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.meta_model import installed_transformers_knows, meta_module
+from gptqkit.formats.containers.json_file import as_int
 from gptqkit.formats.dequantize import Dequantizer
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT32, Array, is_float
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.json_file import as_int
 from gptqkit.formats.layouts.dense import dense_weight
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import StoredTensor, Tensor, row_ranges
-from gptqkit.validators.rules.meta_model import installed_transformers_knows, meta_module
 
 _STILL_WORKS = "`gptqkit validate`, `convert` and `verify` do not need it."
 _HALVES = ("gate_proj", "up_proj")

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gptqkit.formats.channels import take_inputs, take_outputs
 from gptqkit.formats.dequantize import Dequantizer
 from gptqkit.formats.dtypes import Array, all_zero, widened
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
 from gptqkit.formats.tensor import ComputedTensor, StoredTensor, Tensor, computed_whole, row_ranges
+from gptqkit.formats.transforms import take_inputs, take_outputs
 from gptqkit.validators.proof.values import Outcome, compare_layers, compare_tensors, compare_with_dense
 
 INPUTS, OUTPUTS = 0, 1

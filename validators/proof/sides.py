@@ -7,9 +7,9 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.table import blueprint_of
-from gptqkit.formats.channels import take_outputs
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.transforms import take_outputs
 from gptqkit.validators.proof.operands import select_along
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint, Projection
 from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.containers.json_file import as_int
 from gptqkit.formats.dtypes import all_zero, widened
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.files.json_file import as_int
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
 

@@ -96,7 +96,7 @@ def _check_order(linear: Linear, g_idx: Array, faults: list[Fault]) -> int | Non
 def _check_ambiguity(model: Model, linear: Linear, groups: Groups, rule_was_given: bool, faults: list[Fault]) -> None:
     if not groups.all_ones_fields:
         return
-    producer = model.label.producer.name
+    producer = model.quantization.producer.name
     found = f"{groups.all_ones_fields:,} stored zero point(s) are all ones"
     smeared = groups.smeared and producer in ("auto-gptq", None)
     if smeared:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES, WEIGHT_SUFFIXES
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.files.folder import File, LocalFile
-from gptqkit.formats.files.weight_files import PICKLE_SUFFIXES, WEIGHT_SUFFIXES
 from gptqkit.formats.model import Model
+from gptqkit.formats.sources.folder import File, LocalFile
 
 CARD = "README.md"
 MAX_FILE_BYTES = 50 * 10**9

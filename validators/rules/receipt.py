@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from gptqkit.formats.containers.json_file import Json
+from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.files.folder import File
-from gptqkit.formats.files.json_file import Json
-from gptqkit.formats.files.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.model import Model
 from gptqkit.formats.receipt import RECEIPT, sha256_of
-from gptqkit.validators.tasks import Task
+from gptqkit.formats.sources.folder import File
+from gptqkit.formats.workers import Task
 
 # Publishers edit these after converting, and they play no part in serving.
 _PROSE = (".md", ".gitattributes", "LICENSE", "NOTICE")

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from gptqkit.formats.containers.json_file import Json, as_int, as_object, read_object
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.files.json_file import Json, as_int, as_object, read_object
 from gptqkit.formats.model import Model
 
 # Tokenizer classes add such tokens by themselves when they are saved, and no ordinary text produces them.

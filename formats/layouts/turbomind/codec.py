@@ -7,7 +7,7 @@ import numpy as np
 from gptqkit.formats.dtypes import FLOAT16, INT32, Array, raw_bits
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
-from gptqkit.formats.layouts.codec import Codec, DecodeError, Limits, Outline
+from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline, SpecCheck
 
 GROUP_SIZE = 128
 _EIGHT = 0x4800  # as fp16
@@ -20,7 +20,14 @@ class TurboMindCodec(Codec):
 
     def refusals(self, spec: Spec) -> list[str]:
         return (
-            Limits(spec).bits(4).in_order().group_size(GROUP_SIZE).whole_groups().multiples(outputs=8).scales().reasons
+            SpecCheck(spec)
+            .bits(4)
+            .in_order()
+            .group_size(GROUP_SIZE)
+            .whole_groups()
+            .multiples(outputs=8)
+            .scales()
+            .reasons
         )
 
     def outline(self, spec: Spec) -> Outline:

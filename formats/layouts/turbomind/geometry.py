@@ -6,9 +6,9 @@ from typing import Any
 
 from gptqkit.formats.architectures.settings import function_settings, rope_of
 from gptqkit.formats.architectures.table import FAMILIES, build_blueprint
+from gptqkit.formats.containers.json_file import Json, as_int
 from gptqkit.formats.faults import unreadable
 from gptqkit.formats.fields import round_up
-from gptqkit.formats.files.json_file import Json, as_int
 from gptqkit.formats.layouts.turbomind.codec import GROUP_SIZE
 
 WEIGHTS = "triton_models/weights"

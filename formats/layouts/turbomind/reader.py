@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from gptqkit.formats.containers.json_file import Json, as_int, as_object
 from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape, raw_bits, same_bits
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
-from gptqkit.formats.files.json_file import Json, as_int, as_object
 from gptqkit.formats.layer import Groups, Layer
 from gptqkit.formats.layouts.codec import DecodeError
 from gptqkit.formats.layouts.turbomind.codec import CODEC, GROUP_SIZE, matrix_spec

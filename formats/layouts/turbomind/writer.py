@@ -8,13 +8,13 @@ import numpy as np
 from gptqkit.formats.architectures.settings import function_settings, rope_of
 from gptqkit.formats.architectures.table import build_blueprint
 from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.containers.json_file import Json, as_int, dump
 from gptqkit.formats.dtypes import FLOAT16, Array, rounded
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.files.json_file import Json, as_int, dump
 from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.base import Encoding, Job, Layout, outline_of
 from gptqkit.formats.layouts.codec import Codec, Outline
-from gptqkit.formats.layouts.gptq_label import gptq_label
+from gptqkit.formats.layouts.gptq_config import gptq_config
 from gptqkit.formats.layouts.turbomind.codec import CODEC, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, architecture_refusal
 from gptqkit.formats.model import Model
@@ -40,11 +40,11 @@ class TurboMind(Layout):
         ]
         return faults + _unplaced(model, geometry)
 
-    def label(self, model: Model) -> Json:
+    def quantization_config(self, model: Model) -> Json:
         """The engine reads config.yaml. config.json stays as the record of the unpadded model."""
-        if model.layout in ("gptq", "awq", "turbomind") and CONFIG in model.label.copies:
-            return model.label.copies[CONFIG]
-        return gptq_label(model, "gptq")
+        if model.layout in ("gptq", "awq", "turbomind") and CONFIG in model.quantization.copies:
+            return model.quantization.copies[CONFIG]
+        return gptq_config(model, "gptq")
 
     def loaded_by(self, model: Model) -> list[str]:
         return [
@@ -69,7 +69,7 @@ class TurboMind(Layout):
         symmetric = all(linear.spec.symmetric for linear in model.linears.values())
         name = model.folder.title.rstrip("/").rpartition("/")[2]
         documents = {
-            CONFIG: dump(model.config | {"quantization_config": self.label(model)}),
+            CONFIG: dump(model.config | {"quantization_config": self.quantization_config(model)}),
             CONFIG_YAML: yaml.safe_dump(geometry.config_yaml(name, symmetric)).encode(),
         }
         jobs = list(_Jobs(model, geometry))

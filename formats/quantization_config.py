@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from gptqkit.formats.containers.json_file import Json, as_bool, as_int, as_object
 from gptqkit.formats.faults import unreadable
-from gptqkit.formats.files.json_file import Json, as_bool, as_int, as_object
 from gptqkit.formats.patterns import Patterns
 
 _SYNONYMS = {
@@ -60,7 +60,7 @@ class Producer(NamedTuple):
 
 
 @dataclass
-class Label:
+class QuantizationConfig:
     """`settings` merges every copy. `copies` keeps each as written, by file, the one that counts first."""
 
     settings: Json = field(default_factory=dict)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from gptqkit import __version__
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.files.json_file import Json, as_object
+from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.model import Model
 
 _PROVENANCE = ("damp_percent", "true_sequential")
@@ -19,7 +19,7 @@ def dense_modules(model: Model) -> list[str]:
     return [module for module in modules if "*" in roles.wildcard(module) and not roles.is_router(module)]
 
 
-def gptq_label(model: Model, checkpoint_format: str) -> Json:
+def gptq_config(model: Model, checkpoint_format: str) -> Json:
     specs = {name: linear.spec for name, linear in model.linears.items()}
     # Some engines give experts the top-level settings whatever the rules say.
     deciding = [spec for name, spec in specs.items() if roles.expert_of(name)] or specs.values()
@@ -55,14 +55,14 @@ def gptq_label(model: Model, checkpoint_format: str) -> Json:
         in_block = sorted({kind.partition("*.")[2] for kind in kinds})
         if in_block and not any(fragment in name for name in dense for fragment in in_block):
             label["modules_in_block_to_quantize"] = [in_block]
-    label |= {key: model.label.settings[key] for key in _PROVENANCE if key in model.label.settings}
+    label |= {key: model.quantization.settings[key] for key in _PROVENANCE if key in model.quantization.settings}
     return label | {"meta": provenance(model)}
 
 
 def provenance(model: Model) -> Json:
     """Who quantized it stays on record: GPTQModel will not load asymmetric v1 files without its own mark."""
-    name, version = model.label.producer
-    quantizer = as_object(model.label.settings.get("meta")).get("quantizer") or (
+    name, version = model.quantization.producer
+    quantizer = as_object(model.quantization.settings.get("meta")).get("quantizer") or (
         [f"{name}:{version}"] if name else None
     )
     return ({"quantizer": quantizer} if quantizer else {}) | {"packer": f"gptqkit:{__version__}"}

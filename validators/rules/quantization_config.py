@@ -6,13 +6,13 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.containers.json_file import as_int
+from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.files.json_file import as_int
-from gptqkit.formats.files.weight_files import PICKLE_SUFFIXES
-from gptqkit.formats.label import Scheme
-from gptqkit.formats.layouts.gptq_label import dense_modules
+from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.layouts.prepacked import METHOD, entry_for
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import Scheme
 from gptqkit.validators.rules.groups import Survey
 
 _TRULY_ASYMMETRIC = 0.2  # a smaller share of odd zero points is damage to a symmetric layer
@@ -24,14 +24,14 @@ def check_files(model: Model) -> Iterator[Fault]:
         yield Fault("config-missing", "There is no config.json.", CONFIG)
     if model.layout == "turbomind":
         return
-    if model.linears and not model.label.copies:
+    if model.linears and not model.quantization.copies:
         message = "The tensors are packed, but no config has quantization settings."
-        yield Fault("config-tensor-mismatch", message, CONFIG, label_only=True)
-    elif model.label.copies and CONFIG not in model.label.copies:
-        yield Fault("config-location", "config.json has no `quantization_config`.", model.label.file)
+        yield Fault("config-tensor-mismatch", message, CONFIG, config_only=True)
+    elif model.quantization.copies and CONFIG not in model.quantization.copies:
+        yield Fault("config-location", "config.json has no `quantization_config`.", model.quantization.file)
     if model.layout != "dense" and model.complete and not model.linears and not model.unreadable:
         message = f"The config says {model.layout}, but no module is packed."
-        yield Fault("config-tensor-mismatch", message, model.label.file, fix="Remove the quantization settings.")
+        yield Fault("config-tensor-mismatch", message, model.quantization.file, fix="Remove the quantization settings.")
     for name, metadata in model.weight_files.items():
         if name.endswith(PICKLE_SUFFIXES):
             yield Fault("file-layout", "The weights are a pickle.", name)
@@ -50,7 +50,7 @@ def has_standard_names(model: Model) -> bool:
 
 def check_label(model: Model, surveys: Mapping[str, Survey] | None) -> Iterator[Fault]:
     """`surveys` is None when only headers were read."""
-    label = model.label
+    label = model.quantization
     if model.layout in ("turbomind", "dense") or not label.copies:
         return
     if label.method == METHOD:
@@ -74,18 +74,18 @@ def _mismatch(
     model: Model, linear: Linear, scheme: Scheme, key: str, true: object, part: str, curable: bool = True
 ) -> Fault:
     stated, true = (str(value).lower() for value in (getattr(scheme, key), true))
-    where = f"{scheme.origin} of {model.label.file}" if scheme.origin else model.label.file
+    where = f"{scheme.origin} of {model.quantization.file}" if scheme.origin else model.quantization.file
     message = f"`{key}` is {stated} in {where}, but the tensors imply {true}."
-    return linear.fault("config-tensor-mismatch", message, part, label_only=curable)
+    return linear.fault("config-tensor-mismatch", message, part, config_only=curable)
 
 
 def _check_module(model: Model, linear: Linear, scheme: Scheme | None) -> Iterator[Fault]:
-    label, spec = model.label, linear.spec
+    label, spec = model.quantization, linear.spec
     if roles.is_head(linear.name) and model.layout != "compressed-tensors":
         if not label.settings.get("lm_head"):
             fix = "Set `lm_head` to true, as `gptqkit convert SRC DST --to gptq` does."
             yield linear.fault(
-                "lm-head-tie", "The head is packed, but `lm_head` is not true.", fix=fix, label_only=True
+                "lm-head-tie", "The head is packed, but `lm_head` is not true.", fix=fix, config_only=True
             )
     elif scheme is None or label.listed(linear.name) is False:
         key = (
@@ -96,7 +96,7 @@ def _check_module(model: Model, linear: Linear, scheme: Scheme | None) -> Iterat
             else "`dynamic`"
         )
         message = f"The module is packed, but by the {key} of {label.file} it is dense."
-        yield linear.fault("module-list-mismatch", message, label_only=True)
+        yield linear.fault("module-list-mismatch", message, config_only=True)
     if scheme is None:
         return
     if scheme.bits not in (None, spec.bits):
@@ -106,15 +106,15 @@ def _check_module(model: Model, linear: Linear, scheme: Scheme | None) -> Iterat
     words = label.settings.get("pack_dtype", "int32")
     if words.removeprefix("torch.") != f"int{spec.word_bits}":
         message = f"`pack_dtype` is {words} in {label.file}, but the tensors are int{spec.word_bits}."
-        yield linear.fault("config-tensor-mismatch", message, label_only=True)
+        yield linear.fault("config-tensor-mismatch", message, config_only=True)
 
 
 def _check_dense_modules(model: Model) -> Iterator[Fault]:
-    label = model.label
+    label = model.quantization
     if label.settings.get("lm_head") and not any(map(roles.is_head, [*model.linears, *model.unreadable])):
         fix = "Set `lm_head` to false, as `gptqkit convert SRC DST --to gptq` does."
         yield Fault(
-            "lm-head-tie", "`lm_head` is true, but the head is not packed.", label.file, fix=fix, label_only=True
+            "lm-head-tie", "`lm_head` is true, but the head is not packed.", label.file, fix=fix, config_only=True
         )
     packed_kinds = {roles.wildcard(name) for name in model.linears}
     stacks = {kind.partition("*")[0] for kind in packed_kinds}
@@ -129,22 +129,22 @@ def _check_dense_modules(model: Model) -> Iterator[Fault]:
         file, name = model.tensors[f"{module}.weight"].file, f"{module}.weight"
         if kind in packed_kinds:
             message = f"The module is dense, but by {label.file} it is packed like its neighbours."
-            yield Fault("module-list-mismatch", message, file, name, label_only=True)
+            yield Fault("module-list-mismatch", message, file, name, config_only=True)
         elif roles.split_of(module) != "none":
             yield Fault("module-unlisted", f"The module is dense, and {label.file} does not exclude it.", file, name)
 
 
 def _check_dynamic(model: Model, schemes: Mapping[str, Scheme | None]) -> Iterator[Fault]:
     for served, (first, *_) in roles.group_by_served_name(model.linears).items():
-        rule, own = model.label.dynamic_rule(served, exclusions_first=False), schemes[first]
-        seen = rule[1] if rule else model.label.base
+        rule, own = model.quantization.dynamic_rule(served, exclusions_first=False), schemes[first]
+        seen = rule[1] if rule else model.quantization.base
         if own and (seen is None or seen[:3] != own[:3]):
             message = f"vLLM matches `dynamic` against {served}, and so misses this module's settings."
             yield model.linears[first].fault("dynamic-rules", message)
 
 
 def _check_desc_act(model: Model, schemes: Mapping[str, Scheme], surveyed: bool) -> Iterator[Fault]:
-    label = model.label
+    label = model.quantization
     with_g_idx = {name for name in schemes if model.linears[name].places("g_idx")}
     any_shuffled = surveyed and any(model.linears[name].spec.act_order for name in with_g_idx)
     for name, scheme in schemes.items():
@@ -205,7 +205,9 @@ def orders_disagree(model: Model) -> Iterator[tuple[Linear, Linear]]:
 
 def _check_shared_order(model: Model) -> Iterator[Fault]:
     # These order the rows by their input alone, which the parts of a fused layer share.
-    always_shares = model.label.producer.name in ("gptqmodel", "auto-gptq") and not model.label.written_by_us
+    always_shares = (
+        model.quantization.producer.name in ("gptqmodel", "auto-gptq") and not model.quantization.written_by_us
+    )
     for linear, first in orders_disagree(model):
         share = float(np.mean(linear.groups().g_idx != first.groups().g_idx))
         message = f"Its g_idx differs from that of {first.name} in {share:.0%} of the rows, though they share an input."

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, field
 
 from gptqkit.formats import limits
+from gptqkit.formats.containers.json_file import read_object
+from gptqkit.formats.containers.pickle_file import read_pickle
+from gptqkit.formats.containers.safetensors_file import read_header
 from gptqkit.formats.dtypes import same_bits
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
-from gptqkit.formats.files.folder import Folder
-from gptqkit.formats.files.json_file import read_object
-from gptqkit.formats.files.pickle_file import read_pickle
-from gptqkit.formats.files.safetensors_file import read_header
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import Tensor
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -69,7 +69,7 @@ def _choose_files(folder: Folder, base_name: str | None, weights: Weights) -> tu
     else:
         if weight_map is not None:
             message = f"The index names {len(listed)} file(s), none of which exists; it is left from another model."
-            weights.faults.append(Fault("index-stale", message, indexes[0], label_only=True))
+            weights.faults.append(Fault("index-stale", message, indexes[0], config_only=True))
         weight_map = None
         named = [name for name in candidates if base_name and name.startswith((f"{base_name}.", f"{base_name}-0"))]
         usual = [name for name in candidates if not name.startswith("consolidated")]
@@ -115,7 +115,7 @@ def _read_index(folder: Folder, name: str, weights: Weights) -> dict[str, str] |
         weights.faults += error.faults
         return None
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        weights.faults.append(Fault("index-stale", "The index has no valid weight_map.", name, label_only=True))
+        weights.faults.append(Fault("index-stale", "The index has no valid weight_map.", name, config_only=True))
         return None
     return {tensor: file.removeprefix("./") for tensor, file in weight_map.items()}
 
@@ -128,7 +128,7 @@ def _duplicate(name: str, first: Tensor, second: Tensor, headers_only: bool) -> 
     )
     detail = "" if headers_only else (", with the same values" if same else ", with different values")
     message = f"The tensor is also in {first.file}{detail}."
-    return Fault("duplicate-tensor", message, second.file, name, fatal=not same, label_only=same)
+    return Fault("duplicate-tensor", message, second.file, name, fatal=not same, config_only=same)
 
 
 def _compare_with_index(weights: Weights, weight_map: dict[str, str]) -> None:
@@ -139,9 +139,9 @@ def _compare_with_index(weights: Weights, weight_map: dict[str, str]) -> None:
             weights.faults.append(Fault("index-stale", message, weights.index, name))
         elif tensor.file != file:
             message = f"The index places this tensor in {file}, but it is in {tensor.file}."
-            weights.faults.append(Fault("index-stale", message, weights.index, name, label_only=True))
+            weights.faults.append(Fault("index-stale", message, weights.index, name, config_only=True))
     weights.faults += [
-        Fault("index-stale", f"The index omits this tensor of {tensor.file}.", weights.index, name, label_only=True)
+        Fault("index-stale", f"The index omits this tensor of {tensor.file}.", weights.index, name, config_only=True)
         for name, tensor in weights.tensors.items()
         if name not in weight_map
     ]

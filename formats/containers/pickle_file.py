@@ -7,15 +7,15 @@ from typing import Any
 
 from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, DType, name_of
 from gptqkit.formats.faults import CannotRunError, unreadable
-from gptqkit.formats.files.folder import File, LocalFile
-from gptqkit.formats.files.impostors import PROBE_BYTES, refuse_impostor
+from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_download
+from gptqkit.formats.sources.folder import File, LocalFile
 from gptqkit.formats.tensor import StoredTensor, Tensor, computed_whole
 
 _BY_TORCH_NAME = {f"torch.{name_of(dtype)}": dtype for dtype in BY_SAFETENSORS_NAME.values()}
 
 
 def read_pickle(file: File) -> dict[str, Tensor]:
-    refuse_impostor(file, bytes(file.read(0, PROBE_BYTES)), "shard-corrupt")
+    refuse_failed_download(file, bytes(file.read(0, PROBE_BYTES)), "shard-corrupt")
     if not isinstance(file, LocalFile):
         raise CannotRunError(f"{file.name} is a pickle, which has no header to read alone.", "Drop --headers-only.")
     file.keep_open()

@@ -9,8 +9,8 @@ import pytest
 from support import LLAMA, make_checkpoint, quantize, rules, write_checkpoint
 
 import gptqkit
+from gptqkit.formats.architectures.meta_model import meta_blueprints
 from gptqkit.formats.architectures.table import FAMILIES, build_blueprint
-from gptqkit.validators.rules.meta_model import meta_blueprints
 
 SIZES = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type", "rope_theta")}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 4}

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gptqkit.converter.arguments import read_options, system_errors
-from gptqkit.converter.hub import Source, is_remote, resolve
-from gptqkit.converter.project_settings import ProjectSettings, read_settings
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.validators.describe import InspectReport, inspect_folder
+from gptqkit.formats.sources.hub import Source, is_remote, resolve
+from gptqkit.formats.workers import Workers
+from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.engines.verdict import PROFILES, parse_target
 from gptqkit.validators.findings import rules_named
+from gptqkit.validators.inspect import InspectReport, inspect_folder
+from gptqkit.validators.project_settings import ProjectSettings, read_settings
 from gptqkit.validators.rules.catalogue import RULES
-from gptqkit.validators.tasks import Runner
 from gptqkit.validators.validate import Gate, ValidateReport, combine, validate_folder
 from gptqkit.validators.verify import VerifyReport, verify_folders
 
@@ -67,11 +67,11 @@ def validate(
     sources = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not sources:
         raise CannotRunError("No checkpoint was given.", "Give a folder, a weights file or a Hub id.")
-    options, runner = read_options(zero_rule, zero_format, headers_only), Runner(jobs, progress)
+    options, workers = read_options(zero_rule, zero_format, headers_only), Workers(jobs, progress)
     with system_errors():
         gate = replace(make_gate(engine, gpu, tp, strict, select, ignore, settings), statistics=statistics)
         folders = [resolve(each, revision, headers_only) for each in sources]
-        return combine([validate_folder(folder, options, gate, runner) for folder in folders])
+        return combine([validate_folder(folder, options, gate, workers) for folder in folders])
 
 
 def verify(
@@ -86,9 +86,9 @@ def verify(
     progress: bool = False,
 ) -> VerifyReport:
     """Prove two checkpoints equal, in any layouts. Raises CannotRunError for a bad argument or a missing path."""
-    options, ignored, runner = read_options(zero_rule, zero_format), rules_named(ignore), Runner(jobs, progress)
+    options, ignored, workers = read_options(zero_rule, zero_format), rules_named(ignore), Workers(jobs, progress)
     with system_errors():
-        return verify_folders(resolve(a, revision), resolve(b, revision), options, ignored, runner)
+        return verify_folders(resolve(a, revision), resolve(b, revision), options, ignored, workers)
 
 
 def inspect(
@@ -108,4 +108,4 @@ def inspect(
     with system_errors():
         folder = resolve(source, revision, headers_only=True)
         options = replace(options, headers_only=is_remote(folder))
-        return inspect_folder(folder, options, ignored, targets, Runner(progress=progress))
+        return inspect_folder(folder, options, ignored, targets, Workers(progress=progress))

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from gptqkit.formats import limits
+from gptqkit.formats.containers.json_file import Json, refuse_too_many_values
 from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, SAFETENSORS_NAME, DType, Shape, name_of
 from gptqkit.formats.faults import CheckpointError, unreadable
-from gptqkit.formats.files.folder import File, LocalFile
-from gptqkit.formats.files.impostors import PROBE_BYTES, refuse_impostor
-from gptqkit.formats.files.json_file import Json, refuse_too_many_values
+from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_download
+from gptqkit.formats.sources.folder import File, LocalFile
 from gptqkit.formats.tensor import StoredTensor, Tensor
 
 
@@ -39,7 +39,7 @@ def _header_length(file: File) -> int:
     length = int.from_bytes(head[:8], "little")
     if len(head) > 8 and length <= min(file.size - 8, limits.HEADER_BYTES):
         return length
-    refuse_impostor(file, head, "shard-corrupt")
+    refuse_failed_download(file, head, "shard-corrupt")
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"GGUF")):
         kind = "GGUF file" if head.startswith(b"GGUF") else "PyTorch pickle"
         raise unreadable("shard-corrupt", f"The file is a {kind}, not safetensors.", file.name, fix="Restore its name.")

@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gptqkit.converter.arguments import read_options, system_errors
-from gptqkit.converter.hub import Source, resolve
 from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.sources.hub import Source, resolve
+from gptqkit.formats.workers import Workers
+from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.findings import rules_named
 from gptqkit.validators.probe import text  # noqa: F401 (it registers the text of the report)
 from gptqkit.validators.probe.prompts import DEFAULT_LENGTHS
 from gptqkit.validators.probe.records import ProbeReport, Thresholds
-from gptqkit.validators.tasks import Runner
 
 DEFAULT_TIMEOUT = 120.0
 _LONGEST_TIMEOUT = 86400
@@ -79,7 +79,7 @@ def probe(
         from gptqkit.validators.probe.run import Request, probe_folder
 
         request = Request(options, ignored, texts, lengths, thresholds, target, server)
-        return probe_folder(folder, base, request, Runner(progress=progress))
+        return probe_folder(folder, base, request, Workers(progress=progress))
 
 
 def _check_range(flag: str, value: float | None, low: float, high: float = math.inf) -> None:

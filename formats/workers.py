@@ -65,7 +65,7 @@ def is_fiddly(batch: Sequence[object], size: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Runner:
+class Workers:
     jobs: int | None = None
     progress: bool = False
 

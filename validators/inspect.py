@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import name_of
 from gptqkit.formats.faults import CheckpointError
-from gptqkit.formats.files.folder import Folder
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.model import Model
 from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import Verdict
-from gptqkit.validators.findings import Report, fold, passes, rules_named
+from gptqkit.validators.findings import Report, passes, rules_named, to_findings
 from gptqkit.validators.rules.catalogue import RULES, Rule
-from gptqkit.validators.tasks import Runner
 from gptqkit.validators.validate import judge_all
 
 
@@ -51,22 +51,22 @@ class InspectReport(Report):
 
 
 def inspect_folder(
-    folder: Folder, options: ReadOptions, ignored: frozenset[str], targets: Sequence[Target], runner: Runner
+    folder: Folder, options: ReadOptions, ignored: frozenset[str], targets: Sequence[Target], workers: Workers
 ) -> InspectReport:
     try:
-        audit = Audit(folder, options, runner)
+        audit = Audit(folder, options, workers)
     except CheckpointError as error:
-        return InspectReport(ok=False, findings=fold(error.faults), source=folder.title)
+        return InspectReport(ok=False, findings=to_findings(error.faults), source=folder.title)
     audit.check_architecture()
     model, faults = audit.model, [fault for fault in audit.faults if fault.rule not in ignored]
     specs = [linear.spec for linear in model.linears.values()]
-    weights, findings = sum(spec.inputs * spec.outputs for spec in specs), fold(faults)
+    weights, findings = sum(spec.inputs * spec.outputs for spec in specs), to_findings(faults)
     return InspectReport(
         ok=passes(findings),
         findings=findings,
         source=folder.title,
         layout=model.layout,
-        producer=str(model.label.producer),
+        producer=str(model.quantization.producer),
         architecture=Case(model, None).architecture or model.model_type or None,
         zero_rule=model.zero_rule,
         bytes=sum(folder.files[name].size for name in model.weight_files),

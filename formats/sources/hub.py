@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
+from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES, WEIGHT_SUFFIXES
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.files.folder import File, Folder, LocalFile, open_folder
-from gptqkit.formats.files.impostors import PROBE_BYTES
-from gptqkit.formats.files.weight_files import PICKLE_SUFFIXES, WEIGHT_SUFFIXES
+from gptqkit.formats.sources.failed_downloads import PROBE_BYTES
+from gptqkit.formats.sources.folder import File, Folder, LocalFile, open_folder
 
 Source: TypeAlias = str | os.PathLike[str]
 

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from gptqkit.formats import limits
 from gptqkit.formats.faults import unreadable
-from gptqkit.formats.files.folder import File
-from gptqkit.formats.files.impostors import PROBE_BYTES, refuse_impostor
+from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_download
+from gptqkit.formats.sources.folder import File
 
 Json: TypeAlias = dict[str, Any]
 
@@ -16,7 +16,7 @@ def read_object(file: File, rule: str = "config-invalid") -> Json:
     if file.size > limits.JSON_BYTES:
         raise unreadable("limit-exceeded", f"The file is over {limits.JSON_BYTES:,} bytes of JSON.", file.name)
     data = file.read()
-    refuse_impostor(file, bytes(data[:PROBE_BYTES]), rule)
+    refuse_failed_download(file, bytes(data[:PROBE_BYTES]), rule)
     refuse_too_many_values(data, file.name)
     try:
         value = json.loads(data)

@@ -35,7 +35,7 @@ def weights_of(layer):
 @pytest.mark.parametrize("group_size", [64, 128])
 @pytest.mark.parametrize(
     ("codec", "sym"),
-    [(marlin.DENSE, False), (exllama.CODEC, False), (rocm.TRITON, False), (rocm.MOE, False), (rocm.HYBRID, True)],
+    [(marlin.LINEAR, False), (exllama.CODEC, False), (rocm.TRITON, False), (rocm.MOE, False), (rocm.HYBRID, True)],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_sliced_tensors_hold_the_windows_weights(codec, sym, group_size):
@@ -51,7 +51,7 @@ def test_sliced_tensors_hold_the_windows_weights(codec, sym, group_size):
     "window", [Window(range(256), range(32, 96)), Window(range(256), range(32)), Window(range(64), range(256))]
 )
 def test_no_cut_inside_a_tile_or_a_group(window):
-    assert not packed.can_cut(marlin.DENSE, random_layer()[1], window, is_last=True)
+    assert not packed.can_cut(marlin.LINEAR, random_layer()[1], window, is_last=True)
 
 
 @pytest.mark.parametrize(("bits", "wider"), [(2, 4), (3, 4), (3, 8), (4, 8)])

@@ -12,7 +12,7 @@ from typing import Any
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint, Projection
-from gptqkit.formats.files.json_file import Json, as_int
+from gptqkit.formats.containers.json_file import Json, as_int
 from gptqkit.formats.model import Model
 
 _SAME_NAMING = 0.9

@@ -1,0 +1,1 @@
+"""The files that hold tensors and settings. Each module reads and writes one kind."""

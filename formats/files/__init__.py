@@ -1,1 +1,0 @@
-"""Bytes on disk: folders, JSON, safetensors and pickles."""

@@ -1,0 +1,1 @@
+"""What each kernel takes, with its reasons for declining a layer."""

@@ -1,0 +1,1 @@
+"""Where a checkpoint's files lie: a local folder, or the Hub."""
