@@ -13,27 +13,27 @@ if TYPE_CHECKING:
     from gptqkit.converter.demo import DemoReport, demo
     from gptqkit.converter.upload import UploadReport, upload
     from gptqkit.formats.faults import CannotRunError
-    from gptqkit.validators.checks import inspect, validate, verify
+    from gptqkit.validators.explain import ExplainReport, explain
     from gptqkit.validators.findings import Finding, Report
-    from gptqkit.validators.inspect import ExplainReport, InspectReport, explain
+    from gptqkit.validators.inspect import InspectReport, inspect
     from gptqkit.validators.probe.command import probe
     from gptqkit.validators.probe.records import ProbeReport
-    from gptqkit.validators.validate import ValidateReport
-    from gptqkit.validators.verify import VerifyReport
+    from gptqkit.validators.validate import ValidateReport, validate
+    from gptqkit.validators.verify import VerifyReport, verify
 
 # Imported on first use: vLLM imports this package in every process, for the plugin alone.
 _HOMES = {
-    "validators.checks": ("inspect", "validate", "verify"),
     "converter.convert": ("ConvertReport", "convert"),
     "converter.demo": ("DemoReport", "demo"),
     "validators.probe.command": ("probe",),
     "converter.upload": ("UploadReport", "upload"),
     "formats.faults": ("CannotRunError",),
-    "validators.inspect": ("ExplainReport", "InspectReport", "explain"),
+    "validators.explain": ("ExplainReport", "explain"),
+    "validators.inspect": ("InspectReport", "inspect"),
     "validators.findings": ("Finding", "Report"),
     "validators.probe.records": ("ProbeReport",),
-    "validators.validate": ("ValidateReport",),
-    "validators.verify": ("VerifyReport",),
+    "validators.validate": ("ValidateReport", "validate"),
+    "validators.verify": ("VerifyReport", "verify"),
 }
 
 __all__ = [

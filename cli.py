@@ -19,19 +19,21 @@ from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
 from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.converter.upload import upload
 from gptqkit.formats.dtypes import FLOATS
-from gptqkit.formats.faults import CannotRunError, Fault
+from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
-from gptqkit.validators import checks
 from gptqkit.validators.arguments import ZERO_FORMATS, system_errors
 from gptqkit.validators.engines.verdict import PROFILES
+from gptqkit.validators.explain import explain
 from gptqkit.validators.findings import Report, to_findings
-from gptqkit.validators.inspect import explain
+from gptqkit.validators.inspect import inspect
 from gptqkit.validators.probe.command import DEFAULT_TIMEOUT, probe
 from gptqkit.validators.probe.records import Thresholds
 from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports.formats import FORMATS
 from gptqkit.validators.reports.words import printable
+from gptqkit.validators.validate import validate
+from gptqkit.validators.verify import verify
 
 Command = Callable[..., Any]
 _ENGINE_HELP = f"One of {', '.join(PROFILES)}. With no version: the installed one, else the newest known."
@@ -141,7 +143,7 @@ def verify_command(display: Display, /, **arguments: Any) -> Report:
     \b
       gptqkit verify ./model ./model-marlin
     """
-    return checks.verify(**arguments, progress=display.progress)
+    return verify(**arguments, progress=display.progress)
 
 
 @gptqkit.command("validate", short_help="Find faults, and say whether an engine will serve it.")
@@ -158,7 +160,7 @@ def validate_command(display: Display, /, settings: str | None, **arguments: Any
       gptqkit validate ./model --for vllm@0.29 --gpu mi300x --tp 4
     """
     project = settings or find_settings(Path.cwd())
-    return checks.validate(**arguments, settings=project, statistics=display.statistics, progress=display.progress)
+    return validate(**arguments, settings=project, statistics=display.statistics, progress=display.progress)
 
 
 @gptqkit.command("inspect", short_help="Show what a checkpoint is, and where it runs.")
@@ -170,7 +172,7 @@ def inspect_command(display: Display, /, **arguments: Any) -> Report:
     \b
       gptqkit inspect ./model --gpu mi300x --tp 2
     """
-    return checks.inspect(**arguments, progress=display.progress)
+    return inspect(**arguments, progress=display.progress)
 
 
 def number(flag: str, default: float, text: str) -> Callable[[Command], Command]:
@@ -263,7 +265,7 @@ def run(arguments: list[str]) -> int:
         failure, code = error if isinstance(error, CannotRunError) else bug, 2
     click.echo(f"gptqkit: {printable(failure.message)}\n  {printable(failure.fix)}", err=True)
     if "--format=json" in arguments or ("--format", "json") in zip(arguments, arguments[1:], strict=False):
-        findings = to_findings([Fault("cannot-run", failure.message, failure.file, fix=failure.fix)])
+        findings = to_findings([Fault(CANNOT_RUN, failure.message, failure.file, fix=failure.fix)])
         click.echo(FORMATS["json"](Report(ok=False, findings=findings)), nl=False)
     return code
 

@@ -16,28 +16,29 @@ from gptqkit.formats import receipt
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.containers.json_file import dump
 from gptqkit.formats.dtypes import FLOATS, DType
-from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
+from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
 from gptqkit.formats.layouts.registry import LAYOUTS
+from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
 from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.rule import Cure, Rule
 from gptqkit.formats.sources.folder import Folder, open_folder
 from gptqkit.formats.sources.hub import Source, is_remote, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import check_choice, read_options, system_errors
-from gptqkit.validators.audit import Audit, place_order
-from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.profile import quoted
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge, parse_target
-from gptqkit.validators.findings import Report, as_json, is_error, rules_named, to_findings
+from gptqkit.validators.findings import Report, as_json, in_place_order, rules_named, to_findings
+from gptqkit.validators.legacy_audit import Audit
 from gptqkit.validators.proof.prover import Proof
-from gptqkit.validators.verify import claims, corrected
-
-# Warnings about the source that no output inherits.
-_CURED = {
-    *("file-layout", "metadata-missing", "config-location", "module-unlisted"),
-    *("bias-unused", "desc-act-needless", "dynamic-rules"),
-}
-_REWRITTEN_FOR_ENGINES = {"fused-mixed", "expert-unquantized", "router-quantized", "module-renamed"}
+from gptqkit.validators.proof.rules import LOSSY_CONVERSION
+from gptqkit.validators.rules.corrected import LABEL_CORRECTED, corrected
+from gptqkit.validators.rules.groups import ZERO_AMBIGUOUS
+from gptqkit.validators.rules.quantization_config import (
+    CONFIG_MISSING,
+)
+from gptqkit.validators.verify import claims
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +126,7 @@ class _Request:
     dtype: DType | None
     act_order: str | None
     exponents: dict[str, dict[int, int]]
-    ignored: frozenset[str]
+    ignored: frozenset[Rule]
     max_shard_bytes: int
 
     @property
@@ -156,9 +157,8 @@ class _Conversion:
     def run(self, overwrite: bool, dry_run: bool) -> ConvertReport:
         finished = False
         try:
-            audit = Audit(self.folder, self.options, self.workers)
+            audit = Audit(self.folder, self.options, self.workers, True)
             self.source_faults = audit.faults
-            audit.check_architecture()
             receipt_tasks = audit.receipt_tasks()
             plan, output = self._plan(audit)
             if not dry_run:
@@ -175,9 +175,9 @@ class _Conversion:
         except _RefusedError:
             pass
         faults = [*filter(None, map(self._as_reported, self.source_faults)), *self.faults]
-        ok = finished and not any(map(is_error, faults))
+        ok = finished and not any(fault.is_error for fault in faults)
         if not ok:
-            faults = [fault for fault in faults if fault.rule != "label-corrected"]
+            faults = [fault for fault in faults if fault.rule != LABEL_CORRECTED]
             self._set(loaded_by=(), command=None)
         return replace(self.report, ok=ok, findings=to_findings(faults), dry_run=dry_run)
 
@@ -186,28 +186,32 @@ class _Conversion:
 
     def _as_reported(self, fault: Fault) -> Fault | None:
         """A fault of the source, as it bears on this conversion."""
-        if fault.rule in _CURED or (fault.rule in self.request.ignored and not fault.fatal):
+        if fault.rule.cured_by is Cure.ANY_CONVERSION or (fault.rule in self.request.ignored and not fault.fatal):
             return None
         if fault.config_only and self.request.corrects_labels:
             return corrected(fault)
-        if fault.rule == "config-missing":
+        if fault.rule == CONFIG_MISSING:
             fix = "Put the model's config.json beside the source, and convert again."
-            return Fault("layout-caveat", "The source has no config.json, so no engine can load the output.", fix=fix)
-        if fault.rule == "zero-ambiguous":
+            return Fault(LAYOUT_CAVEAT, "The source has no config.json, so no engine can load the output.", fix=fix)
+        if fault.rule == ZERO_AMBIGUOUS:
             return replace(fault, fix="None needed: the output has one reading.")
         if fault.rule in self.request.ignored:
             return replace(fault, message=f"{fault.message} This one cannot be ignored.")
-        return None if self.request.target and not is_error(fault) and fault.rule in _REWRITTEN_FOR_ENGINES else fault
+        return (
+            None
+            if self.request.target and not fault.is_error and fault.rule.cured_by is Cure.CONVERSION_FOR_AN_ENGINE
+            else fault
+        )
 
     def _stop_on_errors(self) -> None:
         fresh, self._screened = self.source_faults[self._screened :], len(self.source_faults)
-        if any(map(is_error, filter(None, map(self._as_reported, fresh)))):
+        if errors_among(filter(None, map(self._as_reported, fresh))):
             raise _RefusedError
 
     def _plan(self, audit: Audit) -> tuple[Plan, Output]:
         request, model = self.request, audit.model
         source_bytes = sum(self.folder.files[name].size for name in model.weight_files)
-        self._set(source_layout=model.layout, zero_rule=model.zero_rule, source_bytes=source_bytes)
+        self._set(source_layout=model.layout.name, zero_rule=model.zero_rule, source_bytes=source_bytes)
         self.watched = audit.watched()
         draft = Draft(self.watched)
         tidy.drop_inert(draft, self.options.headers_only, buffers=request.layout == "turbomind")
@@ -244,9 +248,9 @@ class _Conversion:
         )
         self._set(rewrites=plan.draft.rewrites, output_bytes=sum(output.sizes.values()), loaded_by=loaded_by)
         if plan.target and request.target:
-            errors = [fault for fault in audit.faults if is_error(fault)]
-            before, _ = judge(Case(model, audit.blueprint, self.options.headers_only), request.target, errors)
-            profile = PROFILES[plan.target.engine](Case(plan.draft.model, None), plan.target, plan.layout.name)
+            errors = [fault for fault in audit.faults if fault.is_error]
+            before, _ = judge(ModelSummary(model, audit.blueprint, self.options.headers_only), request.target, errors)
+            profile = PROFILES[plan.target.engine](ModelSummary(plan.draft.model, None), plan.target, plan.layout)
             self._set(
                 verdict=plan.verdict,
                 already_served=before.status == "served",
@@ -257,7 +261,7 @@ class _Conversion:
 
     def _conclude(self, audit: Audit, plan: Plan, pipeline: Pipeline, proof: Proof, faults: list[Fault]) -> None:
         self._set(proof=proof, reused_shards=pipeline.reused)
-        self.faults += sorted(faults, key=place_order)
+        self.faults += in_place_order(faults)
         audit.check_unchanged()
         self._screened = 0
         self._stop_on_errors()
@@ -268,7 +272,7 @@ class _Conversion:
         if proof.losses:
             worst = proof.losses[0]
             message = f"{len(proof.losses):,} modules were requantized; the worst is off by {worst.relative_error:.3%}."
-            self.faults.append(Fault("lossy-conversion", message, tensor=worst.module))
+            self.faults.append(Fault(LOSSY_CONVERSION, message, tensor=worst.module))
         path = pipeline.staging.folder / receipt.RECEIPT
         path.write_bytes(self._receipt(audit, plan, pipeline, proof))
         flush(path)
@@ -279,11 +283,11 @@ class _Conversion:
         """The plan was judged as it would be written. Judge what was."""
         zero_format = self.options.zero_format and ("v2" if self.report.layout == "gptq-v2" else "v1")
         audit = Audit(open_folder(path), ReadOptions(zero_format=zero_format), self.workers)
-        errors = [fault for fault in audit.faults if is_error(fault) and fault.rule not in self.request.ignored]
-        verdict, faults = judge(Case(audit.model, blueprint_of(audit.model)), target, errors)
+        errors = [fault for fault in audit.faults if fault.is_error and fault.rule not in self.request.ignored]
+        verdict, faults = judge(ModelSummary(audit.model, blueprint_of(audit.model)), target, errors)
         self._set(verdict=verdict)
         if verdict.status != "served":
-            raise CheckpointError(*errors, *filter(is_error, faults))
+            raise CheckpointError(*errors, *errors_among(faults))
 
     def _receipt(self, audit: Audit, plan: Plan, pipeline: Pipeline, proof: Proof) -> bytes:
         model, sizes, folder = audit.model, pipeline.output.sizes, self.folder
@@ -295,7 +299,7 @@ class _Conversion:
                     # A local path would travel with an upload, so only its last part is kept.
                     "name": folder.title if folder.revision else Path(folder.title).resolve().name,
                     "revision": folder.revision,
-                    "layout": model.layout,
+                    "layout": model.layout.name,
                     "fingerprint": receipt.fingerprint(folder, model.weight_files),
                 },
                 "layout": plan.layout.name,
@@ -303,7 +307,7 @@ class _Conversion:
                 "engine": plan.target and {"name": str(plan.target), "gpu": plan.target.gpu.name},
                 "zero_rule": model.zero_rule,
                 "zero_format": self.options.zero_format,
-                "ignore": sorted(self.request.ignored),
+                "ignore": sorted(rule.name for rule in self.request.ignored),
                 "rewrites": as_json(plan.draft.rewrites),
                 "compared": claims(proof) | {"losses": as_json(proof.losses)},
                 "files": {name: {"size": sizes[name], "sha256": pipeline.digests[name]} for name in sorted(sizes)},

@@ -11,9 +11,8 @@ from gptqkit.formats.receipt import RECEIPT
 from gptqkit.formats.sources.folder import LocalFile
 from gptqkit.formats.tensor import StoredTensor
 from gptqkit.validators.arguments import system_errors
-from gptqkit.validators.checks import verify
 from gptqkit.validators.findings import Report
-from gptqkit.validators.verify import VerifyReport
+from gptqkit.validators.verify import VerifyReport, verify
 
 _LAYOUTS = ("marlin", "exllama", "turbomind", "rocm")
 _DAMAGED = "model.layers.1.mlp.down_proj.exllama_qweight"

@@ -7,22 +7,25 @@ from gptqkit.converter.rewrites import floats, mlp, scheme
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
+from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.model import Linear
+from gptqkit.formats.rule import Rule
 
 
 @dataclass(frozen=True)
 class Demands:
     """`refusals` may depend on a module's name only through its `roles.wildcard`."""
 
-    refusals: Callable[[str, Spec], list[str]]
+    refusals: Callable[[str, Spec], list[Reason]]
     refusal: str  # how a message begins
     tp: int = 1
     uniform: bool = False  # one bit width and group size throughout
     fused_alike: bool = False  # the parts of a fused layer, and a block's experts, share them and are all packed
     must_be_dense: Callable[[str, Spec], bool] = lambda name, spec: False
-    rule: str = "layout-unsupported"
+    rule: Rule = LAYOUT_UNSUPPORTED
     dense_by_kind: bool = False  # a kind of module that is dense in one layer is dense in all
 
 

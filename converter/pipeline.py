@@ -1,11 +1,12 @@
 """Write the planned output, read it back from disk, and prove it equal to the source."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
+from gptqkit.converter.scheduler import Task, batched, batches, is_fiddly, run_graph
 from gptqkit.converter.shards import Shard, job_bytes
 from gptqkit.converter.staging import Staging, flush
 from gptqkit.formats.config_files import QUANTIZATION_FILES
@@ -16,8 +17,8 @@ from gptqkit.formats.model import Model
 from gptqkit.formats.reader import ReadOptions, open_model
 from gptqkit.formats.receipt import RECEIPT, sha256_of
 from gptqkit.formats.sources.folder import File, LocalFile, open_folder
-from gptqkit.formats.workers import Task, Workers, batched, batches, is_fiddly
-from gptqkit.validators.findings import is_error
+from gptqkit.formats.workers import Task as Chore
+from gptqkit.formats.workers import Workers
 from gptqkit.validators.proof.prover import Proof, Prover
 
 _FLUSH_THREADS = 4  # they wait on the disk, not the processor
@@ -75,7 +76,7 @@ class Pipeline:
     reused: int = 0
     _flushes: list[Future[None]] = field(default_factory=list)
 
-    def run(self, recipe: str, extra: list[Task]) -> tuple[Proof, list[Fault]]:
+    def run(self, recipe: str, extra: Sequence[Chore[None]]) -> tuple[Proof, list[Fault]]:
         proved = self.staging.prepare(recipe, self.output.sizes)
         kept = [shard for shard in self.output.shards if self._is_intact(shard, proved)]
         self.reused = len(kept)
@@ -85,12 +86,13 @@ class Pipeline:
                 shard.create(self.staging.folder)
         # Headers and configs are on disk, so the ordinary reader can open the output. Values are read as they come.
         written = open_model(open_folder(self.staging.folder), ReadOptions(headers_only=True))
-        if errors := [fault for fault in written.faults if is_error(fault)]:
+        if errors := [fault for fault in written.faults if fault.is_error]:
             raise CheckpointError(*errors)
         prover = Prover(self.source, written, self.lossy)
         with ThreadPoolExecutor(_FLUSH_THREADS) as flusher:
             try:
-                self.workers.run(extra + self._tasks(prover, kept, flusher), "converting")
+                tasks = [Task(task.run, task.size) for task in extra] + self._tasks(prover, kept, flusher)
+                run_graph(tasks, self.workers, "converting")
                 for future in self._flushes:
                     future.result()
             finally:
@@ -129,7 +131,7 @@ class Pipeline:
             self._flushes += [flusher.submit(flush, root / name) for name in names]
 
         def record(shard: Shard) -> None:
-            if any(map(is_error, prover.faults)):
+            if any(fault.is_error for fault in prover.faults):
                 return
             self.staging.record_proved({name: self.digests[name] for name in shard.sizes})
 

@@ -8,19 +8,21 @@ from gptqkit.converter.fitting import Demands, fit, with_fused_parts
 from gptqkit.converter.rewrites import floats, mlp, tidy
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
+from gptqkit.formats.kernels.reasons import Limit, Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.registry import LAYOUTS
+from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.model import Model
 from gptqkit.formats.quantization_config import QuantizationConfig, normalise
-from gptqkit.validators.engines.case import Case
 from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, SCHEME_UNSUPPORTED
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target, dotted
 from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge, objections_to, parse_target
-from gptqkit.validators.findings import is_error
 
 ACT_ORDER_MODES = ("plugin", "dense", "requantize")
 PLUGIN_ENGINE = "vllm+gptqkit"
@@ -54,7 +56,7 @@ class Plan:
 
     @property
     def refused(self) -> bool:
-        return any(map(is_error, self.faults))
+        return any(fault.is_error for fault in self.faults)
 
 
 def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> Plan:
@@ -67,16 +69,15 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
         return Plan(draft, layout, [])
     if not model.linears:
         message = "The checkpoint has no packed module, and gptqkit does not quantize."
-        return Plan(
-            draft, layout, [Fault("layout-unsupported", message, fix="Give a quantized checkpoint.", fatal=True)]
-        )
+        return Plan(draft, layout, [Fault(LAYOUT_UNSUPPORTED, message, fix="Give a quantized checkpoint.", fatal=True)])
     splits_itself = layout.name == "turbomind"
 
-    def refusals(name: str, spec: Spec) -> list[str]:
+    def refusals(name: str, spec: Spec) -> list[Reason]:
         reasons = layout.module_refusals(name, spec)
         step = max(spec.group_size, 32)
         if tp > 1 and not splits_itself and roles.split_of(name) == "row" and spec.inputs % (tp * step):
-            return [*reasons, f"{tp} ranks would cut its {spec.inputs} inputs inside a group of {step}"]
+            text = f"{tp} ranks would cut its {spec.inputs} inputs inside a group of {step}"
+            return [*reasons, Reason(Limit.CUT_BY_RANKS, text)]
         return reasons
 
     def must_be_dense(name: str, spec: Spec) -> bool:
@@ -101,7 +102,7 @@ def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | N
     """The smallest output that the engine serves. `mode` is the user's choice for act-order that it would refuse."""
     tidy.restore_names(draft)
     plain = LAYOUTS["gptq" if draft.model.linears else "dense"]
-    if closed := PROFILES[target.engine](Case(as_written(draft.model, plain), None), target).cannot_open():
+    if closed := PROFILES[target.engine](ModelSummary(as_written(draft.model, plain), None), target).cannot_open():
         message = f"{target} refuses it in any form: {closed.reason} ({closed.source})."
         return Plan(draft, plain, [Fault(closed.rule, message, CONFIG, fix=_NO_REWRITE, fatal=True)], target)
     if mode == "plugin":
@@ -123,14 +124,14 @@ def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | N
     ways = "; ".join(f"--act-order {x.act_order} ({x.bytes / 1e6:,.1f} MB, {x.cost})" for x in plan.choices)
     message = f"The rows are in act-order, which {target} cannot serve as it is, and no exact rewrite removes it all."
     fix = f"Choose one, against {draft.size / 1e6:,.1f} MB now: {ways}."
-    return replace(plan, faults=[Fault("act-order-unsupported", message, CONFIG, fix=fix, fatal=True)])
+    return replace(plan, faults=[Fault(ACT_ORDER_UNSUPPORTED, message, CONFIG, fix=fix, fatal=True)])
 
 
 def _minds_act_order(draft: Draft, target: Target) -> bool:
     if not any(linear.spec.act_order for linear in draft.model.linears.values()):
         return False
-    case = Case(as_written(draft.model, LAYOUTS["gptq"]), draft.blueprint)
-    return any(objection.rule == "act-order-unsupported" for objection, _ in objections_to(case, target))
+    summary = ModelSummary(as_written(draft.model, LAYOUTS["gptq"]), draft.blueprint)
+    return any(objection.rule == ACT_ORDER_UNSUPPORTED for objection, _ in objections_to(summary, target))
 
 
 def _with_mode(source: Draft, target: Target, mode: str, dtype: DType | None) -> Plan:
@@ -155,8 +156,8 @@ def _best_layout(draft: Draft, target: Target) -> Plan:
         (plan for plan in plans if not plan.refused), key=lambda x: (x.draft.size, len(x.draft.rewrites))
     ):
         model = as_written(plan.draft.model, plan.layout)
-        plan.verdict, faults = judge(Case(model, plan.draft.blueprint), target)
-        plan.faults += [replace(fault, fatal=True, fix=_NO_REWRITE) if is_error(fault) else fault for fault in faults]
+        plan.verdict, faults = judge(ModelSummary(model, plan.draft.blueprint), target)
+        plan.faults += [replace(fault, fatal=True, fix=_NO_REWRITE) if fault.is_error else fault for fault in faults]
         if not plan.refused:
             return plan
     # The layout that came closest names the real limit, and not one that another layout avoids.
@@ -164,10 +165,10 @@ def _best_layout(draft: Draft, target: Target) -> Plan:
 
 
 def _layout_plans(draft: Draft, target: Target) -> Iterator[Plan]:
-    kind, case = PROFILES[target.engine], Case(draft.model, draft.blueprint)
-    names = kind(case, target).layouts if draft.model.linears else ("dense",)
-    for name in sorted(names, key=lambda name: name != draft.model.layout):
-        layout, profile = LAYOUTS[name], kind(case, target, name)
+    kind, summary = PROFILES[target.engine], ModelSummary(draft.model, draft.blueprint)
+    names = kind(summary, target).layouts if draft.model.linears else ("dense",)
+    for name in sorted(names, key=lambda name: name != draft.model.layout.name):
+        layout, profile = LAYOUTS[name], kind(summary, target, LAYOUTS[name])
 
         demands = Demands(
             partial(_engine_refusals, profile, layout),
@@ -176,19 +177,23 @@ def _layout_plans(draft: Draft, target: Target) -> Iterator[Plan]:
             profile.uniform or layout.uniform,
             profile.fuses,
             profile.must_be_dense,
-            "scheme-unsupported",
+            SCHEME_UNSUPPORTED,
             profile.dense_by_kind,
         )
         fitted, faults = fit(draft, demands)
         tidy.fuse_gate_up(fitted)
-        if case.needs_rope_parameters and not profile.knows_rope_parameters:
+        if summary.needs_rope_parameters and not profile.knows_rope_parameters:
             tidy.add_legacy_rope(fitted)
         layout = layout if fitted.model.linears else LAYOUTS["dense"]
         yield Plan(fitted, layout, [replace(fault, fix=_NO_REWRITE) for fault in faults], target)
 
 
-def _engine_refusals(profile: Profile, layout: Layout, module: str, spec: Spec) -> list[str]:
-    reasons = [objection.reason for objection in profile.check_layer(module, spec) if objection.status != "served"]
+def _engine_refusals(profile: Profile, layout: Layout, module: str, spec: Spec) -> list[Reason]:
+    reasons = [
+        Reason(objection.limit, objection.reason)
+        for objection in profile.check_layer(module, spec)
+        if objection.status != "served"
+    ]
     return reasons or layout.module_refusals(module, spec) or profile.avoids(module, spec)
 
 
@@ -199,4 +204,4 @@ def as_written(model: Model, layout: Layout) -> Model:
         normalise(settings, CONFIG), {CONFIG: settings} if settings else {}, model.quantization.producer
     )
     files = {"model.safetensors": {"format": "pt"}}
-    return replace(model, layout=layout.name, quantization=label, weight_files=files, faults=[], zero_rule=None)
+    return replace(model, layout=layout, quantization=label, weight_files=files, faults=[], zero_rule=None)

@@ -9,6 +9,7 @@ import numpy as np
 from gptqkit.converter.shards import DEFAULT_SHARD_SIZE, lay_out, parse_size
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.table import build_blueprint
+from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import FLOAT16, Array, Shape
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order
@@ -39,9 +40,12 @@ def write_sample(
     path: Path, config: Json, bits: int = 4, group_size: int = 128, symmetric: bool = True, act_order: bool = False
 ) -> None:
     """Random weights, the same on every run."""
-    blueprint = build_blueprint(config)
+    blueprint = build_blueprint(ModelConfig(config))
     assert blueprint is not None
-    model, shapes = Model(Folder("sample", {}), "gptq", config, QuantizationConfig()), dict(blueprint.tensors)
+    model, shapes = (
+        Model(Folder("sample", {}), LAYOUTS["gptq"], ModelConfig(config), QuantizationConfig()),
+        dict(blueprint.tensors),
+    )
     for name, (inputs, outputs, *_) in blueprint.projections.items():
         if roles.is_head(name) or roles.is_router(name):
             shapes[f"{name}.weight"] = (outputs, inputs)

@@ -9,16 +9,16 @@ from typing import Any
 
 from gptqkit.formats.config_files import QUANTIZATION_FILES
 from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
-from gptqkit.formats.faults import CannotRunError, Fault
+from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault
 from gptqkit.formats.receipt import RECEIPT, sha256_of
 from gptqkit.formats.sources.folder import File, Folder, open_folder
 from gptqkit.formats.sources.hub import Source, hub_errors
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
-from gptqkit.validators.checks import Names, make_gate
 from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.findings import Report, to_findings
-from gptqkit.validators.rules.publishing import check_publishing, publishable
+from gptqkit.validators.requirements import Names, gather_requirements
+from gptqkit.validators.rules.publishing import UPLOAD_MISMATCH, check_publishing, publishable
 from gptqkit.validators.validate import validate_folder
 
 
@@ -71,8 +71,8 @@ def upload(
             validate_repo_id(repo_id)
         if not Path(source).is_dir():
             raise CannotRunError(f"{source} is not a folder.", "Give the folder to publish.")
-        folder, gate = open_folder(Path(source)), make_gate(engine, gpu, tp, strict, (), ignore, settings)
-        result = validate_folder(folder, options, gate, workers, lambda audit: check_publishing(audit.model))
+        folder, gate = open_folder(Path(source)), gather_requirements(engine, gpu, tp, strict, (), ignore, settings)
+        result = validate_folder(folder, options, gate, workers, extra_check=check_publishing)
         files = publishable(folder.files)
         report = UploadReport(
             ok=result.ok,
@@ -100,7 +100,7 @@ def _push(report: UploadReport, folder: Folder, workers: Workers, private: bool,
     workers.run([Task(partial(digest, file), file.size) for file in files.values()], "hashing")
     additions = [hub.CommitOperationAdd(name, Path(report.source) / name) for name in files]
     if changed := [
-        Fault("source-changed", "The file changed after it was validated.", x) for x in folder.changed_files()
+        Fault(SOURCE_CHANGED, "The file changed after it was validated.", x) for x in folder.changed_files()
     ]:
         return replace(report, ok=False, findings=to_findings(changed) + report.findings)
     repo_id = report.repo_id
@@ -125,18 +125,18 @@ def _differences(files: dict[str, File], digests: dict[str, str], remote: dict[s
     for name, file in files.items():
         entry = remote.get(name)
         if entry is None:
-            yield Fault("upload-mismatch", "The file is not on the Hub.", name)
+            yield Fault(UPLOAD_MISMATCH, "The file is not on the Hub.", name)
         elif name == ".gitattributes":
             continue  # the Hub adds its own lines
         elif entry.size != file.size:
-            yield Fault("upload-mismatch", f"The Hub has {entry.size} bytes, not {file.size}.", name)
+            yield Fault(UPLOAD_MISMATCH, f"The Hub has {entry.size} bytes, not {file.size}.", name)
         elif entry.lfs.sha256 != digests[name] if entry.lfs else entry.blob_id != _git_blob_id(file):
-            yield Fault("upload-mismatch", "The Hub's checksum is not the local file's.", name)
+            yield Fault(UPLOAD_MISMATCH, "The Hub's checksum is not the local file's.", name)
     for name in sorted(remote.keys() - files.keys()):
         if "/" not in name and (
             name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in (*QUANTIZATION_FILES, RECEIPT)
         ):
-            yield Fault("upload-mismatch", "It is left from an earlier upload, and loaders may prefer it.", name)
+            yield Fault(UPLOAD_MISMATCH, "It is left from an earlier upload, and loaders may prefer it.", name)
 
 
 def _git_blob_id(file: File) -> str:

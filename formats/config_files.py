@@ -1,19 +1,30 @@
 """Find the model's config and every copy of its quantization settings."""
 
+from gptqkit.formats.config import CONFIG, ModelConfig
 from gptqkit.formats.containers.json_file import Json, as_object, read_object
 from gptqkit.formats.containers.weight_files import Weights
-from gptqkit.formats.faults import Fault, unreadable
+from gptqkit.formats.faults import CONFIG_INVALID, Fault, unreadable
 from gptqkit.formats.quantization_config import Producer, QuantizationConfig, normalise, stated_format
+from gptqkit.formats.rule import FIX_BY_RELABELLING, InEngines, Rule, Topic
 from gptqkit.formats.sources.folder import Folder
 
-CONFIG = "config.json"
+CONFIG_CONFLICT = Rule(
+    "config-conflict",
+    "error",
+    Topic.CONFIG,
+    explanation="Two copies of the quantization settings disagree. Engines read different copies.",
+    fix=FIX_BY_RELABELLING,
+    in_engines=InEngines.MISREAD,
+)
+
+
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 _LABEL_KEYS = ("quantization_config", "compression_config")
 _COMPARED = ("quant_method", "bits", "group_size", "sym", "desc_act", "lm_head", "dynamic", "pack_dtype")
 _SETTING_TENSORS = {"gptq_bits": "bits", "gptq_groupsize": "group_size", "gptq_sym": "sym"}
 
 
-def read_config(folder: Folder) -> tuple[Json, QuantizationConfig, list[Fault]]:
+def read_config(folder: Folder) -> tuple[ModelConfig, QuantizationConfig, list[Fault]]:
     """config.json without its quantization settings, those settings, and where their copies disagree."""
     config = read_object(folder.files[CONFIG]) if CONFIG in folder.files else {}
     copies: dict[str, Json] = {}
@@ -21,7 +32,7 @@ def read_config(folder: Folder) -> tuple[Json, QuantizationConfig, list[Fault]]:
         for key in _LABEL_KEYS:
             copy = holder.pop(key, None)
             if copy is not None and not isinstance(copy, dict):
-                raise unreadable("config-invalid", f"`{key}` is not a JSON object.", CONFIG)
+                raise unreadable(CONFIG_INVALID, f"`{key}` is not a JSON object.", CONFIG)
             if copy:
                 copies.setdefault(CONFIG, copy)
     copies |= {name: read_object(folder.files[name]) for name in QUANTIZATION_FILES if name in folder.files}
@@ -29,7 +40,7 @@ def read_config(folder: Folder) -> tuple[Json, QuantizationConfig, list[Fault]]:
     settings: Json = {}
     for copy in reversed(normalised.values()):
         settings |= copy
-    return config, QuantizationConfig(settings, copies), _conflicts(normalised)
+    return ModelConfig(config), QuantizationConfig(settings, copies), _conflicts(normalised)
 
 
 def _conflicts(copies: dict[str, Json]) -> list[Fault]:
@@ -52,7 +63,7 @@ def _conflicts(copies: dict[str, Json]) -> list[Fault]:
                 # Shapes settle every other setting. Nothing certain settles an asymmetric file's format.
                 settled = topic != "format" or all(copy.get("sym", True) for copy in copies.values())
                 fix = None if settled else "Make them agree, or say which is true with --zero-format v1 or v2."
-                faults.append(Fault("config-conflict", message, file, fix=fix, config_only=settled))
+                faults.append(Fault(CONFIG_CONFLICT, message, file, fix=fix, config_only=settled))
                 break
     return faults
 

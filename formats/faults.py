@@ -1,21 +1,76 @@
 """What can go wrong: a fault in a checkpoint, or a command that cannot run."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from gptqkit.formats.rule import InEngines, Rule, Topic
+
+FORMAT_UNSUPPORTED = Rule(
+    "format-unsupported",
+    "error",
+    Topic.FILES,
+    explanation=(
+        "The checkpoint is not in a format that gptqkit reads: GPTQ v1 or v2 at 2, 3, 4 or 8 bits, AWQ-GEMM,"
+        " weight-only compressed-tensors, a layout that gptqkit writes, or plain floats."
+    ),
+    fix="Export it from its producer as GPTQ.",
+)
+LIMIT_EXCEEDED = Rule(
+    "limit-exceeded",
+    "error",
+    Topic.FILES,
+    explanation="A file asks for more than any real model does. docs/limits.md lists the bounds.",
+    fix="Treat the file as damaged or hostile, and fetch it again from a source you trust.",
+)
+CONFIG_INVALID = Rule(
+    "config-invalid",
+    "error",
+    Topic.CONFIG,
+    explanation="A config file cannot be parsed, or a setting has a value that means nothing.",
+    fix="Correct the file, or restore it from the source.",
+)
+SOURCE_CHANGED = Rule(
+    "source-changed",
+    "error",
+    Topic.FILES,
+    explanation="A file changed while it was being read, so the result describes no one version of it.",
+    fix="Wait for the download or save to finish, and run again.",
+    in_engines=InEngines.NO_EFFECT,
+)
+CANNOT_RUN = Rule(
+    "cannot-run",
+    "error",
+    Topic.CONVERSION,
+    explanation="The command could not run, and says nothing about the checkpoint. The exit code is 2.",
+    fix="The message gives the cause.",
+)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """One defect, under the name of the rule that explains it."""
+    """One defect of a checkpoint, under the rule that explains it."""
 
-    rule: str
+    rule: Rule
     message: str
     file: str | None = None
     tensor: str | None = None
     fix: str | None = None
-    # Something could not be read or written, so ignoring the rule cannot make a conversion possible.
+    # Something could not be read or written, so no --select or --ignore can pass over it.
     fatal: bool = False
-    # The tensors are sound and have one reading, so writing a new label cures it.
+    # The tensors are sound and have one reading, so writing a new config or index cures it.
     config_only: bool = False
+    # Which of the rule's causes this is, where it has several. A report joins many faults of one cause.
+    cause: str = ""
+    # The values that the message quotes, by name, so that nothing has to parse its words.
+    data: Mapping[str, object] = field(default_factory=dict, compare=False)
+
+    @property
+    def is_error(self) -> bool:
+        return self.rule.severity == "error"
+
+
+def errors_among(faults: Iterable[Fault]) -> list[Fault]:
+    return [fault for fault in faults if fault.is_error]
 
 
 class CheckpointError(Exception):
@@ -27,9 +82,17 @@ class CheckpointError(Exception):
 
 
 def unreadable(
-    rule: str, message: str, file: str | None = None, tensor: str | None = None, fix: str | None = None
+    rule: Rule,
+    message: str,
+    file: str | None = None,
+    tensor: str | None = None,
+    fix: str | None = None,
+    *,
+    cause: str = "",
+    data: Mapping[str, object] | None = None,
 ) -> CheckpointError:
-    return CheckpointError(Fault(rule, message, file, tensor, fix, fatal=True))
+    """The error to raise for one fatal fault."""
+    return CheckpointError(Fault(rule, message, file, tensor, fix, fatal=True, cause=cause, data=data or {}))
 
 
 class CannotRunError(Exception):

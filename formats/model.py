@@ -1,15 +1,20 @@
 """A checkpoint in memory, whatever its layout: names and shapes now, values on demand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from gptqkit.formats.containers.json_file import Json
-from gptqkit.formats.dtypes import FLOAT16, FLOATS, DType
+from gptqkit.formats.config import ModelConfig
+from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layer import Groups, Layer, Spec
 from gptqkit.formats.quantization_config import QuantizationConfig
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import Tensor
+
+if TYPE_CHECKING:
+    from gptqkit.formats.layouts.base import Layout
 
 Place = tuple[str | None, str]  # a file and a tensor
 
@@ -26,9 +31,33 @@ class Linear:
     places: Callable[[str], Place | None]
     order: int | None = None  # after a survey: a hash of g_idx if it is shuffled, to compare modules by
 
-    def fault(self, rule: str, message: str, part: str = "codes", *, fix: str | None = None, **traits: bool) -> Fault:
+    @property
+    def file(self) -> str | None:
+        """The file that holds its codes."""
+        file, _ = self.places("codes") or (None, None)
+        return file
+
+    def fault(
+        self,
+        rule: Rule,
+        message: str,
+        part: str = "codes",
+        *,
+        fix: str | None = None,
+        fatal: bool = False,
+        config_only: bool = False,
+        cause: str = "",
+        data: Mapping[str, object] | None = None,
+    ) -> Fault:
+        """A fault placed at one of the module's stored tensors."""
         file, tensor = self.places(part) or self.places("codes") or (None, self.name)
-        return Fault(rule, message, file, tensor, fix, **traits)
+        return Fault(rule, message, file, tensor, fix, fatal, config_only, cause, data or {})
+
+    def measured(self, spec: Spec, order: int | None) -> "Linear":
+        """The same module, with what a survey found in place of the config's claims."""
+        if spec == self.spec and order == self.order:
+            return self
+        return Linear(self.name, spec, self.groups, self.layer, self.places, order)
 
     def derive(self, spec: Spec, layer: Callable[[], Layer], name: str | None = None) -> "Linear":
         """A module computed from this one."""
@@ -44,8 +73,8 @@ class Linear:
 @dataclass
 class Model:
     folder: Folder
-    layout: str
-    config: Json  # config.json without its quantization settings
+    layout: "Layout"
+    config: ModelConfig
     quantization: QuantizationConfig
     linears: dict[str, Linear] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -58,11 +87,16 @@ class Model:
     @property
     def dtype(self) -> DType:
         """The float type that the config asks engines to compute in."""
-        return FLOATS.get(str(self.config.get("dtype") or self.config.get("torch_dtype")), FLOAT16)
+        return self.config.dtype
 
     @property
     def model_type(self) -> str:
-        return str(self.config.get("model_type", ""))
+        return self.config.model_type
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights files."""
+        return sum(self.folder.files[name].size for name in self.weight_files)
 
     def module(self, name: str) -> Linear | Tensor | None:
         """A module's weight, packed or not."""

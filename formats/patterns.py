@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from gptqkit.formats import limits
-from gptqkit.formats.faults import CheckpointError, unreadable
+from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointError, unreadable
 
 _HONEST_MATCH_SECONDS = 2e-5
 
@@ -30,11 +30,11 @@ class Patterns:
             return regex.compile(pattern)
         except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
             message = f"The pattern {pattern[:80]!r} is not a valid regular expression: {error}."
-            raise unreadable("config-invalid", message, self._file) from None
+            raise unreadable(CONFIG_INVALID, message, self._file) from None
 
     def _too_costly(self, pattern: str) -> CheckpointError:
         message = f"The pattern {pattern[:80]!r} takes too long to match against the module names."
-        return unreadable("limit-exceeded", message, self._file, fix="Simplify the pattern: avoid nested repeats.")
+        return unreadable(LIMIT_EXCEEDED, message, self._file, fix="Simplify the pattern: avoid nested repeats.")
 
     def matching(self, name: str) -> list[int]:
         """The positions of the patterns that match."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gptqkit.formats.containers.json_file import Json, as_bool, as_int, as_object
-from gptqkit.formats.faults import unreadable
+from gptqkit.formats.faults import CONFIG_INVALID, unreadable
 from gptqkit.formats.patterns import Patterns
 
 _SYNONYMS = {
@@ -33,7 +33,7 @@ def normalise(raw: Json, file: str | None) -> Json:
         for key in settings.keys() & set(keys):
             parsed = parse(settings[key])
             if parsed is None:
-                raise unreadable("config-invalid", f"`{key}` is {str(settings[key])[:60]!r}, not {kind}.", file)
+                raise unreadable(CONFIG_INVALID, f"`{key}` is {str(settings[key])[:60]!r}, not {kind}.", file)
             settings[key] = parsed
     settings |= {key: str(settings[key]).strip().lower() for key in _NAMES if key in settings}
     if "zero_point" in settings:

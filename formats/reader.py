@@ -6,10 +6,11 @@ from functools import partial
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import complete_label, read_config
 from gptqkit.formats.containers.weight_files import read_weights
-from gptqkit.formats.faults import CheckpointError, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, unreadable
 from gptqkit.formats.layouts import awq, compressed_tensors, gptq, marlin, prepacked
 from gptqkit.formats.layouts.base import claim_modules
 from gptqkit.formats.layouts.registry import KERNEL_CODECS, LAYOUTS
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML
 from gptqkit.formats.layouts.turbomind.reader import read_workspace
 from gptqkit.formats.model import Model
@@ -32,7 +33,7 @@ def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  
     """Read headers and configs. Faults go to `model.faults`; if nothing at all can be read, they are raised."""
     config, label, faults = read_config(folder)
     if CONFIG_YAML in folder.files and not folder.chosen:
-        model = Model(folder, "turbomind", config, label)
+        model = Model(folder, LAYOUTS["turbomind"], config, label)
         read_workspace(model)
         return model
     if options.zero_format:
@@ -40,14 +41,16 @@ def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  
     base_name = label.settings.get("model_file_base_name")
     weights = read_weights(folder, base_name if isinstance(base_name, str) else None, options.headers_only)
     complete_label(label, weights, options.headers_only)
-    model = Model(folder, "dense", config, label, tensors=weights.tensors, faults=faults + weights.faults)
+    model = Model(folder, LAYOUTS["dense"], config, label, tensors=weights.tensors, faults=faults + weights.faults)
     model.weight_files, model.complete = weights.metadata, weights.complete
     try:
-        model.layout = _layout(label, {roles.leaf(name) for name in model.tensors})
+        model.layout = LAYOUTS[_layout(label, {roles.leaf(name) for name in model.tensors})]
+        if model.layout.name == "marlin" and label.method != prepacked.METHOD:
+            model.layout = marlin.ORIGINAL_MARLIN
         _claim(model, options)
     except CheckpointError as error:
         raise CheckpointError(*model.faults, *error.faults) from None
-    if model.layout != "gptq":
+    if model.layout.name != "gptq":
         model.zero_rule = None
     return model
 
@@ -77,25 +80,25 @@ def _layout(label: QuantizationConfig, suffixes: set[str]) -> str:
         return _GPTQ_FORMATS[stated]
     form = f" in the format {stated!r}" if stated else ""
     message = f"The config says `quant_method` {method!r}{form}, which gptqkit does not read."
-    raise unreadable("format-unsupported", message, label.file)
+    raise unreadable(FORMAT_UNSUPPORTED, message, label.file)
 
 
 def _claim(model: Model, options: ReadOptions) -> None:
     if model.quantization.method == prepacked.METHOD:
         prepacked.claim(model, KERNEL_CODECS)
-    elif model.layout == "marlin":
+    elif model.layout.name == "marlin":
         claim_modules(model, marlin.ORIGINAL.suffixes, partial(marlin.describe_original, model), ("codes", "scales"))
-    elif model.layout == "awq":
+    elif model.layout.name == "awq":
         claim_modules(model, awq.CODEC.suffixes, partial(awq.describe, model))
-    elif model.layout == "compressed-tensors":
+    elif model.layout.name == "compressed-tensors":
         describe = partial(compressed_tensors.describe, model, headers_only=options.headers_only)
         claim_modules(model, compressed_tensors.CODEC.suffixes, describe, ("codes", "zeros", "shape"))
-    elif model.layout != "dense":
+    elif model.layout.name != "dense":
         reader = gptq.GptqReader(model, options.zero_rule, options.zero_format)
         claim_modules(model, gptq.SUFFIXES, partial(reader.describe, headers_only=options.headers_only))
     for name, tensor in model.tensors.items():
         if roles.leaf(name) in _PACKED_SUFFIXES:
-            message = f"This packed tensor belongs to another layout than the config's, which is {model.layout}."
+            message = f"This packed tensor belongs to another layout than the config's, which is {model.layout.name}."
             raise unreadable(
-                "config-tensor-mismatch", message, tensor.file, name, "Restore the config that came with it."
+                CONFIG_TENSOR_MISMATCH, message, tensor.file, name, "Restore the config that came with it."
             )

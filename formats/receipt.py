@@ -5,7 +5,18 @@ from collections.abc import Iterable
 
 from gptqkit.formats.containers.json_file import Json, read_object
 from gptqkit.formats.faults import unreadable
+from gptqkit.formats.rule import InEngines, Rule, Topic
 from gptqkit.formats.sources.folder import File, Folder
+
+RECEIPT_MISMATCH = Rule(
+    "receipt-mismatch",
+    "error",
+    Topic.FILES,
+    explanation="gptqkit.json does not describe the folder: a file differs from its sha256, or a claim is untrue.",
+    fix="Convert again from the source. If you changed the folder on purpose, delete gptqkit.json.",
+    in_engines=InEngines.NO_EFFECT,
+)
+
 
 RECEIPT = "gptqkit.json"
 FORMAT_VERSION = 1
@@ -15,15 +26,15 @@ _SHAPE = {"layout": str, "rewrites": list, "compared": dict, "files": dict}
 def read_receipt(folder: Folder) -> Json | None:
     if RECEIPT not in folder.files:
         return None
-    receipt = read_object(folder.files[RECEIPT], "receipt-mismatch")
+    receipt = read_object(folder.files[RECEIPT], RECEIPT_MISMATCH)
     if receipt.get("format_version") != FORMAT_VERSION:
         message = f"`format_version` is {str(receipt.get('format_version'))[:20]}; this release reads {FORMAT_VERSION}."
-        raise unreadable("receipt-mismatch", message, RECEIPT, fix="Upgrade gptqkit.")
+        raise unreadable(RECEIPT_MISMATCH, message, RECEIPT, fix="Upgrade gptqkit.")
     for key, kind in _SHAPE.items():
         if not isinstance(receipt.get(key), kind):
-            raise unreadable("receipt-mismatch", f"`{key}` is missing or malformed.", RECEIPT)
+            raise unreadable(RECEIPT_MISMATCH, f"`{key}` is missing or malformed.", RECEIPT)
     if not all(isinstance(entry, dict) for entry in (*receipt["rewrites"], *receipt["files"].values())):
-        raise unreadable("receipt-mismatch", "An entry of `rewrites` or `files` is malformed.", RECEIPT)
+        raise unreadable(RECEIPT_MISMATCH, "An entry of `rewrites` or `files` is malformed.", RECEIPT)
     return receipt
 
 

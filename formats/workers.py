@@ -1,71 +1,67 @@
-"""Run tasks on a few threads, in order, each after those it depends on."""
+"""Run independent tasks on a few threads, and hand their results back in order."""
 
-import heapq
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from gptqkit.formats.faults import CannotRunError
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result", covariant=True)
 
-_BATCH_BYTES, _BATCH_ITEMS = 1 << 23, 256
-_FIDDLY_BYTES = 1 << 18
-_DEFAULT_JOBS_LIMIT = 8  # each holds a few modules in memory
-
-
-@dataclass(eq=False, slots=True)
-class Task:
-    run: Callable[[], object]
-    size: int = 0  # bytes, for the progress bar
-    after: Sequence["Task"] = ()
-    mostly_python: bool = False  # two such tasks at once only fight for the interpreter
-    dependents: list[int] = field(default_factory=list)
+_BATCH_BYTES = 8 << 20
+_BATCH_ITEMS = 256
+# Below this size, an item's time goes to the interpreter and not to the compiled loops.
+_PYTHON_BOUND_BYTES = 256 << 10
+# Each thread holds a few modules in memory.
+_MOST_THREADS_BY_DEFAULT = 8
 
 
-def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[tuple[list[T], int]]:
-    """Runs of small items, each with its size. Scheduling an expert on its own costs more than converting it."""
-    batch: list[T] = []
-    total = 0
+@dataclass(frozen=True, slots=True)
+class Task(Generic[Result]):
+    """A piece of work, with the bytes that it reads."""
+
+    run: Callable[[], Result]
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Batch(Generic[Item]):
+    """Neighbouring items that one thread takes together, with their total size in bytes."""
+
+    items: list[Item]
+    size: int
+
+    @property
+    def python_bound(self) -> bool:
+        """Whether two such batches at once would only fight for the interpreter's lock."""
+        return self.size < len(self.items) * _PYTHON_BOUND_BYTES
+
+
+def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[Batch[Item]]:
+    """Join small items into batches. Scheduling an expert on its own costs more than converting it."""
+    pending: list[Item] = []
+    size = 0
     for item in items:
-        batch.append(item)
-        total += size_of(item)
-        if total >= _BATCH_BYTES or len(batch) == _BATCH_ITEMS:
-            yield batch, total
-            batch, total = [], 0
-    if batch:
-        yield batch, total
-
-
-def batched(tasks: Iterable[Task]) -> list[Task]:
-    """For tasks that nothing else waits for."""
-
-    def run_all(batch: list[Task]) -> None:
-        for task in batch:
-            task.run()
-
-    return [
-        Task(
-            partial(run_all, batch),
-            size,
-            list(dict.fromkeys(earlier for task in batch for earlier in task.after)),
-            is_fiddly(batch, size),
-        )
-        for batch, size in batches(tasks, lambda task: task.size)
-    ]
-
-
-def is_fiddly(batch: Sequence[object], size: int) -> bool:
-    return size < len(batch) * _FIDDLY_BYTES
+        pending.append(item)
+        size += size_of(item)
+        if size >= _BATCH_BYTES or len(pending) == _BATCH_ITEMS:
+            yield Batch(pending, size)
+            pending = []
+            size = 0
+    if pending:
+        yield Batch(pending, size)
 
 
 @dataclass(frozen=True)
 class Workers:
+    """The threads that a command may use, and whether it shows their progress."""
+
     jobs: int | None = None
     progress: bool = False
 
@@ -75,16 +71,31 @@ class Workers:
 
     @property
     def threads(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.jobs or min(cores, _DEFAULT_JOBS_LIMIT)
+        return self.jobs or min(_usable_cores(), _MOST_THREADS_BY_DEFAULT)
 
-    def run(self, tasks: Sequence[Task], title: str = "") -> None:
-        """The first exception stops the rest, and is raised once no task is running."""
-        with self.bar(title, sum(task.size for task in tasks)) as advance:
-            _Schedule(tasks, advance).run(min(self.threads, len(tasks)))
+    def run(self, tasks: Iterable[Task[Item]], title: str) -> list[Item]:
+        """Run the tasks and return their results. An exception cancels those that have not started."""
+        work = list(batches(tasks, lambda task: task.size))
+        interpreter = threading.Lock()
+
+        def run_batch(batch: Batch[Task[Item]]) -> list[Item]:
+            with interpreter if batch.python_bound else nullcontext():
+                return [task.run() for task in batch.items]
+
+        results: list[Item] = []
+        pool = ThreadPoolExecutor(self.threads)
+        try:
+            with self.bar(title, sum(batch.size for batch in work)) as advance:
+                for batch, finished in zip(work, pool.map(run_batch, work), strict=True):
+                    results += finished
+                    advance(batch.size)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return results
 
     @contextmanager
     def bar(self, title: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
+        """Show a progress bar if one is wanted and there is a terminal. Yields the function that advances it."""
         if not (self.progress and title and sys.stderr.isatty()):
             yield lambda size: None
             return
@@ -94,68 +105,7 @@ class Workers:
             yield bar.update
 
 
-class _Schedule:
-    def __init__(self, tasks: Sequence[Task], advance: Callable[[int], object]) -> None:
-        self._tasks, self._advance = tasks, advance
-        self._waiting = [len(task.after) for task in tasks]
-        for position, task in enumerate(tasks):
-            for earlier in task.after:
-                earlier.dependents.append(position)
-        ready = [position for position, count in enumerate(self._waiting) if not count]
-        self._ready = [
-            [position for position in ready if tasks[position].mostly_python == kind] for kind in (False, True)
-        ]
-        self._python_busy = False
-        self._left = len(tasks)
-        self._failure: BaseException | None = None
-        self._change = threading.Condition()
-
-    def run(self, threads: int) -> None:
-        helpers = [threading.Thread(target=self._work) for _ in range(threads - 1)]
-        try:
-            for helper in helpers:
-                helper.start()
-            self._work()
-        finally:
-            self._stop(None)
-            for helper in helpers:
-                if helper.ident:
-                    helper.join()
-        if self._failure:
-            raise self._failure
-
-    def _stop(self, failure: BaseException | None) -> None:
-        with self._change:
-            self._failure = self._failure or failure
-            self._left = 0
-            self._change.notify_all()
-
-    def _work(self) -> None:
-        try:
-            while task := self._take():
-                task.run()
-                self._finish(task)
-        except BaseException as failure:
-            self._stop(failure)
-
-    def _take(self) -> Task | None:
-        with self._change:
-            while self._left > 0:
-                queues = [queue for queue in (self._ready[:1] if self._python_busy else self._ready) if queue]
-                if queues:
-                    task = self._tasks[heapq.heappop(min(queues, key=lambda queue: queue[0]))]
-                    self._python_busy |= task.mostly_python
-                    return task
-                self._change.wait()
-            return None
-
-    def _finish(self, task: Task) -> None:
-        with self._change:
-            self._left -= 1
-            self._python_busy &= not task.mostly_python
-            self._advance(task.size)
-            for position in task.dependents:
-                self._waiting[position] -= 1
-                if not self._waiting[position]:
-                    heapq.heappush(self._ready[self._tasks[position].mostly_python], position)
-            self._change.notify_all()
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # it heeds a container's CPU set, but macOS lacks it
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import gptqkit
+from gptqkit.formats.rule import Topic
 from gptqkit.validators.findings import SCHEMA_VERSION
-from gptqkit.validators.rules.catalogue import SECTIONS
+from gptqkit.validators.rules.catalogue import RULES
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared"))
@@ -33,8 +34,9 @@ def rules_page() -> str:
         "An error means that weights are wrong, missing or mislabelled, and exits 1. A warning is something that only",
         "some engines mind; it fails under `--strict`. `--select`, `--ignore` and `explain` take a name or a prefix.",
     ]
-    for title, rules in SECTIONS.items():
-        lines += ["", f"## {title}", "", "| Rule | Severity | Meaning | Fix |", "|---|---|---|---|"]
+    for topic in Topic:
+        rules = [rule for rule in RULES.values() if rule.topic is topic]
+        lines += ["", f"## {topic.value}", "", "| Rule | Severity | Meaning | Fix |", "|---|---|---|---|"]
         lines += [f"| `{rule.name}` | {rule.severity} | {rule.explanation} | {rule.fix} |" for rule in rules]
     return "\n".join(lines) + "\n"
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.config_files import CONFIG, complete_label
+from gptqkit.formats.config import CONFIG, ModelConfig
+from gptqkit.formats.config_files import complete_label
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.containers.weight_files import Weights
 from gptqkit.formats.dtypes import FLOAT16, Array
@@ -76,7 +77,9 @@ class Checkpoint:
             self.has_table = label.method == prepacked.METHOD
             if self.has_table:
                 prepacked.check_version(label.settings, CONFIG)
-        self._model = Model(Folder("", {}), "gptq-v2" if label.format == "gptq_v2" else "gptq", {}, label)
+        self._model = Model(
+            Folder("", {}), gptq.GPTQ_V2 if label.format == "gptq_v2" else gptq.GPTQ, ModelConfig(), label
+        )
         self._reader = gptq.GptqReader(self._model, None, None)
         self._label = label
 

@@ -14,6 +14,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from gptqkit.formats.architectures.table import build_blueprint
+from gptqkit.formats.config import ModelConfig
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared")).resolve()
@@ -90,7 +91,7 @@ def dequantize(tensors, module, v2=False):
 
 def make_checkpoint(path, config=LLAMA, bits=4, group_size=128, sym=True, act_order=False, v2=False, seed=0):
     """A whole model with bell-shaped weights, in plain GPTQ."""
-    random, blueprint, orders = np.random.default_rng(seed), build_blueprint(config), {}
+    random, blueprint, orders = np.random.default_rng(seed), build_blueprint(ModelConfig(config)), {}
 
     def noise(*shape):
         return 0.05 * random.standard_normal(shape, np.float32)

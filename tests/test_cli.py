@@ -12,7 +12,7 @@ import pytest
 from support import Q_PROJ, ROOT, make_checkpoint, read_json, run_process
 
 from gptqkit import cli
-from gptqkit.validators import checks
+from gptqkit.validators import validate as checks
 
 REPORT, RECEIPT = (read_json(ROOT / "docs" / "schemas" / f"{name}.schema.json") for name in ("report", "receipt"))
 

@@ -1,24 +1,30 @@
-"""Findings, and the record that every command returns."""
+"""Which faults count, how they become findings, and the record that every command returns."""
 
 import dataclasses
 import difflib
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from gptqkit.formats.faults import CannotRunError, Fault
-from gptqkit.validators.rules.catalogue import RULES, Severity
+from gptqkit.formats.rule import Rule, Severity
+from gptqkit.validators.rules.catalogue import RULES
 
 SCHEMA_VERSION = 1
+# More faults than this with one cause become a single finding with a count.
 _SHOWN_SINGLY = 3
-_RANK = {"error": 0, "warning": 1, "info": 2}
-_PARTICULARS = re.compile(r"\S*\d\S*|\w+_proj\w*")
+_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+_PARTICULARS = re.compile(r"\S*\d\S*|\w+_proj\w*")  # TRANSITIONAL: until every fault gives its cause
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`count` is how many like findings this one stands for; `file` and `tensor` are the first one's."""
+    """A fault as a report gives it.
+
+    `count` is how many like faults it stands for; `file` and `tensor` are the first one's.
+    """
 
     rule: str
     severity: Severity
@@ -31,6 +37,8 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What every command returns. Each adds its own fields."""
+
     ok: bool
     findings: tuple[Finding, ...] = ()
 
@@ -39,53 +47,92 @@ class Report:
         return {"schema_version": SCHEMA_VERSION, **as_json(self)}
 
 
+@dataclass(frozen=True)
+class Policy:
+    """The effect of --select and --ignore, the same in every command. With nothing selected, everything is."""
+
+    selected: frozenset[Rule] = frozenset()
+    ignored: frozenset[Rule] = frozenset()
+
+    def counts(self, fault: Fault) -> bool:
+        """Whether to report the fault. A fatal one always counts, since what could not be read was not checked."""
+        if fault.fatal:
+            return True
+        if self.selected and fault.rule not in self.selected:
+            return False
+        return fault.rule not in self.ignored
+
+    def apply(self, faults: Iterable[Fault]) -> list[Fault]:
+        """The faults that count."""
+        return [fault for fault in faults if self.counts(fault)]
+
+
+def rules_named(names: str | Iterable[str]) -> frozenset[Rule]:
+    """Look up rules by names, prefixes and comma-separated lists of either."""
+    listed = names if isinstance(names, str) else ",".join(names)
+    chosen: set[Rule] = set()
+    for name in listed.replace(" ", "").split(","):
+        if name:
+            chosen.update(_rules_matching(name))
+    return frozenset(chosen)
+
+
+def _rules_matching(prefix: str) -> list[Rule]:
+    if prefix in RULES:
+        return [RULES[prefix]]
+    if matches := [rule for name, rule in RULES.items() if name.startswith(prefix)]:
+        return matches
+    near = difflib.get_close_matches(prefix, RULES, 1)
+    hint = f"Did you mean {near[0]}?" if near else "`gptqkit explain` lists them."
+    raise CannotRunError(f"There is no rule {prefix!r}.", hint)
+
+
+def to_findings(faults: Iterable[Fault]) -> tuple[Finding, ...]:
+    """Turn faults into findings, errors first. Many faults with one rule and cause become one finding."""
+    by_cause: dict[tuple[Rule, str], list[Fault]] = {}
+    for fault in dict.fromkeys(faults):
+        by_cause.setdefault((fault.rule, fault.cause or _PARTICULARS.sub("", fault.message)), []).append(fault)
+    findings = []
+    for alike in by_cause.values():
+        if len(alike) > _SHOWN_SINGLY:
+            findings.append(_finding(alike[0], len(alike)))
+        else:
+            findings += [_finding(fault, 1) for fault in alike]
+    return tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)))
+
+
+def _finding(fault: Fault, count: int) -> Finding:
+    rule = fault.rule
+    message = fault.message
+    if count > 1:
+        message += f" ({count - 1:,} more like it.)"
+    return Finding(rule.name, rule.severity, message, fault.file, fault.tensor, fault.fix or rule.fix, count)
+
+
+def passes(findings: Iterable[Finding], strict: bool = False) -> bool:
+    """Whether there is no error and, if `strict`, no warning."""
+    failing = ("error", "warning") if strict else ("error",)
+    return not any(finding.severity in failing for finding in findings)
+
+
+def in_place_order(faults: Iterable[Fault]) -> list[Fault]:
+    """Sort faults by tensor or file, with layer 2 before layer 10."""
+
+    def key(fault: Fault) -> list[str]:
+        parts = (fault.tensor or fault.file or "").split(".")
+        return [part.zfill(9) if part.isdigit() else part for part in parts]
+
+    return sorted(faults, key=key)
+
+
 def as_json(value: Any) -> Any:
-    """A record as JSON's own types."""
+    """A record as JSON's own types. JSON has no NaN or infinity, so those become null."""
     if dataclasses.is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [as_json(item) for item in value]
-    return None if isinstance(value, float) and value - value != 0 else value
-
-
-def is_error(fault: Fault) -> bool:
-    return RULES[fault.rule].severity == "error"
-
-
-def to_findings(faults: Iterable[Fault]) -> tuple[Finding, ...]:
-    """Errors first. Faults that differ only in their names and numbers become one finding, past the first few."""
-    kinds: dict[tuple[str, str], list[Fault]] = {}
-    for fault in dict.fromkeys(faults):
-        kinds.setdefault((fault.rule, _PARTICULARS.sub("", fault.message)), []).append(fault)
-    findings = []
-    for alike in kinds.values():
-        if len(alike) > _SHOWN_SINGLY:
-            findings.append(_finding(alike[0], len(alike)))
-        else:
-            findings += [_finding(fault, 1) for fault in alike]
-    return tuple(sorted(findings, key=lambda finding: _RANK[finding.severity]))
-
-
-def _finding(fault: Fault, count: int) -> Finding:
-    rule = RULES[fault.rule]
-    message = fault.message + (f" ({count - 1:,} more like it.)" if count > 1 else "")
-    return Finding(rule.name, rule.severity, message, fault.file, fault.tensor, fault.fix or rule.fix, count)
-
-
-def passes(findings: Iterable[Finding], strict: bool = False) -> bool:
-    return not any(finding.severity == "error" or (strict and finding.severity == "warning") for finding in findings)
-
-
-def rules_named(names: str | Iterable[str]) -> frozenset[str]:
-    """Rule names from names, prefixes and comma-separated lists of either."""
-    chosen: set[str] = set()
-    for name in ",".join([names] if isinstance(names, str) else names).replace(" ", "").split(","):
-        matches = [name] if name in RULES else [rule for rule in RULES if name and rule.startswith(name)]
-        if name and not matches:
-            near = difflib.get_close_matches(name, RULES, 1)
-            hint = f"Did you mean {near[0]}?" if near else "`gptqkit explain` lists them."
-            raise CannotRunError(f"There is no rule {name!r}.", hint)
-        chosen.update(matches)
-    return frozenset(chosen)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,24 +1,20 @@
-"""What a checkpoint is, and where it runs. And what a rule means."""
+"""`inspect`: what a checkpoint is, and where it runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import name_of
 from gptqkit.formats.faults import CheckpointError
-from gptqkit.formats.layer import Spec
 from gptqkit.formats.model import Model
-from gptqkit.formats.reader import ReadOptions
-from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.sources.hub import Source, is_remote, resolve
 from gptqkit.formats.workers import Workers
-from gptqkit.validators.audit import Audit
-from gptqkit.validators.engines.case import Case
+from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.audit import Audit, audit_folder
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import Verdict
-from gptqkit.validators.findings import Report, passes, rules_named, to_findings
-from gptqkit.validators.rules.catalogue import RULES, Rule
-from gptqkit.validators.validate import judge_all
+from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge_all, parse_target
+from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_findings
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class ModuleGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class InspectReport(Report):
-    """`bits_per_weight` is for the packed modules, with their scales and any zero points."""
+    """The result of `inspect`. `bits_per_weight` is for the packed modules, with their scales and zero points."""
 
     source: str
     layout: str | None = None
@@ -50,52 +46,63 @@ class InspectReport(Report):
     verdicts: tuple[Verdict, ...] = ()
 
 
-def inspect_folder(
-    folder: Folder, options: ReadOptions, ignored: frozenset[str], targets: Sequence[Target], workers: Workers
+def inspect(
+    source: Source,
+    *,
+    gpu: str | None = None,
+    tp: int | None = None,
+    ignore: Iterable[str] = (),
+    zero_rule: str | None = None,
+    zero_format: str | None = None,
+    revision: str | None = None,
+    progress: bool = False,
 ) -> InspectReport:
-    try:
-        audit = Audit(folder, options, workers)
-    except CheckpointError as error:
-        return InspectReport(ok=False, findings=to_findings(error.faults), source=folder.title)
-    audit.check_architecture()
-    model, faults = audit.model, [fault for fault in audit.faults if fault.rule not in ignored]
+    """Say what a checkpoint is and which engines serve it. It reads no codes, and on the Hub only headers."""
+    options = read_options(zero_rule, zero_format)
+    policy = Policy(ignored=rules_named(ignore))
+    targets = [parse_target(engine, gpu, tp) for engine in PROFILES]
+    with system_errors():
+        folder = resolve(source, revision, headers_only=True)
+        options = replace(options, headers_only=is_remote(folder))
+        try:
+            audit = audit_folder(folder, options, Workers(progress=progress))
+        except CheckpointError as error:
+            return InspectReport(ok=False, findings=to_findings(error.faults), source=folder.title)
+        return _describe(audit, policy, targets)
+
+
+def _describe(audit: Audit, policy: Policy, targets: Sequence[Target]) -> InspectReport:
+    model = audit.model
+    faults = policy.apply(audit.faults)
+    findings = to_findings(faults)
+    verdicts, _ = judge_all(audit, targets, faults)
     specs = [linear.spec for linear in model.linears.values()]
-    weights, findings = sum(spec.inputs * spec.outputs for spec in specs), to_findings(faults)
+    weights = sum(spec.inputs * spec.outputs for spec in specs)
+    packed_bits = 8 * sum(spec.packed_bytes for spec in specs)
     return InspectReport(
         ok=passes(findings),
         findings=findings,
-        source=folder.title,
-        layout=model.layout,
+        source=model.folder.title,
+        layout=model.layout.name,
         producer=str(model.quantization.producer),
-        architecture=Case(model, None).architecture or model.model_type or None,
+        architecture=model.config.architecture or model.model_type or None,
         zero_rule=model.zero_rule,
-        bytes=sum(folder.files[name].size for name in model.weight_files),
+        bytes=model.weight_bytes,
         weights=weights,
-        bits_per_weight=round(8 * sum(spec.packed_bytes for spec in specs) / weights, 3) if weights else None,
-        groups=_groups(model),
-        verdicts=judge_all(audit, targets, faults)[0],
+        bits_per_weight=round(packed_bits / weights, 3) if weights else None,
+        groups=_group_modules(model),
+        verdicts=verdicts,
     )
 
 
-def _groups(model: Model) -> tuple[ModuleGroup, ...]:
-    def settings(spec: Spec) -> tuple[int, int, bool, bool, str]:
-        return spec.bits, spec.group_size, spec.symmetric, spec.act_order, name_of(spec.scale_dtype)
-
-    members = defaultdict(list)
+def _group_modules(model: Model) -> tuple[ModuleGroup, ...]:
+    """Group the packed modules by their settings, the largest group first."""
+    by_settings = defaultdict(list)
     for name, linear in model.linears.items():
-        members[settings(linear.spec)].append(name)
-    groups = (
-        ModuleGroup(tuple(sorted(set(map(roles.wildcard, names)))), len(names), *key) for key, names in members.items()
-    )
+        spec = linear.spec
+        by_settings[spec.bits, spec.group_size, spec.symmetric, spec.act_order, name_of(spec.scale_dtype)].append(name)
+    groups = []
+    for settings, names in by_settings.items():
+        patterns = sorted({roles.wildcard(name) for name in names})
+        groups.append(ModuleGroup(tuple(patterns), len(names), *settings))
     return tuple(sorted(groups, key=lambda group: -group.modules))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExplainReport(Report):
-    rules: tuple[Rule, ...]
-
-
-def explain(rule: str | None = None) -> ExplainReport:
-    """The rule with this name, those whose names start with it, or all. Raises CannotRunError if there is none."""
-    names = rules_named(rule) if rule else RULES.keys()
-    return ExplainReport(ok=True, rules=tuple(entry for name, entry in RULES.items() if name in names))

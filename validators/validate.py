@@ -1,37 +1,27 @@
-"""Is a checkpoint sound, and will these engines read it correctly?"""
+"""`validate`: is a checkpoint sound, and will these engines read it correctly?"""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from gptqkit.formats.dtypes import magnitude_bits, number_from
-from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.layer import Layer
-from gptqkit.formats.model import Linear
+from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
+from gptqkit.formats.model import Model
 from gptqkit.formats.reader import ReadOptions
 from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.sources.hub import Source, resolve
 from gptqkit.formats.workers import Workers
-from gptqkit.validators.audit import Audit
-from gptqkit.validators.engines.case import Case
-from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import Verdict, judge
-from gptqkit.validators.findings import Finding, Report, is_error, passes, to_findings
-from gptqkit.validators.rules.payload import sample_codes
-
-
-@dataclass(frozen=True)
-class ModuleStatistics:
-    """`code_usage` is the entropy of a sample of the codes, as a share of their bits."""
-
-    module: str
-    smallest_scale: float
-    largest_scale: float
-    code_usage: float
+from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.audit import audit_folder
+from gptqkit.validators.engines.verdict import Verdict, judge_all
+from gptqkit.validators.findings import Finding, Report, passes, to_findings
+from gptqkit.validators.requirements import Names, Requirements, gather_requirements
+from gptqkit.validators.scan import ModuleStatistics, scan
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointResult:
+    """One checkpoint's part of a ValidateReport. `layout` is None if it could not be opened."""
+
     source: str
     ok: bool
     findings: tuple[Finding, ...]
@@ -46,84 +36,93 @@ class CheckpointResult:
 
 @dataclass(frozen=True, kw_only=True)
 class ValidateReport(Report):
-    """`findings` holds those of every checkpoint."""
+    """The result of `validate`. `findings` holds those of every checkpoint."""
 
     checkpoints: tuple[CheckpointResult, ...]
 
 
-@dataclass(frozen=True)
-class Gate:
-    """What to ask of a checkpoint. `rules` are those that count."""
+def validate(
+    source: Source | Sequence[Source],
+    *,
+    engine: Names = None,
+    gpu: Names = None,
+    tp: int | Sequence[int] | None = None,
+    headers_only: bool = False,
+    strict: bool = False,
+    select: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+    zero_rule: str | None = None,
+    zero_format: str | None = None,
+    revision: str | None = None,
+    settings: Source | None = None,
+    statistics: bool = False,
+    jobs: int | None = None,
+    progress: bool = False,
+) -> ValidateReport:
+    """Find the faults of one or more checkpoints, and judge each for every `engine`, `gpu` and `tp` together.
 
-    rules: frozenset[str]
-    targets: Sequence[Target] = ()
-    strict: bool = False
-    statistics: bool = False
+    `settings` is a gptqkit.toml or pyproject.toml. Raises CannotRunError for a bad argument or a missing path.
+    """
+    sources = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not sources:
+        raise CannotRunError("No checkpoint was given.", "Give a folder, a weights file or a Hub id.")
+    options = read_options(zero_rule, zero_format, headers_only)
+    workers = Workers(jobs, progress)
+    with system_errors():
+        requirements = gather_requirements(engine, gpu, tp, strict, select, ignore, settings)
+        folders = [resolve(each, revision, headers_only) for each in sources]
+        results = [validate_folder(folder, options, requirements, workers, statistics) for folder in folders]
+    return _combine(results)
 
 
 def validate_folder(
     folder: Folder,
     options: ReadOptions,
-    gate: Gate,
+    requirements: Requirements,
     workers: Workers,
-    more_checks: Callable[[Audit], Iterable[Fault]] | None = None,
+    statistics: bool = False,
+    extra_check: Callable[[Model], Iterable[Fault]] | None = None,
 ) -> CheckpointResult:
+    """Audit and scan one checkpoint, then ask each target's engine about it."""
     try:
-        audit = Audit(folder, options, workers)
+        audit = audit_folder(folder, options, workers)
     except CheckpointError as error:
         # Nothing was checked, so no selection of rules can make this a pass.
         return CheckpointResult(source=folder.title, ok=False, findings=to_findings(error.faults))
-    statistics: dict[str, ModuleStatistics] = {}
+    model = audit.model
+    scanned = scan(audit, workers, statistics)
+    faults = [*audit.faults, *scanned.faults]
+    if extra_check:
+        faults += extra_check(model)
+    faults = requirements.policy.apply(faults)
 
-    def measure(linear: Linear, layer: Layer) -> None:
-        statistics[linear.name] = _statistics(linear.name, layer)
-
-    audit.check_architecture()
-    audit.scan(measure if gate.statistics else None)
-    faults = [
-        fault for fault in (*audit.faults, *(more_checks(audit) if more_checks else ())) if fault.rule in gate.rules
-    ]
-    verdicts, objections = judge_all(audit, gate.targets, faults)
-    findings, model = to_findings(faults + [fault for fault in objections if fault.rule in gate.rules]), audit.model
+    verdicts, engine_faults = judge_all(audit, requirements.targets, faults)
+    findings = to_findings(faults + requirements.policy.apply(engine_faults))
     return CheckpointResult(
         source=folder.title,
-        ok=passes(findings, gate.strict),
+        ok=passes(findings, requirements.strict),
         findings=findings,
-        layout=model.layout,
+        layout=model.layout.name,
         zero_rule=model.zero_rule,
         modules=len(model.linears),
         tensors=len(model.tensors),
-        skipped=tuple(audit.skipped),
+        skipped=audit.skipped,
         verdicts=verdicts,
-        statistics=tuple(statistics[name] for name in model.linears if name in statistics),
+        statistics=scanned.statistics,
     )
 
 
-def judge_all(audit: Audit, targets: Sequence[Target], faults: list[Fault]) -> tuple[tuple[Verdict, ...], list[Fault]]:
-    case, errors = Case(audit.model, audit.blueprint, audit.options.headers_only), list(filter(is_error, faults))
-    try:
-        judged = [judge(case, target, errors) for target in targets]
-    except CheckpointError as error:
-        return (), list(error.faults)
-    return tuple(verdict for verdict, _ in judged), [fault for _, found in judged for fault in found]
-
-
-def combine(results: Sequence[CheckpointResult]) -> ValidateReport:
-    """With several checkpoints, each finding's file is given with its checkpoint."""
-    findings = [
-        replace(finding, file="/".join(filter(None, (result.source.rstrip("/"), finding.file))))
-        if results[1:]
-        else finding
-        for result in results
-        for finding in result.findings
-    ]
+def _combine(results: Sequence[CheckpointResult]) -> ValidateReport:
+    """Join the results. With several checkpoints, each finding's file is given with its checkpoint."""
+    findings: list[Finding] = []
+    for result in results:
+        if len(results) == 1:
+            findings += result.findings
+        else:
+            findings += [_under(result.source, finding) for finding in result.findings]
     return ValidateReport(ok=all(result.ok for result in results), findings=tuple(findings), checkpoints=tuple(results))
 
 
-def _statistics(name: str, layer: Layer) -> ModuleStatistics:
-    magnitudes = magnitude_bits(layer.scales)
-    live = magnitudes[magnitudes > 0] if magnitudes.any() else magnitudes
-    smallest, largest = (number_from(value, layer.scales.dtype) for value in (live.min(), live.max()))
-    counts = np.bincount(sample_codes(layer, 128, 256)[0].ravel())
-    shares = counts[counts > 0] / counts.sum()
-    return ModuleStatistics(name, smallest, largest, abs(float((shares * np.log2(shares)).sum())) / layer.bits)
+def _under(source: str, finding: Finding) -> Finding:
+    root = source.rstrip("/")
+    return replace(finding, file=f"{root}/{finding.file}" if finding.file else root)

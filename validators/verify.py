@@ -1,18 +1,23 @@
 """Prove two checkpoints equal, in any layouts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.reader import ReadOptions
-from gptqkit.formats.receipt import RECEIPT, fingerprint
+from gptqkit.formats.receipt import RECEIPT, RECEIPT_MISMATCH, fingerprint
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.workers import Task, Workers, batched
-from gptqkit.validators.audit import Audit, place_order
-from gptqkit.validators.findings import Report, is_error, passes, to_findings
+from gptqkit.formats.sources.hub import Source, resolve
+from gptqkit.formats.workers import Task, Workers
+from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.findings import Report, in_place_order, passes, rules_named, to_findings
+from gptqkit.validators.legacy_audit import Audit
 from gptqkit.validators.proof.prover import OBSERVABLE, Proof, Prover
+from gptqkit.validators.rules.corrected import corrected
+from gptqkit.validators.rules.quantization_config import CONFIG_MISSING
 
 # These change no weight that the proof compares, or show only as its rounding error.
 UNOBSERVABLE = ("relabel", "rename", "mirror", "cast", "requantize", "legacy-rope")
@@ -29,8 +34,25 @@ class VerifyReport(Report):
     proof: Proof | None = None
 
 
+def verify(
+    a: Source,
+    b: Source,
+    *,
+    ignore: Iterable[str] = (),
+    zero_rule: str | None = None,
+    zero_format: str | None = None,
+    revision: str | None = None,
+    jobs: int | None = None,
+    progress: bool = False,
+) -> VerifyReport:
+    """Prove two checkpoints equal, in any layouts. Raises CannotRunError for a bad argument or a missing path."""
+    options, ignored, workers = read_options(zero_rule, zero_format), rules_named(ignore), Workers(jobs, progress)
+    with system_errors():
+        return verify_folders(resolve(a, revision), resolve(b, revision), options, ignored, workers)
+
+
 def verify_folders(
-    a: Folder, b: Folder, options: ReadOptions, ignore: frozenset[str], workers: Workers
+    a: Folder, b: Folder, options: ReadOptions, ignore: frozenset[Rule], workers: Workers
 ) -> VerifyReport:
     audits, faults = [], []
     for folder in (a, b):
@@ -53,9 +75,9 @@ def verify_folders(
             *right.receipt_tasks(),
             *(Task(check.run, check.size) for check in prover.checks),
         ]
-        workers.run(batched(tasks), "verifying")
+        workers.run(tasks, "verifying")
         proof = prover.proof()
-        faults += sorted(prover.faults, key=place_order)
+        faults += in_place_order(prover.faults)
         if right.receipt and _was_made_from(right.receipt, left) and proof.verdict != "different":
             faults += _located(b, _untrue_claims(right.receipt, proof))
     for audit, other in ((left, right), (right, left)):
@@ -70,7 +92,7 @@ def verify_folders(
         findings=findings,
         a=a.title,
         b=b.title,
-        layouts=tuple(model.layout for model in models),
+        layouts=tuple(model.layout.name for model in models),
         zero_rules=tuple(model.zero_rule for model in models),
         proof=proof,
     )
@@ -93,12 +115,8 @@ def _relevant(audit: Audit, other: Audit) -> Iterator[Fault]:
     for fault in audit.faults:
         if fault.config_only and is_source:
             yield corrected(fault)
-        elif is_error(fault) and fault.rule != "config-missing":
+        elif fault.is_error and fault.rule != CONFIG_MISSING:
             yield fault
-
-
-def corrected(fault: Fault) -> Fault:
-    return Fault("label-corrected", f"In the source ({fault.rule}): {fault.message}", fault.file, fault.tensor)
 
 
 def claims(proof: Proof) -> Json:
@@ -112,12 +130,10 @@ def _untrue_claims(receipt: Json, proof: Proof) -> Iterator[Fault]:
     for kind in sorted(declared ^ proof.rewrites.keys()):
         if kind in declared:
             state = "the tensors do not show" if kind in OBSERVABLE else "is unknown"
-            yield Fault("receipt-mismatch", f"It declares the rewrite {kind[:40]!r}, which {state}.", RECEIPT)
+            yield Fault(RECEIPT_MISMATCH, f"It declares the rewrite {kind[:40]!r}, which {state}.", RECEIPT)
         else:
-            yield Fault("receipt-mismatch", f"The tensors show the rewrite {kind!r}, which it omits.", RECEIPT)
+            yield Fault(RECEIPT_MISMATCH, f"The tensors show the rewrite {kind!r}, which it omits.", RECEIPT)
     for key in ("verdict", "modules", "weights", "tensors"):
         stated, found = receipt["compared"].get(key), getattr(proof, key)
         if stated != found:
-            yield Fault(
-                "receipt-mismatch", f"It gives `{key}` as {str(stated)[:40]}; the proof finds {found}.", RECEIPT
-            )
+            yield Fault(RECEIPT_MISMATCH, f"It gives `{key}` as {str(stated)[:40]}; the proof finds {found}.", RECEIPT)

@@ -18,7 +18,7 @@ class Rewrite:
 
 class Draft:
     def __init__(self, model: Model) -> None:
-        self.model = replace(model, config=dict(model.config), linears=dict(model.linears), tensors=dict(model.tensors))
+        self.model = replace(model, linears=dict(model.linears), tensors=dict(model.tensors))
         self.lossy: set[str] = set()
         self._done: Counter[tuple[str, str]] = Counter()
         self.refresh()

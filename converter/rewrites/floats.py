@@ -51,10 +51,7 @@ def cast(draft: Draft, dtype: DType, scales: bool) -> None:
         if linear.spec.scale_dtype != dtype:
             model.linears[name] = with_spec(linear, linear.spec._replace(scale_dtype=dtype))
             draft.note("cast", f"scales from {name_of(linear.spec.scale_dtype)} to {name_of(dtype)}")
-    if model.config:
-        model.config |= {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in model.config} or {
-            "dtype": name_of(dtype)
-        }
+    model.config = model.config.with_dtype(dtype)
 
 
 def requantize(draft: Draft, modules: Iterable[str]) -> None:

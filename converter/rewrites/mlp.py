@@ -87,7 +87,7 @@ def pad(draft: Draft, multiple: int) -> bool:
         else:
             name, axis = f"{mlp.down}.weight", int(not roles.stores_inputs_first(model.model_type, mlp.down))
             model.tensors[name] = _selected(model.tensors[name], axis, width, channels)
-        model.config[str(mlp.width_key)] = width
+        model.config = model.config.with_setting(str(mlp.width_key), width)
         draft.note("pad", f"{mlp.width_key} from {mlp.width} to {width}")
     draft.refresh()
     return bool(chosen)

@@ -14,9 +14,11 @@ from gptqkit.formats.containers.json_file import as_object, read_object
 from gptqkit.formats.dtypes import Array, name_of, rounded, widened
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
 from gptqkit.formats.layer import Layer
+from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.model import Linear
 from gptqkit.formats.sources.folder import LocalFile
 from gptqkit.formats.tensor import mapped
+from gptqkit.validators.probe.rules import KERNEL_OVERFLOW
 
 _LARGEST_EXPONENT = 40
 
@@ -30,7 +32,7 @@ def read_exponents(path: Path) -> dict[str, dict[int, int]]:
         raise CannotRunError(f"{path}: {error}", fix) from None
     entries, findings = report.get("rescale"), report.get("findings")
     rules = [as_object(finding).get("rule") for finding in findings] if isinstance(findings, list) else []
-    if entries == [] and "kernel-overflow" in rules:
+    if entries == [] and KERNEL_OVERFLOW.name in rules:
         raise CannotRunError(f"{path} reports an overflow that no rescale cures.", "Follow the fix that it gives.")
     exponents: dict[str, dict[int, int]] = {}
     for entry in map(as_object, entries if isinstance(entries, list) else [None]):
@@ -53,9 +55,7 @@ def rescale(draft: Draft, exponents: Mapping[str, Mapping[int, int]]) -> None:
         up = model.linears.get(mlp.feeders[-1]) if mlp else None
         if down is None or up is None or not all(0 <= group < down.spec.groups for group in by_group):
             message = "The probe's report names it, but it is not the packed down projection of a gated MLP here."
-            raise CheckpointError(
-                Fault("layout-unsupported", message, None, name, "Probe this checkpoint again.", True)
-            )
+            raise CheckpointError(Fault(LAYOUT_UNSUPPORTED, message, None, name, "Probe this checkpoint again.", True))
         factors = np.ones(down.spec.groups)
         factors[list(by_group)] = np.exp2(list(by_group.values()))
         inverse = 1 / factors[down.groups().g_idx]
@@ -82,5 +82,5 @@ def _exactly_times(linear: Linear, factors: Array, values: Array) -> Array:
     if lost := int(np.count_nonzero(widened(result) != exact)):
         message = f"The rescale would cost {lost:,} of its {name_of(values.dtype)} scales or biases some bits."
         fix = "Serve it with a kernel that sums in float32, such as Marlin."
-        raise CheckpointError(linear.fault("layout-unsupported", message, "scales", fix=fix, fatal=True))
+        raise CheckpointError(linear.fault(LAYOUT_UNSUPPORTED, message, "scales", fix=fix, fatal=True))
     return result

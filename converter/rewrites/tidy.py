@@ -6,8 +6,7 @@ import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.settings import rope_of
-from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.dtypes import Array, all_zero
 from gptqkit.formats.layer import Layer
@@ -93,8 +92,8 @@ def note_new_form(draft: Draft, source: Model, layout: str) -> None:
     """Record what writing any output changes, so that a user sees why it loads where the source did not."""
     specs = [linear.spec for linear in source.linears.values()]
     formats = {"gptq": "v1", "gptq-v2": "v2"}
-    if layout != source.layout and formats.keys() >= {layout, source.layout}:
-        draft.note("relabel", f"zero points from {formats[source.layout]} to {formats[layout]}", len(specs))
+    if layout != source.layout.name and formats.keys() >= {layout, source.layout.name}:
+        draft.note("relabel", f"zero points from {formats[source.layout.name]} to {formats[layout]}", len(specs))
     if source.quantization.base.desc_act and specs and not any(spec.act_order for spec in specs):
         draft.note("relabel", "`desc_act` cleared, since the rows are in order")
     draft.note("relabel", "narrow words joined into int32", sum(spec.word_bits != 32 for spec in specs))
@@ -102,18 +101,13 @@ def note_new_form(draft: Draft, source: Model, layout: str) -> None:
         draft.note("relabel", f"the quantization settings written into {CONFIG}")
     if any(name.endswith(PICKLE_SUFFIXES) for name in source.weight_files):
         draft.note("relabel", "pickles written as safetensors", len(source.weight_files))
-    elif source.layout != "turbomind" and not has_standard_names(source):
+    elif source.layout.name != "turbomind" and not has_standard_names(source):
         draft.note("relabel", "weights files given the usual names", len(source.weight_files))
 
 
 def add_legacy_rope(draft: Draft) -> None:
     """Engines from before transformers 5 ignore `rope_parameters`, and fall back to theta 10000 without a word."""
-    config = draft.model.config
-    rope = rope_of(config)
-    if "rope_parameters" not in config or any(isinstance(value, dict) for value in rope.values()):
-        return
-    legacy = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if rope.get(key) is not None}
-    legacy |= {"rope_scaling": rope} if rope["rope_type"] != "default" else {}
-    if any(config.get(key) != value for key, value in legacy.items()):
-        config |= legacy | ({"torch_dtype": config["dtype"]} if "dtype" in config else {})
+    config = draft.model.config.with_legacy_rope()
+    if config is not draft.model.config:
+        draft.model.config = config
         draft.note("legacy-rope", "rope_theta and rope_scaling written beside rope_parameters")

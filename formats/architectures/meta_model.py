@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint, Projection
 from gptqkit.formats.containers.json_file import Json, as_int
@@ -125,12 +124,12 @@ def fallback_blueprint(model: Model) -> Blueprint | str:
     """The blueprint, or the reason why there is none."""
     if not installed_transformers_knows(model.model_type):
         return f"neither gptqkit nor the installed transformers knows the model_type {model.model_type!r}"
-    if "auto_map" in model.config:
+    if model.config.has_remote_code:
         return "the model brings its own code, which gptqkit never runs"
-    if _too_large(model.config):
+    if model.config.exceeds_limits():
         return "the config's layer or expert count is beyond any real model's"
     try:
-        candidates = meta_blueprints(model.config)
+        candidates = meta_blueprints(model.config.to_json())
     except Exception as error:  # model code raises what it likes on a config that it dislikes
         return f"transformers cannot build the model ({type(error).__name__}: {str(error)[:200]})"
     stored = {*model.linears, *(name.removesuffix(".weight") for name in model.tensors if not name.endswith(".bias"))}
@@ -153,11 +152,3 @@ def fallback_blueprint(model: Model) -> Blueprint | str:
 
     best = max(candidates, key=lambda blueprint: (agreement(blueprint), len(kinds & kinds_in(blueprint))))
     return best if agreement(best) > _SAME_NAMING else "its tensors are not named as transformers names them"
-
-
-def _too_large(config: Json) -> bool:
-    for key, value in config.items():
-        limit = limits.LAYERS if "layer" in key or key == "depth" else limits.EXPERTS if "experts" in key else None
-        if (isinstance(value, dict) and _too_large(value)) or (limit and (as_int(value) or 0) > limit):
-            return True
-    return False

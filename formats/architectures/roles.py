@@ -54,6 +54,11 @@ def is_unstacked_expert(model_type: str, module: str) -> bool:
     return model_type == "gpt_oss" and expert_of(module) is not None
 
 
+def fuses_gate_up(model_type: str) -> bool:
+    """Whether the family has one gate_up_proj, which GPTQModel saves as gate_proj and up_proj."""
+    return model_type == "phi3"
+
+
 def is_router(module: str) -> bool:
     return leaf(module) in _ROUTERS and not expert_of(module)
 

@@ -25,6 +25,7 @@ _DEFAULTS: Json = {
     "mlp_only_layers": [],
     "partial_rotary_factor": 1.0,
 }
+USUAL_ROPE_THETA = 1e4
 _ROPE_THETA = {"mixtral": 1e6, "cohere": 5e5, "gemma3_text": 1e6}
 # Present on one side only, any other setting is a warning. These are too weighty for that.
 ESSENTIAL = {
@@ -43,7 +44,7 @@ def rope_of(config: Json) -> Json:
     rope["rope_type"] = rope.get("rope_type") or kind or "default"
     model_type = str(config.get("model_type"))
     if rope["rope_theta"] is None and model_type in FAMILIES:
-        rope["rope_theta"] = _ROPE_THETA.get(model_type, 1e4)
+        rope["rope_theta"] = _ROPE_THETA.get(model_type, USUAL_ROPE_THETA)
     return rope
 
 

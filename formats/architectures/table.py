@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures.blueprint import Blueprint, Mlp, Projection
-from gptqkit.formats.containers.json_file import Json, as_bool, as_int
-from gptqkit.formats.faults import unreadable
-from gptqkit.formats.model import Model
+from gptqkit.formats.faults import LIMIT_EXCEEDED, unreadable
+
+if TYPE_CHECKING:
+    from gptqkit.formats.config import ModelConfig
+    from gptqkit.formats.model import Model
 
 _TWO_NORMS = ("input_layernorm", "post_attention_layernorm")
 _FOUR_NORMS = (*_TWO_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
@@ -53,54 +56,44 @@ FAMILIES = {
     "gpt2": Family("GPT2", tied=True),
 }
 _ON_BY_DEFAULT = ("qkv_bias", "enable_bias", "do_layer_norm_before", "layer_norm_elementwise_affine")
-_SIZE_SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel")
 _WITHOUT_HEAD = ("Model", "ForSequenceClassification", "ForTokenClassification")
 
 
-def blueprint_of(model: Model) -> Blueprint | None:
+def blueprint_of(model: "Model") -> Blueprint | None:
     """None for a family outside the table, or a config that leaves out its sizes."""
     names = {*model.linears, *model.unreadable, *(name.removesuffix(".weight") for name in model.tensors)}
     return build_blueprint(model.config, names)
 
 
-def build_blueprint(config: Json, names: Collection[str] = ()) -> Blueprint | None:
+def build_blueprint(config: "ModelConfig", names: Collection[str] = ()) -> Blueprint | None:
     """`names`, the checkpoint's modules, picks among a family's spellings."""
-    family = FAMILIES.get(str(config.get("model_type")))
+    family = FAMILIES.get(config.model_type)
     if family is None:
         return None
-    classes = config.get("architectures")
-    named = str(classes[0]).lower() if isinstance(classes, list) and classes else None
+    named = None if config.architecture is None else config.architecture.lower()
     endings = {(family.class_prefix + ending).lower(): ending for ending in _WITH_HEAD + _WITHOUT_HEAD}
     if named is not None and named not in endings:
         return None  # custom code that borrows the family's model_type
     try:
         return _Builder(config, family, names).build(named is None or endings[named] in _WITH_HEAD)
-    except KeyError:
+    except LookupError:
         return None
 
 
 class _Builder:
-    def __init__(self, config: Json, family: Family, names: Collection[str]) -> None:
+    def __init__(self, config: "ModelConfig", family: Family, names: Collection[str]) -> None:
         self.config, self.family, self.names = config, family, names
         self.plan = Blueprint()
-        self.hidden = self.size("n_embd" if config["model_type"] == "gpt2" else "hidden_size")
+        self.hidden = self.size("n_embd" if config.model_type == "gpt2" else "hidden_size")
 
     def size(self, key: str, default: int | None = None, limit: int = limits.DIMENSION) -> int:
-        stated = self.config.get(key, self.config.get(_SIZE_SYNONYMS.get(key, key)))
-        if stated is None and default is None:
-            raise KeyError(key)
-        value = default if stated is None else as_int(stated)
-        if value is None or value < 0 or (value == 0 and default is None):
-            raise unreadable("config-invalid", f"`{key}` is {str(stated)[:60]!r}, not a size.", "config.json")
-        if value > limit:
-            raise unreadable("limit-exceeded", f"`{key}` is {value:,}; the limit is {limit:,}.", "config.json")
-        return value
+        return self.config.size(key, default, limit)
 
     def on(self, switch: bool | str) -> bool:
         if isinstance(switch, bool):
             return switch
-        return bool(as_bool(self.config.get(switch, switch in _ON_BY_DEFAULT)))
+        return self.config.switch(switch, switch in _ON_BY_DEFAULT)
 
     def prefix(self, usual: str, inner: str) -> str:
         """Checkpoints of a bare model, and some old ones, leave the outer name off."""
@@ -108,10 +101,10 @@ class _Builder:
 
     def build(self, has_head: bool) -> Blueprint:
         plan, vocabulary = self.plan, self.size("vocab_size")
-        body = {"opt": self.opt, "gpt2": self.gpt2}.get(self.config["model_type"], self.decoder)
+        body = {"opt": self.opt, "gpt2": self.gpt2}.get(self.config.model_type, self.decoder)
         width = body()
         plan.tensors[plan.embedding] = (vocabulary, width)
-        plan.tied = bool(as_bool(self.config.get("tie_word_embeddings", self.family.tied)))
+        plan.tied = self.config.switch("tie_word_embeddings", self.family.tied)
         if has_head:
             plan.projections["lm_head"] = Projection(
                 width, vocabulary, self.family.attention == "phi", outputs_from="vocab_size"
@@ -139,9 +132,7 @@ class _Builder:
             (self.latent_attention if self.family.attention == "latent" else self.attention)(f"{layer}.self_attn")
             self.feed_forward(layer, number)
             if len(self.plan.projections) > limits.TENSORS:
-                raise unreadable(
-                    "limit-exceeded", f"The config asks for over {limits.TENSORS:,} modules.", "config.json"
-                )
+                raise unreadable(LIMIT_EXCEEDED, f"The config asks for over {limits.TENSORS:,} modules.", "config.json")
         return self.hidden
 
     def attention(self, block: str) -> None:
@@ -169,7 +160,9 @@ class _Builder:
         add, bias = self.plan.projections, self.on(self.family.qkv_bias)
         heads, rope, plain = map(self.size, ("num_attention_heads", "qk_rope_head_dim", "qk_nope_head_dim"))
         value, kv_rank, keys = self.size("v_head_dim"), self.size("kv_lora_rank"), "num_attention_heads x head sizes"
-        if self.config["q_lora_rank"]:
+        if not self.config.states("q_lora_rank"):
+            raise KeyError("q_lora_rank")
+        if self.size("q_lora_rank", 0):
             rank = self.size("q_lora_rank")
             add[f"{block}.q_a_proj"] = Projection(self.hidden, rank, bias, outputs_from="q_lora_rank")
             add[f"{block}.q_b_proj"] = Projection(rank, heads * (rope + plain), False, "q_lora_rank", keys)
@@ -212,12 +205,12 @@ class _Builder:
             self.experts(f"{layer}.block_sparse_moe", ("w1", "w3", "w2"), "num_local_experts", "intermediate_size")
         elif kind == "qwen_moe" and self.qwen_layer_is_sparse(number):
             self.experts(block, gated, "num_experts", "moe_intermediate_size")
-            if self.config["model_type"] == "qwen2_moe":
+            if self.config.model_type == "qwen2_moe":
                 self.mlp(f"{block}.shared_expert", gated, "shared_expert_intermediate_size")
                 self.plan.projections[f"{block}.shared_expert_gate"] = Projection(self.hidden, 1)
         elif kind == "deepseek" and self.deepseek_layer_is_sparse(number):
             self.experts(block, gated, "n_routed_experts", "moe_intermediate_size")
-            if self.config["model_type"] == "deepseek_v3":
+            if self.config.model_type == "deepseek_v3":
                 self.plan.tensors[f"{block}.gate.e_score_correction_bias"] = (self.size("n_routed_experts"),)
             if shared := self.size("n_shared_experts", 0) * self.size("moe_intermediate_size"):
                 self.mlp(f"{block}.shared_experts", gated, "n_shared_experts x moe_intermediate_size", shared, bias)
@@ -229,12 +222,12 @@ class _Builder:
             self.mlp(block, gated, "intermediate_size", bias=bias)
 
     def qwen_layer_is_sparse(self, number: int) -> bool:
-        dense = self.config.get("mlp_only_layers")
+        dense = self.config.layer_numbers("mlp_only_layers")
         listed = isinstance(dense, list) and number in dense
         return not listed and (number + 1) % max(self.size("decoder_sparse_step", 1), 1) == 0
 
     def deepseek_layer_is_sparse(self, number: int) -> bool:
-        first = self.size("first_k_dense_replace", 3 if self.config["model_type"] == "deepseek_v3" else 0)
+        first = self.size("first_k_dense_replace", 3 if self.config.model_type == "deepseek_v3" else 0)
         return number >= first and number % max(self.size("moe_layer_freq", 1), 1) == 0
 
     def opt(self) -> int:

@@ -4,17 +4,18 @@ import json
 from typing import Any, TypeAlias
 
 from gptqkit.formats import limits
-from gptqkit.formats.faults import unreadable
+from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, unreadable
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_download
 from gptqkit.formats.sources.folder import File
 
 Json: TypeAlias = dict[str, Any]
 
 
-def read_object(file: File, rule: str = "config-invalid") -> Json:
+def read_object(file: File, rule: Rule = CONFIG_INVALID) -> Json:
     """Parse a file that must hold one JSON object. A byte-order mark and UTF-16 are accepted."""
     if file.size > limits.JSON_BYTES:
-        raise unreadable("limit-exceeded", f"The file is over {limits.JSON_BYTES:,} bytes of JSON.", file.name)
+        raise unreadable(LIMIT_EXCEEDED, f"The file is over {limits.JSON_BYTES:,} bytes of JSON.", file.name)
     data = file.read()
     refuse_failed_download(file, bytes(data[:PROBE_BYTES]), rule)
     refuse_too_many_values(data, file.name)
@@ -28,7 +29,7 @@ def read_object(file: File, rule: str = "config-invalid") -> Json:
     else:
         too_deep = _deeper_than(value, limits.JSON_DEPTH)
     if too_deep:
-        raise unreadable("limit-exceeded", f"The JSON is nested over {limits.JSON_DEPTH} levels deep.", file.name)
+        raise unreadable(LIMIT_EXCEEDED, f"The JSON is nested over {limits.JSON_DEPTH} levels deep.", file.name)
     if not isinstance(value, dict):
         raise unreadable(rule, f"The file holds a JSON {type(value).__name__}, not an object.", file.name)
     return value
@@ -37,7 +38,7 @@ def read_object(file: File, rule: str = "config-invalid") -> Json:
 def refuse_too_many_values(data: bytearray, name: str) -> None:
     """Parsing costs far more memory than the text, so count first."""
     if data.count(b"[") + data.count(b"{") > limits.JSON_CONTAINERS or data.count(b",") > 2 * limits.JSON_CONTAINERS:
-        raise unreadable("limit-exceeded", "The JSON holds millions more values than any real model's.", name)
+        raise unreadable(LIMIT_EXCEEDED, "The JSON holds millions more values than any real model's.", name)
 
 
 def _deeper_than(value: Any, depth: int) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 
 from gptqkit.formats import limits
 from gptqkit.formats.containers.json_file import Json, refuse_too_many_values
+from gptqkit.formats.containers.rules import DUPLICATE_TENSOR, SHARD_CORRUPT
 from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, SAFETENSORS_NAME, DType, Shape, name_of
-from gptqkit.formats.faults import CheckpointError, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, LIMIT_EXCEEDED, CheckpointError, unreadable
 from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_download
 from gptqkit.formats.sources.folder import File, LocalFile
 from gptqkit.formats.tensor import StoredTensor, Tensor
@@ -31,7 +32,7 @@ def read_header(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def _corrupt(file: File, message: str, tensor: str | None = None) -> CheckpointError:
-    return unreadable("shard-corrupt", message, file.name, tensor)
+    return unreadable(SHARD_CORRUPT, message, file.name, tensor)
 
 
 def _header_length(file: File) -> int:
@@ -39,15 +40,15 @@ def _header_length(file: File) -> int:
     length = int.from_bytes(head[:8], "little")
     if len(head) > 8 and length <= min(file.size - 8, limits.HEADER_BYTES):
         return length
-    refuse_failed_download(file, head, "shard-corrupt")
+    refuse_failed_download(file, head, SHARD_CORRUPT)
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"GGUF")):
         kind = "GGUF file" if head.startswith(b"GGUF") else "PyTorch pickle"
-        raise unreadable("shard-corrupt", f"The file is a {kind}, not safetensors.", file.name, fix="Restore its name.")
+        raise unreadable(SHARD_CORRUPT, f"The file is a {kind}, not safetensors.", file.name, fix="Restore its name.")
     if len(head) > 8 and head[8:9] != b"{":
         raise _corrupt(file, "The file does not begin with a safetensors header.")
     if length > limits.HEADER_BYTES:
         message = f"The header claims {length:,} bytes; the limit is {limits.HEADER_BYTES:,}."
-        raise unreadable("limit-exceeded", message, file.name)
+        raise unreadable(LIMIT_EXCEEDED, message, file.name)
     raise _corrupt(file, f"The file is truncated: it ends inside its header, after {file.size:,} bytes.")
 
 
@@ -56,12 +57,12 @@ def _parse(file: File, length: int) -> Json:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
             name = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise unreadable("duplicate-tensor", "The header lists this name twice.", file.name, name)
+            raise unreadable(DUPLICATE_TENSOR, "The header lists this name twice.", file.name, name)
         return mapping
 
     text = file.read(8, length)
     if text.count(b'"data_offsets"') > limits.TENSORS:
-        raise unreadable("limit-exceeded", f"The header lists over {limits.TENSORS:,} tensors.", file.name)
+        raise unreadable(LIMIT_EXCEEDED, f"The header lists over {limits.TENSORS:,} tensors.", file.name)
     refuse_too_many_values(text, file.name)
     try:
         header = json.loads(text.decode(), object_pairs_hook=without_repeats)
@@ -84,7 +85,7 @@ def _entry(file: File, name: str, entry: Any, start: int) -> StoredTensor:
     if not sound or (0 in shape and math.prod(filter(None, shape)) >= 1 << 48):
         raise _corrupt(file, "The header entry lacks a valid dtype, shape or data_offsets.", name)
     if dtype is None:
-        raise unreadable("format-unsupported", f"The dtype {entry['dtype']!r} is unknown.", file.name, name)
+        raise unreadable(FORMAT_UNSUPPORTED, f"The dtype {entry['dtype']!r} is unknown.", file.name, name)
     if math.prod(shape) * dtype.itemsize != end - begin:
         raise _corrupt(file, f"The header gives {end - begin:,} bytes to {name_of(dtype)} of shape {shape}.", name)
     return StoredTensor(dtype, tuple(shape), file, start + begin)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from gptqkit.formats import limits
 from gptqkit.formats.containers.json_file import read_object
 from gptqkit.formats.containers.pickle_file import read_pickle
+from gptqkit.formats.containers.rules import DUPLICATE_TENSOR, FILE_STRAY, INDEX_STALE, SHARD_MISSING
 from gptqkit.formats.containers.safetensors_file import read_header
 from gptqkit.formats.dtypes import same_bits
-from gptqkit.formats.faults import CheckpointError, Fault, unreadable
+from gptqkit.formats.faults import LIMIT_EXCEEDED, CheckpointError, Fault, unreadable
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import Tensor
 
@@ -44,7 +45,7 @@ def read_weights(folder: Folder, base_name: str | None, headers_only: bool) -> W
             weights.faults.append(_duplicate(repeated, weights.tensors[repeated], tensors[repeated], headers_only))
         weights.tensors.update(tensors)
         if len(weights.tensors) > limits.TENSORS:
-            raise unreadable("limit-exceeded", f"The checkpoint has over {limits.TENSORS:,} tensors.", name)
+            raise unreadable(LIMIT_EXCEEDED, f"The checkpoint has over {limits.TENSORS:,} tensors.", name)
     if weight_map is not None and weights.complete:
         _compare_with_index(weights, weight_map)
     return weights
@@ -69,15 +70,15 @@ def _choose_files(folder: Folder, base_name: str | None, weights: Weights) -> tu
     else:
         if weight_map is not None:
             message = f"The index names {len(listed)} file(s), none of which exists; it is left from another model."
-            weights.faults.append(Fault("index-stale", message, indexes[0], config_only=True))
+            weights.faults.append(Fault(INDEX_STALE, message, indexes[0], config_only=True))
         weight_map = None
         named = [name for name in candidates if base_name and name.startswith((f"{base_name}.", f"{base_name}-0"))]
         usual = [name for name in candidates if not name.startswith("consolidated")]
         chosen = _whole_set(folder, named or usual or candidates, weights)
     if not chosen and weights.complete:
-        raise unreadable("shard-missing", "There is no .safetensors, .bin or .pt weights file.", fix=_NO_WEIGHTS_FIX)
+        raise unreadable(SHARD_MISSING, "There is no .safetensors, .bin or .pt weights file.", fix=_NO_WEIGHTS_FIX)
     weights.faults += [
-        Fault("file-stray", "This weights file is not part of the model, and was not read.", name)
+        Fault(FILE_STRAY, "This weights file is not part of the model, and was not read.", name)
         for name in candidates
         if name not in chosen
     ]
@@ -103,19 +104,19 @@ def _whole_set(folder: Folder, names: list[str], weights: Weights) -> list[str]:
     for name in sorted(wanted - folder.files.keys())[:1000]:
         outside = name.startswith(("/", "\\")) or ".." in name.split("/")
         message = "The index points outside the checkpoint." if outside else "This shard of the model is missing."
-        weights.faults.append(Fault("shard-missing", message, name, fatal=True))
+        weights.faults.append(Fault(SHARD_MISSING, message, name, fatal=True))
         weights.complete = False
     return sorted(wanted & folder.files.keys())
 
 
 def _read_index(folder: Folder, name: str, weights: Weights) -> dict[str, str] | None:
     try:
-        weight_map = read_object(folder.files[name], "index-stale").get("weight_map")
+        weight_map = read_object(folder.files[name], INDEX_STALE).get("weight_map")
     except CheckpointError as error:
         weights.faults += error.faults
         return None
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        weights.faults.append(Fault("index-stale", "The index has no valid weight_map.", name, config_only=True))
+        weights.faults.append(Fault(INDEX_STALE, "The index has no valid weight_map.", name, config_only=True))
         return None
     return {tensor: file.removeprefix("./") for tensor, file in weight_map.items()}
 
@@ -128,7 +129,7 @@ def _duplicate(name: str, first: Tensor, second: Tensor, headers_only: bool) -> 
     )
     detail = "" if headers_only else (", with the same values" if same else ", with different values")
     message = f"The tensor is also in {first.file}{detail}."
-    return Fault("duplicate-tensor", message, second.file, name, fatal=not same, config_only=same)
+    return Fault(DUPLICATE_TENSOR, message, second.file, name, fatal=not same, config_only=same)
 
 
 def _compare_with_index(weights: Weights, weight_map: dict[str, str]) -> None:
@@ -136,12 +137,12 @@ def _compare_with_index(weights: Weights, weight_map: dict[str, str]) -> None:
         tensor = weights.tensors.get(name)
         if tensor is None:
             message = f"The index places this tensor in {file}, but no shard holds it."
-            weights.faults.append(Fault("index-stale", message, weights.index, name))
+            weights.faults.append(Fault(INDEX_STALE, message, weights.index, name))
         elif tensor.file != file:
             message = f"The index places this tensor in {file}, but it is in {tensor.file}."
-            weights.faults.append(Fault("index-stale", message, weights.index, name, config_only=True))
+            weights.faults.append(Fault(INDEX_STALE, message, weights.index, name, config_only=True))
     weights.faults += [
-        Fault("index-stale", f"The index omits this tensor of {tensor.file}.", weights.index, name, config_only=True)
+        Fault(INDEX_STALE, f"The index omits this tensor of {tensor.file}.", weights.index, name, config_only=True)
         for name, tensor in weights.tensors.items()
         if name not in weight_map
     ]

@@ -12,11 +12,13 @@ from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import pack_rows, unpack_rows
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
-from gptqkit.formats.layouts.base import Layout, outline_of
-from gptqkit.formats.layouts.codec import Codec, Outline, SpecCheck
+from gptqkit.formats.layouts.base import Layout, QuantMethod, outline_of
+from gptqkit.formats.layouts.codec import Codec, Outline
 from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, LAYOUT_UNSUPPORTED
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
@@ -42,7 +44,7 @@ class AwqCodec(Codec):
     suffixes = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "g_idx": "g_idx"}
     scale_dtypes = (FLOAT16, BFLOAT16)
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         limits = SpecCheck(spec).bits(4).in_order().whole_groups().multiples(8, 8)
         return limits.zeros_fit_fields().scales(self.scale_dtypes).reasons
 
@@ -77,7 +79,7 @@ def describe(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
     group_size = group_size_for(inputs, groups, model.quantization.base.group_size)
     if stored["codes"].shape[1] == outputs:
         message, fix = "It has GPTQ's shape, but `quant_method` says AWQ.", 'Set `quant_method` to "gptq".'
-        raise unreadable("config-tensor-mismatch", message, stored["codes"].file, f"{module}.qweight", fix)
+        raise unreadable(CONFIG_TENSOR_MISMATCH, message, stored["codes"].file, f"{module}.qweight", fix)
     if group_size is None or inputs % 8 or outputs % 8:
         raise misshapen(CODEC, module, stored, "scales", f"Its shape does not fit {inputs} inputs at 4 bits.")
     spec = Spec(4, inputs, outputs, group_size, stored["scales"].dtype, symmetric=False)
@@ -88,6 +90,7 @@ def describe(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
 
 class Awq(Layout):
     name = "awq"
+    method = QuantMethod.AWQ
     uniform = True
     dense_head = True
 
@@ -97,7 +100,7 @@ class Awq(Layout):
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
         sizes = sorted({linear.spec.group_size for linear in model.linears.values()})
         message = f"AWQ has one group size for a model, and this one has {sizes}."
-        return [Fault("layout-unsupported", message, fatal=True)] if len(sizes) > 1 else []
+        return [Fault(LAYOUT_UNSUPPORTED, message, fatal=True)] if len(sizes) > 1 else []
 
     def quantization_config(self, model: Model) -> Json:
         group_size = next(iter(model.linears.values())).spec.group_size
@@ -111,3 +114,6 @@ class Awq(Layout):
         return [
             "vLLM, SGLang, lmdeploy and transformers, as any AWQ checkpoint. `gptqkit inspect DST` has the details."
         ]
+
+
+AWQ = Awq()

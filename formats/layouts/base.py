@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import Json, dump
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.faults import CheckpointError, Fault
+from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointError, Fault
+from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.codec import Codec, Outline
+from gptqkit.formats.layouts.rules import MISSING_TENSOR
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
 
@@ -33,15 +36,35 @@ class Encoding:
     raw_folder: str | None = None  # write one headerless file per tensor here, in place of safetensors
 
 
+class QuantMethod(Enum):
+    """The `quant_method` by which loaders choose their code for a layout."""
+
+    GPTQ = "gptq"
+    AWQ = "awq"
+    COMPRESSED_TENSORS = "compressed-tensors"
+    MARLIN = "marlin"  # the first Marlin format, `B` and `s`
+    GPTQKIT = "gptqkit"
+    NONE = None
+
+
 class Layout(ABC):
     name: str
+    method = QuantMethod.NONE
+    is_packed = True  # it holds packed modules, and not floats alone
+    is_workspace = False  # an engine's own folder: fused, split for one TP size, in float16, under the engine's names
+    zero_format: str | None = None  # "v1" or "v2", for plain GPTQ
     uniform = False  # one bit width and group size for the whole model
     dense_head = False  # the head and any router cannot be packed
+
+    @property
+    def is_gptq(self) -> bool:
+        """Whether it is plain GPTQ, v1 or v2."""
+        return self.method is QuantMethod.GPTQ
 
     @abstractmethod
     def codec(self, module: str, spec: Spec) -> Codec: ...
 
-    def module_refusals(self, module: str, spec: Spec) -> list[str]:
+    def module_refusals(self, module: str, spec: Spec) -> list[Reason]:
         return refusals_of(self.codec(module, spec), spec)
 
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
@@ -65,14 +88,14 @@ class Layout(ABC):
 
     def documents(self, model: Model) -> dict[str, bytes]:
         label = self.quantization_config(model)
-        documents = {CONFIG: dump(model.config | ({"quantization_config": label} if label else {}))}
+        documents = {CONFIG: dump(model.config.to_json(label))}
         if label.get("quant_method") == "gptq":
             documents["quantize_config.json"] = dump(label)
         return documents
 
 
 @lru_cache(maxsize=4096)
-def refusals_of(codec: Codec, spec: Spec) -> list[str]:
+def refusals_of(codec: Codec, spec: Spec) -> list[Reason]:
     return codec.refusals(spec)
 
 
@@ -125,12 +148,12 @@ def claim_modules(
             if absent:
                 file, message = next(iter(stored.values())).file, "The packed module lacks this tensor."
                 raise CheckpointError(
-                    *(Fault("missing-tensor", message, file, f"{module}.{s}", fatal=True) for s in absent)
+                    *(Fault(MISSING_TENSOR, message, file, f"{module}.{s}", fatal=True) for s in absent)
                 )
             model.linears[module] = describe(module, stored)
         except CheckpointError as error:
-            if error.faults[0].rule in ("limit-exceeded", "config-invalid"):
+            if error.faults[0].rule in (LIMIT_EXCEEDED, CONFIG_INVALID):
                 raise
             model.unreadable.add(module)
             # With a shard unread, absent tensors are that fault's echo.
-            model.faults += [fault for fault in error.faults if model.complete or fault.rule != "missing-tensor"]
+            model.faults += [fault for fault in error.faults if model.complete or fault.rule != MISSING_TENSOR]

@@ -6,11 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape, name_of
+from gptqkit.formats.dtypes import INT32, Array, DType, Shape, name_of
 from gptqkit.formats.faults import Fault, unreadable
 from gptqkit.formats.fields import gather_fields
+from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, G_IDX_INVALID, MISSING_TENSOR, PACKING_MISMATCH
 from gptqkit.formats.model import Linear, Place
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.tensor import Tensor
 
 Outline: TypeAlias = dict[str, tuple[DType, Shape]]
@@ -19,7 +22,7 @@ Outline: TypeAlias = dict[str, tuple[DType, Shape]]
 class DecodeError(Exception):
     """Stored values that no sound layer has."""
 
-    def __init__(self, rule: str, part: str, message: str) -> None:
+    def __init__(self, rule: Rule, part: str, message: str) -> None:
         super().__init__(message)
         self.rule, self.part, self.message = rule, part, message
 
@@ -36,7 +39,7 @@ class Codec(ABC):
     scale_dtypes: tuple[DType, ...] | None = None  # None: any
 
     @abstractmethod
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         """Every reason why it cannot hold such a layer."""
 
     @abstractmethod
@@ -83,14 +86,14 @@ class Codec(ABC):
         for part in sorted(expected.keys() | stored.keys()):
             tensor, place = stored.get(part), f"{name}.{self.suffixes[part]}"
             if tensor is None:
-                faults.append(Fault("missing-tensor", "The packed module lacks this tensor.", file, place, fatal=True))
+                faults.append(Fault(MISSING_TENSOR, "The packed module lacks this tensor.", file, place, fatal=True))
             elif part not in expected:
                 message = "The config says that the module has no such tensor."
-                faults.append(Fault("config-tensor-mismatch", message, tensor.file, place, fatal=True))
+                faults.append(Fault(CONFIG_TENSOR_MISMATCH, message, tensor.file, place, fatal=True))
             elif (tensor.dtype, tensor.shape) != expected[part]:
                 (dtype, shape), found = expected[part], f"{name_of(tensor.dtype)} {list(tensor.shape)}"
                 message = f"It is {found}, but the module needs {name_of(dtype)} {list(shape)}."
-                faults.append(Fault("packing-mismatch", message, tensor.file, place, fatal=True))
+                faults.append(Fault(PACKING_MISMATCH, message, tensor.file, place, fatal=True))
         return faults
 
 
@@ -146,7 +149,7 @@ def checked_permutation(order: Array) -> Array:
     valid = order[(order >= 0) & (order < len(order))]
     absent = np.flatnonzero(np.bincount(valid, minlength=len(order)) == 0)
     if len(absent):
-        raise DecodeError("g-idx-invalid", "g_idx", f"It is not a permutation: input {absent[0]} is never used.")
+        raise DecodeError(G_IDX_INVALID, "g_idx", f"It is not a permutation: input {absent[0]} is never used.")
     return order
 
 
@@ -160,60 +163,5 @@ def checked_g_idx(g_idx: Array, spec: Spec) -> Array:
             f"g_idx[{outside[0]}] is {g_idx[outside[0]]}, out of range for the {spec.groups} group(s) that the scales"
             f" have ({len(outside)} such entries)."
         )
-        raise DecodeError("g-idx-invalid", "g_idx", message)
+        raise DecodeError(G_IDX_INVALID, "g_idx", message)
     return g_idx.astype(np.int32, copy=False)
-
-
-class SpecCheck:
-    """Collects the reasons for a refusal, worded alike for every layout and engine."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.reasons: list[str] = []
-
-    def require(self, holds: bool, reason: str) -> "SpecCheck":
-        if not holds:
-            self.reasons.append(reason)
-        return self
-
-    def bits(self, *allowed: int) -> "SpecCheck":
-        return self.require(self.spec.bits in allowed, f"it has {self.spec.bits} bits, not {_either(allowed)}")
-
-    def group_size(self, *allowed: int) -> "SpecCheck":
-        size = self.spec.group_size
-        return self.require(size in allowed, f"its group size is {size}, not {_either(allowed)}")
-
-    def whole_groups(self) -> "SpecCheck":
-        spec = self.spec
-        reason = f"its {spec.inputs} inputs are not a multiple of the group size {spec.group_size}"
-        return self.full_groups().require(not spec.short_last_group, reason)
-
-    def full_groups(self) -> "SpecCheck":
-        return self.require(self.spec.full_groups, "its g_idx makes groups of unequal size")
-
-    def multiples(self, inputs: int = 1, outputs: int = 1) -> "SpecCheck":
-        spec = self.spec
-        self.require(spec.inputs % inputs == 0, f"its {spec.inputs} inputs are not a multiple of {inputs}")
-        return self.require(spec.outputs % outputs == 0, f"its {spec.outputs} outputs are not a multiple of {outputs}")
-
-    def symmetric(self) -> "SpecCheck":
-        return self.require(self.spec.symmetric, "its zero points are asymmetric")
-
-    def in_order(self) -> "SpecCheck":
-        return self.require(not self.spec.act_order, "its rows are in act-order")
-
-    def zeros_fit_fields(self) -> "SpecCheck":
-        reason = f"it has a zero point of {1 << self.spec.bits}, which {self.spec.bits} bits cannot hold"
-        return self.require(not self.spec.zero_past_top, reason)
-
-    def zeros_fit_v1(self) -> "SpecCheck":
-        return self.require(not self.spec.zero_at_floor, "it has a zero point of 0, which v1's z - 1 cannot hold")
-
-    def scales(self, dtypes: tuple[DType, ...] = (FLOAT16,)) -> "SpecCheck":
-        own, allowed = name_of(self.spec.scale_dtype), tuple(map(name_of, dtypes))
-        return self.require(own in allowed, f"its scales are {own}, not {_either(allowed)}")
-
-
-def _either(options: tuple[object, ...]) -> str:
-    *others, last = map(str, options)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -12,12 +12,14 @@ import numpy as np
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.dtypes import INT32, INT64, Array
-from gptqkit.formats.faults import CheckpointError, Fault, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import pack_rows, transposed, unpack_rows, word_count
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
-from gptqkit.formats.layouts.base import Layout, outline_of
-from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline, SpecCheck, checked_g_idx
+from gptqkit.formats.layouts.base import Layout, QuantMethod, outline_of
+from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline, checked_g_idx
 from gptqkit.formats.layouts.gptq_config import dense_modules, name_patterns
+from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT, PACKING_MISMATCH
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
@@ -34,7 +36,7 @@ class CompressedTensorsCodec(Codec):
         "shape": "weight_shape",
     }
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         return SpecCheck(spec).bits(4, 8).whole_groups().multiples(32 // spec.bits).zeros_fit_fields().reasons
 
     def outline(self, spec: Spec) -> Outline:
@@ -62,7 +64,7 @@ class CompressedTensorsCodec(Codec):
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
         if parts["shape"].tolist() != [spec.outputs, spec.inputs]:
             message = f"It holds {parts['shape'].tolist()}, but the tensors are for {[spec.outputs, spec.inputs]}."
-            raise DecodeError("packing-mismatch", "shape", message)
+            raise DecodeError(PACKING_MISMATCH, "shape", message)
         zeros = None
         if "zeros" in parts:
             zeros = none_if_symmetric(unpack_rows(parts["zeros"].T, spec.bits, spec.outputs), spec.bits)
@@ -91,7 +93,7 @@ def check_label(label: QuantizationConfig) -> None:
         "sparse storage": sparsity not in (None, "dense"),
     }
     if present := [feature for feature, used in extras.items() if used]:
-        raise unreadable("format-unsupported", f"The compressed-tensors config has {', '.join(present)}.", label.file)
+        raise unreadable(FORMAT_UNSUPPORTED, f"The compressed-tensors config has {', '.join(present)}.", label.file)
 
 
 def describe(model: Model, module: str, stored: dict[str, Tensor], headers_only: bool) -> Linear:
@@ -104,7 +106,7 @@ def describe(model: Model, module: str, stored: dict[str, Tensor], headers_only:
         bits = next((width for width in (2, 4, 8) if inputs * width == 32 * words), bits)
     if bits not in (2, 4, 8):
         message = f"compressed-tensors has packed {bits} bits in more than one way."
-        raise unreadable("format-unsupported", message, stored["codes"].file, f"{module}.weight_packed")
+        raise unreadable(FORMAT_UNSUPPORTED, message, stored["codes"].file, f"{module}.weight_packed")
     inputs = 32 * words // bits
     group_size = group_size_for(inputs, groups, declared.group_size)
     if group_size is None:
@@ -118,6 +120,7 @@ def describe(model: Model, module: str, stored: dict[str, Tensor], headers_only:
 
 class CompressedTensors(Layout):
     name = "compressed-tensors"
+    method = QuantMethod.COMPRESSED_TENSORS
 
     def codec(self, module: str, spec: Spec) -> Codec:
         return CODEC
@@ -167,6 +170,7 @@ class CompressedTensors(Layout):
     def warnings(self, model: Model) -> list[Fault]:
         message = "vLLM from 0.30, lmdeploy and current compressed-tensors do not load `actorder: group`."
         shuffled = any(linear.spec.act_order for linear in model.linears.values())
-        return (
-            [Fault("layout-caveat", message, fix="Use `convert --for ENGINE` to serve it there.")] if shuffled else []
-        )
+        return [Fault(LAYOUT_CAVEAT, message, fix="Use `convert --for ENGINE` to serve it there.")] if shuffled else []
+
+
+COMPRESSED_TENSORS = CompressedTensors()

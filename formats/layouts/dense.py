@@ -23,6 +23,7 @@ class Dense(Layout):
     """Holds no packed module: the plan turns each into its `dense_weight` first."""
 
     name = "dense"
+    is_packed = False
 
     def codec(self, module: str, spec: Spec) -> Codec:
         raise ValueError(f"{module} is still packed")
@@ -34,3 +35,6 @@ class Dense(Layout):
         return [
             "transformers, and any engine that loads the unquantized model: AutoModelForCausalLM.from_pretrained(DST)."
         ]
+
+
+DENSE = Dense()

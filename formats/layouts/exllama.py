@@ -13,9 +13,11 @@ from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import gather_fields, word_count
 from gptqkit.formats.jit import hot_loop
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck, joined
 from gptqkit.formats.layer import Layer, Spec
-from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline, SpecCheck
+from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.prepacked import Prepacked
+from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
 from gptqkit.formats.model import Model
 
 u32 = np.uint32
@@ -115,7 +117,7 @@ def exllamav2_reads_groups(spec: Spec) -> bool:
 class ExllamaCodec(KernelCodec):
     scale_dtypes: tuple[DType, ...] = (FLOAT16,)
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         limits = SpecCheck(spec).full_groups().multiples(32, 32 if spec.bits == 3 else 32 // spec.bits)
         readable = vllm_reads_groups(spec) or (spec.bits == 4 and exllamav2_reads_groups(spec))
         limits.require(readable, f"the kernel would misread groups of {spec.group_size} in {spec.inputs} inputs")
@@ -160,12 +162,12 @@ class Exllama(Prepacked):
             v2 = SpecCheck(spec).bits(4).multiples(outputs=32).require(spec.inputs <= 65536, "it has over 65536 inputs")
             v2.require(exllamav2_reads_groups(spec), f"it would misread the group size {spec.group_size}")
             caveats = {
-                "exllamav2's": "; ".join(v2.reasons),
+                "exllamav2's": joined(v2.reasons),
                 "vLLM's": "" if vllm_reads_groups(spec) else "it would misread the short last group",
                 "AutoGPTQ's": f"it would wrap a zero point of {1 << spec.bits} to 0" if spec.zero_past_top else "",
             }
             faults += [
-                linear.fault("layout-caveat", f"Do not give this layer to {version} build of the kernel: {reason}.")
+                linear.fault(LAYOUT_CAVEAT, f"Do not give this layer to {version} build of the kernel: {reason}.")
                 for version, reason in caveats.items()
                 if reason
             ]

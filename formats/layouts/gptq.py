@@ -12,12 +12,14 @@ import numpy as np
 from gptqkit.formats import zero_points
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import INT32, Array, raw_bits
-from gptqkit.formats.faults import CheckpointError, Fault, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import word_count
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import BIT_WIDTHS, Groups, Layer, Spec, in_order
-from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.layouts.codec import Codec, Outline, SpecCheck, checked_g_idx
+from gptqkit.formats.layouts.base import Layout, QuantMethod
+from gptqkit.formats.layouts.codec import Codec, Outline, checked_g_idx
 from gptqkit.formats.layouts.gptq_config import gptq_config
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, MISSING_TENSOR, ZERO_CONVENTION
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_candidates, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import Scheme
@@ -34,7 +36,7 @@ class GptqCodec(Codec):
         self.reading = reading
         self.name = "gptq-v2" if reading == "v2" else "gptq"
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         whole_words = 32 if spec.bits == 3 else 32 // spec.bits
         # An all-ones v1 field is read three ways, so we write none.
         limits = SpecCheck(spec).multiples(whole_words, whole_words).zeros_fit_fields()
@@ -77,7 +79,7 @@ def infer_spec(module: str, stored: Mapping[str, Tensor], declared: Scheme) -> S
     codec = codec_for("plain")
     if "zeros" not in stored:
         raise unreadable(
-            "missing-tensor", "The packed module lacks this tensor.", stored["codes"].file, f"{module}.qzeros"
+            MISSING_TENSOR, "The packed module lacks this tensor.", stored["codes"].file, f"{module}.qzeros"
         )
     check_kinds(codec, module, stored)
     codes, scales, zeros = stored["codes"], stored["scales"], stored["zeros"]
@@ -93,7 +95,7 @@ def infer_spec(module: str, stored: Mapping[str, Tensor], declared: Scheme) -> S
         if outputs == zeros.shape[1] and scales.shape[1] == 8 * outputs:
             message = "The tensors have AWQ's shapes, but the config says GPTQ."
             raise unreadable(
-                "config-tensor-mismatch", message, codes.file, f"{module}.qweight", 'Set `quant_method` to "awq".'
+                CONFIG_TENSOR_MISMATCH, message, codes.file, f"{module}.qweight", 'Set `quant_method` to "awq".'
             )
         scales_fit_zeros = any(-(-scales.shape[1] * bits // word) == zeros.shape[1] for bits in BIT_WIDTHS)
         if scales_fit_zeros and zeros.shape[0] == groups:
@@ -123,7 +125,7 @@ def infer_spec(module: str, stored: Mapping[str, Tensor], declared: Scheme) -> S
         raise refuse("g_idx", f"qweight holds {rows * word // widths[0]} inputs at {widths[0]} bits")
     if bits not in BIT_WIDTHS:
         message = f"The shapes imply {bits} bits. Only 2, 3, 4 and 8 have one known packing."
-        raise unreadable("format-unsupported", message, codes.file, f"{module}.qweight")
+        raise unreadable(FORMAT_UNSUPPORTED, message, codes.file, f"{module}.qweight")
     group_size = group_size_for(inputs, groups, declared.group_size)
     if group_size is None:
         raise refuse("scales", f"no usual group size makes {groups} groups of {inputs} inputs")
@@ -132,7 +134,7 @@ def infer_spec(module: str, stored: Mapping[str, Tensor], declared: Scheme) -> S
         if len(sizes) > 1:
             message = f"With no g_idx, its {groups} groups could have size {sizes[0]} or {sizes[1]}."
             fix = "Set the true `group_size` in the config."
-            raise unreadable("config-tensor-mismatch", message, scales.file, f"{module}.scales", fix)
+            raise unreadable(CONFIG_TENSOR_MISMATCH, message, scales.file, f"{module}.scales", fix)
     shuffled = bool(declared.desc_act) and groups > 1
     return Spec(bits, inputs, outputs, group_size, scales.dtype, declared.sym is not False, shuffled, word_bits=word)
 
@@ -144,7 +146,7 @@ class GptqReader:
         self._model = model
         self._rule = zero_rule
         self._format_is_settled = zero_format is not None
-        self._v2 = model.layout == "gptq-v2" if zero_format is None else zero_format == "v2"
+        self._v2 = model.layout.zero_format == "v2" if zero_format is None else zero_format == "v2"
         self._note_format("--zero-format says so")
 
     def describe(self, module: str, stored: dict[str, Tensor], headers_only: bool) -> Linear:
@@ -186,22 +188,25 @@ class GptqReader:
                 self._note_format(f"every stored zero point is {stored}", zeros.file, f"{module}.qzeros")
 
     def _note_format(self, evidence: str, file: str | None = None, tensor: str | None = None) -> None:
-        layout = "gptq-v2" if self._v2 else "gptq"
+        layout = GPTQ_V2 if self._v2 else GPTQ
         if layout != self._model.layout:
             true, claimed = ("gptq_v2", "v1") if self._v2 else ("gptq", "v2")
             message = (
                 f"`checkpoint_format` says {claimed}, but the tensors are {true!r}: {evidence}."
                 " Engines that trust the label put every weight one step off."
             )
-            fault = Fault("zero-convention", message, file or self._model.quantization.file, tensor, config_only=True)
+            fault = Fault(ZERO_CONVENTION, message, file or self._model.quantization.file, tensor, config_only=True)
             self._model.faults.append(fault)
             self._model.layout = layout
 
 
 class Gptq(Layout):
+    method = QuantMethod.GPTQ
+
     def __init__(self, v2: bool) -> None:
         self._codec = codec_for("v2" if v2 else "plain")
         self.name = self._codec.name
+        self.zero_format = "v2" if v2 else "v1"
 
     def codec(self, module: str, spec: Spec) -> Codec:
         return self._codec
@@ -212,3 +217,7 @@ class Gptq(Layout):
     def loaded_by(self, model: Model) -> list[str]:
         engines = "GPTQModel and transformers" if self.name == "gptq-v2" else "Any GPTQ loader that takes its settings"
         return [f"{engines}. `gptqkit inspect DST` lists each engine's verdict."]
+
+
+GPTQ = Gptq(v2=False)
+GPTQ_V2 = Gptq(v2=True)

@@ -15,11 +15,13 @@ from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array, raw_bits
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.fields import pack_rows, round_up, unpack_rows, word_count
 from gptqkit.formats.jit import hot_loop
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
-from gptqkit.formats.layouts.base import Encoding, Layout, outline_of
-from gptqkit.formats.layouts.codec import Codec, DecodeError, KernelCodec, Outline, SpecCheck
+from gptqkit.formats.layouts.base import Encoding, Layout, QuantMethod, outline_of
+from gptqkit.formats.layouts.codec import Codec, DecodeError, KernelCodec, Outline
 from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
 from gptqkit.formats.layouts.prepacked import Prepacked
+from gptqkit.formats.layouts.rules import PADDING_NOT_ZERO
 from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
@@ -54,7 +56,7 @@ def _unpadded(values: Array, rows: int, columns: int, part: str) -> Array:
     if values.shape == (rows, columns):
         return values
     if raw_bits(values)[rows:].any() or raw_bits(values)[:, columns:].any():
-        raise DecodeError("padding-not-zero", part, "The tile padding holds a value that is not zero.")
+        raise DecodeError(PADDING_NOT_ZERO, part, "The tile padding holds a value that is not zero.")
     return np.ascontiguousarray(values[:rows, :columns])
 
 
@@ -91,7 +93,7 @@ class MarlinCodec(KernelCodec):
         inputs, outputs = self._padding(spec)
         return spec._replace(inputs=inputs, outputs=outputs)
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         limits = SpecCheck(spec).bits(4, 8).group_size(-1, 32, 64, 128).whole_groups().multiples(8)
         limits.require(spec.symmetric or spec.bits == 4, "it is asymmetric, and Marlin has zero points only at 4 bits")
         return limits.zeros_fit_fields().scales(self.scale_dtypes).reasons
@@ -253,6 +255,7 @@ class OriginalMarlin(Layout):
     """The first Marlin checkpoint format, `B` and `s`: the same bytes under names that older engines load."""
 
     name = "marlin"
+    method = QuantMethod.MARLIN
 
     def codec(self, module: str, spec: Spec) -> Codec:
         return ORIGINAL
@@ -299,3 +302,6 @@ class Marlin(Prepacked):
 
 
 MARLIN = Marlin()
+
+
+ORIGINAL_MARLIN = OriginalMarlin()

@@ -10,11 +10,13 @@ from functools import partial
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
-from gptqkit.formats.faults import CheckpointError, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, unreadable
+from gptqkit.formats.kernels.reasons import joined
 from gptqkit.formats.layer import BIT_WIDTHS, Spec
-from gptqkit.formats.layouts.base import Layout, claim_modules, outline_of, refusals_of
+from gptqkit.formats.layouts.base import Layout, QuantMethod, claim_modules, outline_of, refusals_of
 from gptqkit.formats.layouts.codec import KernelCodec
 from gptqkit.formats.layouts.gptq_config import provenance
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
 
@@ -26,6 +28,8 @@ PLUGIN = "vLLM with gptqkit installed beside it: `vllm serve DST`. Stock engines
 
 
 class Prepacked(Layout):
+    method = QuantMethod.GPTQKIT
+
     def quantization_config(self, model: Model) -> Json:
         entries: dict[str, dict[str, tuple[object, ...]]] = defaultdict(dict)
         for name, linear in model.linears.items():
@@ -56,7 +60,7 @@ def check_version(settings: Json, file: str | None) -> None:
         message = (
             f"`format_version` is {str(settings.get('format_version'))[:20]}; this release reads {FORMAT_VERSION}."
         )
-        raise unreadable("format-unsupported", message, file, fix="Upgrade gptqkit.")
+        raise unreadable(FORMAT_UNSUPPORTED, message, file, fix="Upgrade gptqkit.")
 
 
 def entry_for(settings: Json, module: str) -> Json | None:
@@ -73,7 +77,7 @@ def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:
         entry = entry_for(settings, module) or {}
         place = f"{module}.{suffix}"
         if tuple(type(entry.get(key)) for key in _FIELDS) != _TYPES or entry["codec"] not in codecs:
-            raise unreadable("config-tensor-mismatch", "`modules` has no valid entry for this module.", file, place)
+            raise unreadable(CONFIG_TENSOR_MISMATCH, "`modules` has no valid entry for this module.", file, place)
         name, bits, group_size, symmetric, act_order, inputs, outputs = (entry[key] for key in _FIELDS)
         codec, spec = (
             codecs[name],
@@ -81,9 +85,9 @@ def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:
         )
         sane = bits in BIT_WIDTHS and all(0 < size <= limits.DIMENSION for size in (inputs, outputs))
         sane = sane and (group_size == -1 or group_size > 0) and codec.suffixes["codes"] == suffix
-        if reasons := refusals_of(codec, spec) if sane else ["its sizes or its codec are wrong"]:
-            message = f"`modules` describes a layer that {name} cannot hold: {'; '.join(reasons)}."
-            raise unreadable("config-tensor-mismatch", message, file, place)
+        if reasons := joined(refusals_of(codec, spec)) if sane else "its sizes or its codec are wrong":
+            message = f"`modules` describes a layer that {name} cannot hold: {reasons}."
+            raise unreadable(CONFIG_TENSOR_MISMATCH, message, file, place)
         if faults := codec.misfits(module, stored, outline_of(codec, spec)):
             raise CheckpointError(*faults)
         return codec.linear(module, spec, stored)

@@ -14,11 +14,13 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT8, INT32, UINT8, Array
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import pack_rows, transposed, unpack_rows
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
-from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline, SpecCheck
+from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.exllama import ExllamaCodec, shuffle, unshuffle
 from gptqkit.formats.layouts.prepacked import Prepacked
+from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.model import Model
 
 _HALF_FLOATS = (FLOAT16, BFLOAT16)
@@ -27,7 +29,7 @@ _HALF_FLOATS = (FLOAT16, BFLOAT16)
 class TritonCodec(KernelCodec):
     scale_dtypes = _HALF_FLOATS
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         limits = SpecCheck(spec).bits(4, 8).group_size(-1, 16, 32, 64, 128, 256).whole_groups()
         limits.require(
             spec.symmetric or spec.bits == 4, "it is asymmetric, and the kernel has zero points only at 4 bits"
@@ -59,7 +61,7 @@ class TritonCodec(KernelCodec):
 class MoeCodec(KernelCodec):
     scale_dtypes = _HALF_FLOATS
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         limits = SpecCheck(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
         return (
             limits.require(spec.group_size != -1, "the expert kernel has no group size -1").scales(_HALF_FLOATS).reasons
@@ -90,7 +92,7 @@ class MoeCodec(KernelCodec):
 class Rdna3Codec(ExllamaCodec):
     scale_dtypes = _HALF_FLOATS
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         limits = SpecCheck(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
         return limits.require(
             spec.group_size % 32 == 0, f"its group size {spec.group_size} is no multiple of 32"
@@ -100,7 +102,7 @@ class Rdna3Codec(ExllamaCodec):
 class HybridCodec(KernelCodec):
     scale_dtypes = _HALF_FLOATS
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         return SpecCheck(spec).bits(4).symmetric().group_size(32, 64, 128).whole_groups().scales(_HALF_FLOATS).reasons
 
     def sorted_outline(self, spec: Spec) -> Outline:
@@ -139,7 +141,7 @@ class Rocm(Prepacked):
         if self._codec is TRITON or any(linear.spec.bits != 8 for linear in model.linears.values()):
             return []
         message = f"The {self.name} kernel takes only symmetric 4-bit layers, and this model needs 8 bits."
-        return [Fault("layout-unsupported", message, fix="Use --to rocm, which those cards also run.", fatal=True)]
+        return [Fault(LAYOUT_UNSUPPORTED, message, fix="Use --to rocm, which those cards also run.", fatal=True)]
 
     def loaded_by(self, model: Model) -> list[str]:
         return [*super().loaded_by(model), f"It is the form that vLLM's kernel takes on {self._cards}."]

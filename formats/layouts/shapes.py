@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from gptqkit.formats.dtypes import FLOATS, name_of
 from gptqkit.formats.faults import CheckpointError, unreadable
 from gptqkit.formats.layouts.codec import Codec
+from gptqkit.formats.layouts.rules import PACKING_MISMATCH
 from gptqkit.formats.tensor import Tensor
 
 _RANKS = {"codes": 2, "scales": 2, "zeros": 2, "g_idx": 1, "shape": 1}
@@ -12,7 +13,7 @@ _FLOAT_DTYPES = set(FLOATS.values())
 
 
 def misshapen(codec: Codec, module: str, stored: Mapping[str, Tensor], part: str, message: str) -> CheckpointError:
-    return unreadable("packing-mismatch", message, stored[part].file, f"{module}.{codec.suffixes[part]}")
+    return unreadable(PACKING_MISMATCH, message, stored[part].file, f"{module}.{codec.suffixes[part]}")
 
 
 def check_kinds(codec: Codec, module: str, stored: Mapping[str, Tensor]) -> None:

@@ -1,12 +1,13 @@
 """Recognise what a failed download leaves in place of a file."""
 
 from gptqkit.formats.faults import unreadable
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.folder import File
 
 PROBE_BYTES = 512
 
 
-def refuse_failed_download(file: File, head: bytes, rule: str) -> None:
+def refuse_failed_download(file: File, head: bytes, rule: Rule) -> None:
     """Raise if `head`, the file's first bytes, shows that it is not what its name says."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not file.size:

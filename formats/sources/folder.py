@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptqkit.formats import limits
-from gptqkit.formats.faults import CannotRunError, unreadable
+from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, unreadable
 
 # A workspace has thousands of files and a process few descriptors, so only some files keep theirs.
 _spare_descriptors = threading.Semaphore(96)
@@ -57,7 +57,7 @@ class LocalFile(File):
             while len(buffer):
                 count = os.preadv(descriptor, [buffer], offset)
                 if not count:
-                    raise unreadable("source-changed", "The file became shorter while it was being read.", self.name)
+                    raise unreadable(SOURCE_CHANGED, "The file became shorter while it was being read.", self.name)
                 offset, buffer = offset + count, buffer[count:]
         finally:
             if descriptor != self._descriptor:

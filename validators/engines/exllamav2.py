@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
+from gptqkit.formats.kernels.reasons import SpecCheck
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.formats.layouts.exllama import exllamav2_reads_groups
-from gptqkit.validators.engines.case import Kind
 from gptqkit.validators.engines.profile import Objection, Profile, exllama_overflow, quoted, refused, wrong
+from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED, TP_MISALIGNED
+from gptqkit.validators.engines.summary import LikeModules
 
 # It takes any architecture that it does not know for Llama, and then misses these models' tensors.
 _UNLIKE_LLAMA = ("qwen2_moe", "deepseek_v2", "deepseek_v3", "opt", "phi", "gemma3_text")
@@ -30,35 +31,35 @@ class Exllamav2(Profile):
         if self.layout not in ("gptq", "gptq-v2", "dense"):
             return self.unknown_layout()
         if any(name.endswith(PICKLE_SUFFIXES) for name in self.model.weight_files):
-            return refused("engine-cannot-load", "it reads only .safetensors files", "config.py")
+            return refused(ENGINE_CANNOT_LOAD, "it reads only .safetensors files", "config.py")
         if self.model.model_type in _UNLIKE_LLAMA:
-            return refused("engine-cannot-load", f"it has no {self.case.architecture} model", "architecture.py")
+            return refused(ENGINE_CANNOT_LOAD, f"it has no {self.summary.architecture} model", "architecture.py")
         return None
 
     def check_model(self) -> Iterator[Objection]:
         yield from self.check_common()
         if self.target.tp > 1 and self.model.linears:
-            yield refused("tp-misaligned", "it has no tensor parallelism for GPTQ", "linear.py")
-        if (self.layout == "gptq-v2") != (self.case.written_label.get("checkpoint_format") == "gptq_v2"):
+            yield refused(TP_MISALIGNED, "it has no tensor parallelism for GPTQ", "linear.py")
+        if (self.layout == "gptq-v2") != (self.summary.written_label.get("checkpoint_format") == "gptq_v2"):
             yield wrong(
-                "scheme-unsupported", "it trusts `checkpoint_format`, so every weight is one step off", "config.py"
+                SCHEME_UNSUPPORTED, "it trusts `checkpoint_format`, so every weight is one step off", "config.py"
             )
-        for name in self.case.biased_modules(zero=True, declared=True):
+        for name in self.summary.biased_modules(zero=True, declared=True):
             reason = "it discards a bias of zeros, and then fails because the architecture has one"
-            yield refused("engine-cannot-load", reason, "linear.py", name)
+            yield refused(ENGINE_CANNOT_LOAD, reason, "linear.py", name)
 
-    def check_kind(self, kind: Kind) -> Iterator[Objection]:
+    def check_kind(self, kind: LikeModules) -> Iterator[Objection]:
         name, spec = kind.first.name, kind.first.spec
         if roles.is_router(name):
-            yield refused("engine-cannot-load", "it keeps routers dense", "moe_mlp.py")
+            yield refused(ENGINE_CANNOT_LOAD, "it keeps routers dense", "moe_mlp.py")
         yield from self.check_layer(name, spec)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         yield from self.check_words(spec)
         if roles.leaf(name) in _FUSED:
-            yield refused("engine-cannot-load", "it cannot split a fused GPTQ module", "module.py")
+            yield refused(ENGINE_CANNOT_LOAD, "it cannot split a fused GPTQ module", "module.py")
         for reason in SpecCheck(spec).bits(4).reasons:
-            yield refused("scheme-unsupported", f"it does not take this layer: {reason}", "ext_qmatrix.cpp")
+            yield refused(SCHEME_UNSUPPORTED, f"it does not take this layer: {reason}", "ext_qmatrix.cpp")
         limits = (
             SpecCheck(spec).multiples(32, 32).full_groups().require(spec.inputs <= 65536, "it has over 65536 inputs")
         )
@@ -67,7 +68,7 @@ class Exllamav2(Profile):
             f"its group size {spec.group_size} is not the power of two from 32 up that the kernel assumes",
         )
         for reason in limits.reasons:
-            yield wrong("scheme-unsupported", f"it misreads this layer without checking: {reason}", "q_matrix.cu")
+            yield wrong(SCHEME_UNSUPPORTED, f"it misreads this layer without checking: {reason}", "q_matrix.cu")
         yield from self.check_unwrapped_zeros(spec, "q_matrix.cu")
         yield from self.check_float16(spec)
         yield from exllama_overflow(spec, 32)

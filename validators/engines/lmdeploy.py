@@ -4,12 +4,19 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import as_object
+from gptqkit.formats.kernels.reasons import SpecCheck
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.formats.layouts.turbomind.reader import stated_tp
 from gptqkit.formats.quantization_config import Scheme
-from gptqkit.validators.engines.case import Kind
 from gptqkit.validators.engines.profile import Objection, Profile, quoted, refused, wrong
+from gptqkit.validators.engines.rules import (
+    ACT_ORDER_UNSUPPORTED,
+    ENGINE_CANNOT_LOAD,
+    ENGINE_DEFECT,
+    SCHEME_UNSUPPORTED,
+    TP_MISALIGNED,
+)
+from gptqkit.validators.engines.summary import LikeModules
 
 _EVERY_RELEASE = (
     "Llama",
@@ -51,13 +58,13 @@ class Lmdeploy(Profile):
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         return roles.is_router(name) or roles.is_head(name)
 
-    def declared(self, kind: Kind) -> Scheme | None:
+    def declared(self, kind: LikeModules) -> Scheme | None:
         """It has no per-module settings, and never looks at `bits`."""
         if self.layout == "turbomind":
             return Scheme()
         if self.layout == "compressed-tensors":
             weights = as_object(
-                as_object(as_object(self.case.written_label.get("config_groups")).get("group_0")).get("weights")
+                as_object(as_object(self.summary.written_label.get("config_groups")).get("group_0")).get("weights")
             )
             return Scheme(group_size=weights.get("group_size") or -1)
         return self.model.quantization.base._replace(bits=None)
@@ -70,13 +77,13 @@ class Lmdeploy(Profile):
         return True
 
     def cannot_open(self) -> Objection | None:
-        target, architecture = self.target, self.case.architecture or ""
+        target, architecture = self.target, self.summary.architecture or ""
         if target.gpu.capability < 70:
-            return refused("engine-cannot-load", "TurboMind needs an NVIDIA GPU of sm70 or later", "gemm kernels")
+            return refused(ENGINE_CANNOT_LOAD, "TurboMind needs an NVIDIA GPU of sm70 or later", "gemm kernels")
         known = _EVERY_RELEASE + (() if target.since(0, 14) else _OLD_ONLY) + (_NEW_ONLY if self._current else ())
         if architecture not in {family + ending for family in known for ending in _ENDINGS}:
             return refused(
-                "engine-cannot-load", f"TurboMind has no {architecture or 'unnamed'} model", "supported_models.py"
+                ENGINE_CANNOT_LOAD, f"TurboMind has no {architecture or 'unnamed'} model", "supported_models.py"
             )
         if self.layout == "turbomind":
             return self._check_workspace()
@@ -84,29 +91,27 @@ class Lmdeploy(Profile):
 
     def _check_workspace(self) -> Objection | None:
         if self._current:
-            return refused("engine-cannot-load", "it has read no workspace since 0.10", "turbomind.py")
+            return refused(ENGINE_CANNOT_LOAD, "it has read no workspace since 0.10", "turbomind.py")
         if self.target.since(0, 8):
-            return wrong(
-                "engine-defect", "0.8 and 0.9 accept a workspace and never load its weights", "commit c6e7fd579"
-            )
+            return wrong(ENGINE_DEFECT, "0.8 and 0.9 accept a workspace and never load its weights", "commit c6e7fd579")
         if (tp := stated_tp(self.model)) != self.target.tp:
-            return refused("tp-misaligned", f"the workspace was split for --tp {tp}", "config.yaml")
+            return refused(TP_MISALIGNED, f"the workspace was split for --tp {tp}", "config.yaml")
         return None
 
     def check_model(self) -> Iterator[Objection]:
-        case, tp = self.case, self.target.tp
+        summary, tp = self.summary, self.target.tp
         if self.layout == "turbomind":
             return
         yield from self.check_heads()
         yield from self.check_common()
-        if case.kv_heads and tp > case.kv_heads and self.target.since(0, 7) and not self.target.since(0, 9, 2):
-            yield refused("tp-misaligned", "before 0.9.2 it cannot repeat quantized kv heads across ranks", "module.py")
-        for name in () if self._current or self.layout == "dense" else case.dense_modules:
-            yield refused("engine-cannot-load", "it expects every projection to be packed", "policy.py", name)
-        for name in case.biased_modules(zero=False):
+        if summary.kv_heads and tp > summary.kv_heads and self.target.since(0, 7) and not self.target.since(0, 9, 2):
+            yield refused(TP_MISALIGNED, "before 0.9.2 it cannot repeat quantized kv heads across ranks", "module.py")
+        for name in () if self._current or self.layout == "dense" else summary.dense_modules:
+            yield refused(ENGINE_CANNOT_LOAD, "it expects every projection to be packed", "policy.py", name)
+        for name in summary.biased_modules(zero=False):
             is_llama_attention = self.model.model_type == "llama" and not self._current
             if ".self_attn." not in name and self.model.model_type != "gpt_oss" or is_llama_attention:
-                yield wrong("engine-defect", "it never adds this bias", "the engine's layers", name)
+                yield wrong(ENGINE_DEFECT, "it never adds this bias", "the engine's layers", name)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         if self.layout == "turbomind":
@@ -114,19 +119,17 @@ class Lmdeploy(Profile):
         yield from self.check_words(spec)
         gptq = self.layout.startswith("gptq")
         if spec.act_order:
-            yield refused("act-order-unsupported", "TurboMind has no act-order (`desc_act`)", "converter.py")
+            yield refused(ACT_ORDER_UNSUPPORTED, "TurboMind has no act-order (`desc_act`)", "converter.py")
         limits = (
             SpecCheck(spec).group_size(*((32, 128) if self.layout == "compressed-tensors" else (128,))).whole_groups()
         )
         for reason in (limits.symmetric() if gptq else limits.bits(4)).reasons:
-            yield refused("scheme-unsupported", f"it does not take this layer: {reason}", "converter.py")
+            yield refused(SCHEME_UNSUPPORTED, f"it does not take this layer: {reason}", "converter.py")
         if gptq and spec.bits != 4:
-            yield wrong(
-                "scheme-unsupported", f"it unpacks these {spec.bits}-bit codes as 4-bit ones", "weight_format.py"
-            )
+            yield wrong(SCHEME_UNSUPPORTED, f"it unpacks these {spec.bits}-bit codes as 4-bit ones", "weight_format.py")
         if self.layout == "gptq-v2":
             yield wrong(
-                "scheme-unsupported",
+                SCHEME_UNSUPPORTED,
                 "it reads v2 zero points as v1, so every weight is one step off",
                 "weight_format.py",
             )

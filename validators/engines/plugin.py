@@ -9,11 +9,20 @@ from gptqkit.formats.containers.json_file import as_object
 from gptqkit.formats.dtypes import BFLOAT16
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import exllama, marlin, prepacked, rocm
+from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import Codec
 from gptqkit.formats.layouts.registry import LAYOUTS
-from gptqkit.validators.engines.case import Case, Kind
 from gptqkit.validators.engines.profile import Objection, exllama_overflow, refused
 from gptqkit.validators.engines.releases import model_type_objection
+from gptqkit.validators.engines.rules import (
+    ACT_ORDER_UNSUPPORTED,
+    ENGINE_CANNOT_LOAD,
+    ENGINE_DEFECT,
+    ENGINE_TOO_OLD,
+    SCHEME_UNSUPPORTED,
+    TP_MISALIGNED,
+)
+from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.vllm import Vllm
 from gptqkit.validators.engines.vllm_kernels import MARLIN_GROUP_SIZES, Shard, choose_kernel
@@ -37,8 +46,8 @@ class VllmWithPlugin(Vllm):
 
     oldest = (0, 35)
 
-    def __init__(self, case: Case, target: Target, layout: str | None = None) -> None:
-        super().__init__(case, target, layout)
+    def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
+        super().__init__(summary, target, layout)
         self._planned = layout is not None
 
     @property
@@ -52,8 +61,8 @@ class VllmWithPlugin(Vllm):
         if self.has_act_order or not self.layout.startswith("gptq"):
             return False
         if self._planned:
-            return any(kind.first.spec.act_order for kind in self.case.kinds)
-        label = self.case.written_label
+            return any(kind.first.spec.act_order for kind in self.summary.kinds)
+        label = self.summary.written_label
         rules = [as_object(rule) for key, rule in as_object(label.get("dynamic")).items() if key[:2] != "-:"]
         return str(label.get("quant_method")).lower() == "gptq" and any(
             scheme.get("desc_act") and scheme.get("group_size") != -1 for scheme in (label, *(label | x for x in rules))
@@ -63,29 +72,29 @@ class VllmWithPlugin(Vllm):
         if not self.claimed:
             return super().cannot_open()
         if not self.target.since(*self.oldest):
-            return refused("engine-too-old", "the plugin needs the internals of 0.35", _SOURCE)
+            return refused(ENGINE_TOO_OLD, "the plugin needs the internals of 0.35", _SOURCE)
         if not self.target.gpu.rocm and self.target.gpu.capability < 60:
-            return refused("engine-cannot-load", f"it has no kernel on {self.target.gpu.name}", _SOURCE)
+            return refused(ENGINE_CANNOT_LOAD, f"it has no kernel on {self.target.gpu.name}", _SOURCE)
         return self.lacks_label()
 
     def check_model(self) -> Iterator[Objection]:
         if not self.claimed:
             yield from super().check_model()
             return
-        case, model = self.case, self.model
+        summary, model = self.summary, self.model
         yield from self.check_heads()
         # It undoes GPTQModel's renaming of Mixtral's experts.
-        restored = case.renamed if model.model_type != "phi3" else None
-        yield from (x for x in self.check_common() if x.rule != "engine-cannot-load" or x.module != restored)
+        restored = summary.renamed if model.model_type != "phi3" else None
+        yield from (x for x in self.check_common() if x.rule != ENGINE_CANNOT_LOAD or x.module != restored)
         yield from model_type_objection(model, self.target)
-        for linear in case.disagreeing_orders:
+        for linear in summary.disagreeing_orders:
             reason = "it keeps one input order for a fused layer, and the parts disagree"
-            yield refused("act-order-unsupported", reason, _SOURCE, linear.name)
-        for name in case.biased_modules(zero=False) if case.has_experts else ():
+            yield refused(ACT_ORDER_UNSUPPORTED, reason, _SOURCE, linear.name)
+        for name in summary.biased_modules(zero=False) if summary.has_experts else ():
             if roles.expert_of(name) and self.kernel(name, model.linears[name].spec) == "Triton MoE":
-                yield refused("engine-defect", "its Triton expert kernel would drop the experts' biases", _SOURCE, name)
+                yield refused(ENGINE_DEFECT, "its Triton expert kernel would drop the experts' biases", _SOURCE, name)
 
-    def check_kind(self, kind: Kind) -> Iterator[Objection]:
+    def check_kind(self, kind: LikeModules) -> Iterator[Objection]:
         """The plugin goes by the tensors. Only a block of experts has its kernel chosen from the config."""
         if not self.claimed:
             yield from super().check_kind(kind)
@@ -93,7 +102,7 @@ class VllmWithPlugin(Vllm):
         name, spec, scheme = kind.first.name, kind.first.spec, kind.stored_scheme
         if self.must_be_dense(name, spec):
             reason = "it keeps this module dense, and has no place for its tensors"
-            yield refused("engine-cannot-load", reason, "model code")
+            yield refused(ENGINE_CANNOT_LOAD, reason, "model code")
             return
         if scheme and not self._prepacked:
             if (
@@ -101,9 +110,9 @@ class VllmWithPlugin(Vllm):
                 and spec.groups > 1
                 and not (kind.first.places("g_idx") or self.model.quantization.static_groups)
             ):
-                yield refused("act-order-unsupported", "`desc_act` is true, but there is no g_idx", _SOURCE)
+                yield refused(ACT_ORDER_UNSUPPORTED, "`desc_act` is true, but there is no g_idx", _SOURCE)
             if roles.expert_of(name) and spec.bits >= 4 and scheme.sym is not False and not spec.symmetric:
-                yield refused("scheme-unsupported", "`sym` is true, but the experts are asymmetric", _SOURCE)
+                yield refused(SCHEME_UNSUPPORTED, "`sym` is true, but the experts are asymmetric", _SOURCE)
         yield from self.check_layer(name, spec)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
@@ -113,17 +122,17 @@ class VllmWithPlugin(Vllm):
         yield from self._check_values(spec)
         family, leaf = self.model.model_type, roles.leaf(roles.fused_name(name))
         if leaf == _DENSE_ONLY.get(family) and not name.startswith("vision"):
-            yield refused("engine-cannot-load", "it reorders this module's outputs wrongly if packed", "model code")
+            yield refused(ENGINE_CANNOT_LOAD, "it reorders this module's outputs wrongly if packed", "model code")
         elif (family, leaf) == ("falcon", "query_key_value") and self._prepacked:
-            yield refused("engine-cannot-load", "it rearranges this module, which needs plain GPTQ", "model code")
+            yield refused(ENGINE_CANNOT_LOAD, "it rearranges this module, which needs plain GPTQ", "model code")
         elif not spec.full_groups:
-            yield refused("scheme-unsupported", "its g_idx makes groups of unequal size", _SOURCE)
+            yield refused(SCHEME_UNSUPPORTED, "its g_idx makes groups of unequal size", _SOURCE)
         elif (kernel := self.kernel(name, spec)) is None:
             form = f"{spec.inputs} x {spec.outputs}, {spec.bits} bits, group size {spec.group_size}"
             split = f", split among {self.target.tp} ranks" if self.target.tp > 1 else ""
             zeros = " and these zero points" if spec.zero_past_top or _has_asymmetric_bytes(name, spec) else ""
             reason = f"no kernel on {self.target.gpu.name} takes a layer of {form}{zeros}{split}"
-            yield refused("tp-misaligned" if split and not zeros else "scheme-unsupported", reason, _SOURCE)
+            yield refused(TP_MISALIGNED if split and not zeros else SCHEME_UNSUPPORTED, reason, _SOURCE)
         elif kernel == "Exllama":
             yield from exllama_overflow(spec, 50)
             yield from (x for x in self.check_float16(spec) if x.status == "served")
@@ -131,9 +140,9 @@ class VllmWithPlugin(Vllm):
     def _check_values(self, spec: Spec) -> Iterator[Objection]:
         all_ones = self.layout == "gptq" and (spec.zero_at_floor or spec.zero_past_top)
         if all_ones and self.model.quantization.producer.name not in ("gptqmodel", "auto-round"):
-            yield refused("scheme-unsupported", "its all-ones zero points have several readings", _SOURCE)
+            yield refused(SCHEME_UNSUPPORTED, "its all-ones zero points have several readings", _SOURCE)
         if not spec.scales_fit_fp16 and self._float16:
-            yield refused("scheme-unsupported", "the scales do not survive float16", _SOURCE)
+            yield refused(SCHEME_UNSUPPORTED, "the scales do not survive float16", _SOURCE)
 
     def needs_float16(self) -> bool:
         if not self.claimed:
@@ -143,7 +152,7 @@ class VllmWithPlugin(Vllm):
     @cached_property
     def _float16(self) -> bool:
         """Whether it computes in float16 when started by `command`."""
-        kinds = self.case.kinds
+        kinds = self.summary.kinds
         return self.model.dtype != BFLOAT16 or any(_has_asymmetric_bytes(x.first.name, x.first.spec) for x in kinds)
 
     def kernel(self, name: str, spec: Spec) -> str | None:
@@ -159,7 +168,7 @@ class VllmWithPlugin(Vllm):
         """The layout's kernel, if this GPU has it and a rank's share can be sliced from the packed tensors."""
         spec, gpu = shard.spec, self.target.gpu
         rows, columns = (16, 64) if codec is marlin.LINEAR else (8 if codec is rocm.TRITON else 32, 32 // spec.bits)
-        outputs = self.case.rank_outputs(name, spec.outputs, self.target.tp)
+        outputs = self.summary.rank_outputs(name, spec.outputs, self.target.tp)
         ends_layer = outputs == spec.outputs and roles.leaf(name) not in ("q_proj", "k_proj", "gate_proj")
         if self.cuts_group(name, spec) or (shard.inputs != spec.inputs and shard.inputs % rows):
             return None

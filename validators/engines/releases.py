@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gptqkit.formats.architectures.meta_model import installed_transformers_knows
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.profile import Objection, refused
+from gptqkit.validators.engines.rules import ENGINE_TOO_OLD
 from gptqkit.validators.engines.target import Target, Version, dotted
 
 _FIRST_RELEASE: dict[str, dict[str, Version]] = {
@@ -38,16 +39,16 @@ _FIRST_RELEASE: dict[str, dict[str, Version]] = {
 
 
 def model_type_objection(model: Model, target: Target) -> Iterator[Objection]:
-    model_type, has_own_code = model.model_type, "auto_map" in model.config
+    model_type, has_own_code = model.model_type, model.config.has_remote_code
     first = _FIRST_RELEASE.get(target.engine, {}).get(model_type)
     if target.engine != "transformers":
         if first and not target.since(*first):
-            yield refused("engine-too-old", f"it knows the model_type {model_type!r} from {dotted(first)}", "registry")
+            yield refused(ENGINE_TOO_OLD, f"it knows the model_type {model_type!r} from {dotted(first)}", "registry")
     elif has_own_code:
         return
     elif first and not target.since(*first):
-        yield refused("engine-too-old", f"it knows the model_type {model_type!r} from {dotted(first)}", "AutoConfig")
+        yield refused(ENGINE_TOO_OLD, f"it knows the model_type {model_type!r} from {dotted(first)}", "AutoConfig")
     elif not first and not installed_transformers_knows(model_type):
         yield refused(
-            "engine-too-old", f"the installed release does not know the model_type {model_type!r}", "AutoConfig"
+            ENGINE_TOO_OLD, f"the installed release does not know the model_type {model_type!r}", "AutoConfig"
         )

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.kernels.reasons import SpecCheck, joined
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import SpecCheck
 from gptqkit.validators.engines.profile import Objection, quoted, refused, wrong
+from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.vllm import Vllm
 from gptqkit.validators.engines.vllm_kernels import choose_kernel
 
 
 class Sglang(Vllm):
     package = "sglang"
+    with_plugin = None
     oldest = (1, 0)
     newest = (1, 0, 1)
 
@@ -46,8 +48,8 @@ class Sglang(Vllm):
             yield from super().check_layer(name, spec)
         elif roles.expert_of(name) or not self.target.gpu.rocm:
             reasons = SpecCheck(spec).bits(4, 8).symmetric().group_size(-1, 32, 64, 128).reasons
-            cause = "; ".join(reasons) or f"Marlin does not run on {self.target.gpu.name}"
-            yield refused("scheme-unsupported", f"it has only Marlin for this layer, and {cause}", "gptq_linear.py")
+            cause = joined(reasons) or f"Marlin does not run on {self.target.gpu.name}"
+            yield refused(SCHEME_UNSUPPORTED, f"it has only Marlin for this layer, and {cause}", "gptq_linear.py")
         else:
             yield from self._check_triton(name, spec)
 
@@ -55,15 +57,13 @@ class Sglang(Vllm):
         source = "gptq_triton_kernels.py"
         yield from self.check_words(spec)
         if spec.act_order:
-            yield refused("act-order-unsupported", "it has no act-order (`desc_act`) on ROCm", source)
+            yield refused(ACT_ORDER_UNSUPPORTED, "it has no act-order (`desc_act`) on ROCm", source)
         for reason in SpecCheck(spec).bits(4).group_size(-1, 32, 64, 128, 256).reasons:
-            yield refused("scheme-unsupported", f"its ROCm kernel does not take this layer: {reason}", source)
+            yield refused(SCHEME_UNSUPPORTED, f"its ROCm kernel does not take this layer: {reason}", source)
         if self.cuts_group(name, spec) or spec.short_last_group:
             yield refused(*self.cut_group(name, spec), "gptq_linear.py")
         if self.layout == "gptq" and (spec.zero_at_floor or spec.zero_past_top) and self.model.zero_rule != "wrap":
-            yield wrong(
-                "scheme-unsupported", "it wraps all-ones zero points, which this file's producer did not", source
-            )
+            yield wrong(SCHEME_UNSUPPORTED, "it wraps all-ones zero points, which this file's producer did not", source)
         yield from self.check_float16(spec)
 
     def command(self, path: str) -> str:

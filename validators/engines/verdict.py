@@ -1,19 +1,28 @@
 """Ask a profile about a checkpoint."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gptqkit.formats.config_files import CONFIG
-from gptqkit.formats.faults import CannotRunError, Fault
-from gptqkit.validators.engines.case import Case
+from gptqkit.formats.config import CONFIG
+from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
+from gptqkit.formats.rule import InEngines, Rule
 from gptqkit.validators.engines.exllamav2 import Exllamav2
 from gptqkit.validators.engines.lmdeploy import Lmdeploy
 from gptqkit.validators.engines.plugin import VllmWithPlugin
 from gptqkit.validators.engines.profile import Objection, Profile, Status
+from gptqkit.validators.engines.rules import (
+    ENGINE_CANNOT_LOAD,
+    ENGINE_DEFECT,
+    ENGINE_VERSION_UNKNOWN,
+    SCHEME_UNSUPPORTED,
+    TP_MISALIGNED,
+)
 from gptqkit.validators.engines.sglang import Sglang
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target, dotted, parse_gpu, parse_version
 from gptqkit.validators.engines.transformers import Transformers
 from gptqkit.validators.engines.vllm import Vllm
+from gptqkit.validators.rules.subject import Subject
 
 PROFILES: dict[str, type[Profile]] = {
     "vllm": Vllm,
@@ -24,12 +33,6 @@ PROFILES: dict[str, type[Profile]] = {
     "sglang": Sglang,
 }
 _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
-# Errors in a checkpoint that no engine notices. It fails on the others.
-_UNNOTICED = {
-    *("bad-scales", "scale-range", "bad-payload", "non-finite-weight", "zero-convention", "zero-wrap"),
-    *("zero-rule-needed", "g-idx-invalid", "missing-tensor", "bias-mismatch", "lm-head-tie", "duplicate-tensor"),
-    *("padding-not-zero", "workspace-invalid", "tokenizer-mismatch", "config-conflict"),
-}
 
 
 @dataclass(frozen=True)
@@ -68,27 +71,34 @@ def _installed_version(package: str) -> str | None:
         return None
 
 
-def objections_to(case: Case, target: Target) -> Iterator[tuple[Objection, int]]:
+def objections_to(summary: ModelSummary, target: Target) -> Iterator[tuple[Objection, int]]:
     """Each with the number of modules that it concerns."""
-    profile = PROFILES[target.engine](case, target)
+    profile = PROFILES[target.engine](summary, target)
     if closed := profile.cannot_open():
         yield closed, 1
         return
     yield from ((objection, 1) for objection in profile.check_model())
-    for kind in case.kinds:
+    for kind in summary.kinds:
         yield from ((objection._replace(module=kind.first.name), kind.size) for objection in profile.check_kind(kind))
 
 
-def judge(case: Case, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
+def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
     """`errors` are those that the checkpoint has whatever the engine."""
-    found = list(objections_to(case, target))
-    damage = [fault for fault in errors if not fault.config_only or fault.rule == "index-stale"]
-    damage = [fault for fault in damage if fault.rule not in ("receipt-mismatch", "source-changed")]
+    found = list(objections_to(summary, target))
+    damage = [
+        fault
+        for fault in errors
+        if not fault.config_only or fault.rule.in_engines is InEngines.REFUSED_EVEN_IF_CONFIG_ONLY
+    ]
+    damage = [fault for fault in damage if fault.rule.in_engines is not InEngines.NO_EFFECT]
     outcomes: list[tuple[Status, str | None]] = [
         (objection.status, objection.reason) for objection, _ in found if objection.status != "served"
     ]
     outcomes[:0] = [
-        ("silently wrong" if fault.rule in _UNNOTICED else "refused", f"the checkpoint has an error ({fault.rule})")
+        (
+            "silently wrong" if fault.rule.in_engines is InEngines.MISREAD else "refused",
+            f"the checkpoint has an error ({fault.rule})",
+        )
         for fault in damage[:100]
     ]
     # A load that fails never gets as far as answering wrongly.
@@ -97,10 +107,10 @@ def judge(case: Case, target: Target, errors: Iterable[Fault] = ()) -> tuple[Ver
         size
         for size in sorted({*_TP_SIZES, target.tp})
         if not damage
-        and all(objection.status == "served" for objection, _ in objections_to(case, replace(target, tp=size)))
+        and all(objection.status == "served" for objection, _ in objections_to(summary, replace(target, tp=size)))
     ]
-    profile = PROFILES[target.engine](case, target)
-    kernels = [profile.kernel(kind.first.name, kind.first.spec) for kind in case.kinds if status != "refused"]
+    profile = PROFILES[target.engine](summary, target)
+    kernels = [profile.kernel(kind.first.name, kind.first.spec) for kind in summary.kinds if status != "refused"]
     verdict = Verdict(
         target.engine,
         dotted(target.version),
@@ -112,22 +122,35 @@ def judge(case: Case, target: Target, errors: Iterable[Fault] = ()) -> tuple[Ver
         tuple(dict.fromkeys(filter(None, kernels))),
         tuple(working),
     )
-    return verdict, [*_version_notes(target), *_as_faults(case, target, found, status, working)]
+    return verdict, [*_version_notes(target), *_as_faults(summary, target, found, status, working)]
+
+
+def judge_all(
+    subject: Subject, targets: Sequence[Target], faults: Iterable[Fault]
+) -> tuple[tuple[Verdict, ...], list[Fault]]:
+    """Each target's verdict on a checkpoint that has these faults, and the faults that the engines add."""
+    summary = ModelSummary(subject.model, subject.blueprint, subject.options.headers_only)
+    errors = errors_among(faults)
+    try:
+        judged = [judge(summary, target, errors) for target in targets]
+    except CheckpointError as error:
+        return (), list(error.faults)
+    return tuple(verdict for verdict, _ in judged), [fault for _, found in judged for fault in found]
 
 
 def _version_notes(target: Target) -> Iterator[Fault]:
     profile = PROFILES[target.engine]
     if target.version[:2] > profile.newest[:2]:
-        yield Fault("engine-version-unknown", f"{target} is newer than {dotted(profile.newest)}, the newest known.")
+        yield Fault(ENGINE_VERSION_UNKNOWN, f"{target} is newer than {dotted(profile.newest)}, the newest known.")
     elif not target.since(*profile.oldest):
-        yield Fault("engine-version-unknown", f"{target} is older than {dotted(profile.oldest)}, the oldest known.")
+        yield Fault(ENGINE_VERSION_UNKNOWN, f"{target} is older than {dotted(profile.oldest)}, the oldest known.")
 
 
 def _as_faults(
-    case: Case, target: Target, found: list[tuple[Objection, int]], status: Status, working: list[int]
+    summary: ModelSummary, target: Target, found: list[tuple[Objection, int]], status: Status, working: list[int]
 ) -> Iterator[Fault]:
     """One fault for each reason, however many modules it concerns."""
-    counts: dict[tuple[str, str, str, str], tuple[str | None, int]] = {}
+    counts: dict[tuple[str, Rule, str, str], tuple[str | None, int]] = {}
     for objection, size in found:
         first, count = counts.get(objection[:4], (objection.module, 0))
         counts[objection[:4]] = first, count + size
@@ -139,12 +162,12 @@ def _as_faults(
             continue
         verb = {"refused": " refuses it", "silently wrong": " loads it and answers wrongly", "served": ""}[own_status]
         extent = f" That holds for {count:,} modules." if count > 1 else ""
-        linear = case.model.linears.get(module or "")
+        linear = summary.model.linears.get(module or "")
         file, tensor = (linear and linear.places("codes")) or (CONFIG, module)
         fix = None
-        if rule == "tp-misaligned":
+        if rule == TP_MISALIGNED:
             sizes = f"Use --tp {' or '.join(map(str, working))}, or run" if working else "Run"
             fix = f"{sizes} `gptqkit convert SRC DST {flags}` to split groups or pad where that helps."
-        elif rule in ("scheme-unsupported", "engine-cannot-load", "engine-defect"):
+        elif rule in (SCHEME_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT):
             fix = f"`gptqkit convert SRC DST {flags}` rewrites it exactly, where that is possible."
         yield Fault(rule, f"{target}{verb}: {reason} ({source}).{extent}", file, tensor, fix)

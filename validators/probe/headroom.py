@@ -12,11 +12,12 @@ from gptqkit.formats.dtypes import Array, all_finite, rounded, widened
 from gptqkit.formats.faults import CannotRunError, Fault
 from gptqkit.formats.layer import sorting_order
 from gptqkit.formats.model import Linear
-from gptqkit.validators.engines.case import Case
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import PROFILES
 from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX, RUN_ROWS, emulate, lane_bounds
 from gptqkit.validators.probe.records import Rescale, at_lengths
+from gptqkit.validators.probe.rules import KERNEL_HEADROOM, KERNEL_OVERFLOW
 
 # Each is a headroom: below it a module is emulated, is warned about, or is not left by a rescale.
 _EMULATED_BELOW, _WARNED_BELOW, _RESCALED_TO = 8, 2, 4
@@ -50,16 +51,16 @@ class Sums:
 class KernelWatch:
     """Follows the modules that the target would run on the exllama kernel."""
 
-    def __init__(self, case: Case, target: Target) -> None:
-        self._case, self._target = case, target
+    def __init__(self, summary: ModelSummary, target: Target) -> None:
+        self._case, self._target = summary, target
         self._exllamav2 = target.engine == "exllamav2"
         self._most_tokens = 32 if self._exllamav2 else 50  # past this it scales the weights first
         # Where vLLM runs experts on this kernel, it runs each on every token and then masks: 0 times inf is NaN.
         self.every_expert = not self._exllamav2
-        profile = PROFILES[target.engine](case, target)
+        profile = PROFILES[target.engine](summary, target)
         self.watched = {
             name
-            for name, linear in case.model.linears.items()
+            for name, linear in summary.model.linears.items()
             if linear.spec.bits in RUN_ROWS
             and profile.kernel(name, linear.spec) == "Exllama"
             and not self._left_unshuffled(linear)
@@ -109,13 +110,13 @@ class KernelWatch:
             reach = f"its unscaled sums reach {sums.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
             if sums.result_overflows or (sums.overflows_at and sums.peak <= FLOAT16_MAX * _WITHIN_ROUNDING):
                 message = f"{kernel} overflows in {name} {at_lengths(sums.overflows_at)}: its output passes float16."
-                faults.append(linear.fault("kernel-overflow", message, fix=_BFLOAT16))
+                faults.append(linear.fault(KERNEL_OVERFLOW, message, fix=_BFLOAT16))
             elif sums.overflows_at:
                 message = f"{kernel} overflows in {name} {at_lengths(sums.overflows_at)}: {reach}."
                 message += f" Batches of over {self._most_tokens} tokens take another path."
-                faults.append(linear.fault("kernel-overflow", message, fix=None if cure else _OTHER_KERNEL))
+                faults.append(linear.fault(KERNEL_OVERFLOW, message, fix=None if cure else _OTHER_KERNEL))
             else:
-                faults.append(linear.fault("kernel-headroom", f"{kernel} is close to overflow in {name}: {reach}."))
+                faults.append(linear.fault(KERNEL_HEADROOM, f"{kernel} is close to overflow in {name}: {reach}."))
         return faults, rescales
 
     def _cure(self, name: str, sums: Sums) -> Iterator[Rescale]:

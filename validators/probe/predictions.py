@@ -15,6 +15,14 @@ from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX
 from gptqkit.validators.probe.prompts import RANDOM_IDS, Prompt
 from gptqkit.validators.probe.records import at_lengths, large
 from gptqkit.validators.probe.reference import Trace
+from gptqkit.validators.probe.rules import (
+    ACTIVATION_RANGE,
+    PROBE_NON_FINITE,
+    PROBE_PERPLEXITY,
+    PROBE_REPETITION,
+    PROBE_UNTRAINED,
+)
+from gptqkit.validators.rules.skipped import CHECK_SKIPPED
 
 _BROKEN_PERPLEXITY = 1000.0
 _FEWEST_TOKENS_JUDGED = 32  # a few unlucky tokens decide the figures of a shorter prompt
@@ -110,12 +118,12 @@ def _commonest(tokens: Sequence[int]) -> tuple[int, float]:
 def check_activations(predictions: Sequence[Prediction]) -> Iterator[Fault]:
     for place in dict.fromkeys(x.trace.first_non_finite for x in predictions if not x.finite):
         lengths = at_lengths(x.length for x in predictions if x.trace.first_non_finite == place)
-        yield Fault("probe-non-finite", f"NaN or infinity first appears in {place}, {lengths}.", tensor=_module(place))
+        yield Fault(PROBE_NON_FINITE, f"NaN or infinity first appears in {place}, {lengths}.", tensor=_module(place))
     if beyond := [x for x in predictions if x.trace.peak > FLOAT16_MAX]:
         worst = max((x.trace for x in beyond), key=lambda trace: trace.peak)
         message = f"Activations pass float16's {FLOAT16_MAX:,.0f} {at_lengths(x.length for x in beyond)}."
         message += f" The largest is {large(worst.peak)}, in {worst.peak_at}."
-        yield Fault("activation-range", message, tensor=_module(worst.peak_at))
+        yield Fault(ACTIVATION_RANGE, message, tensor=_module(worst.peak_at))
 
 
 def _module(place: str | None) -> str | None:
@@ -126,40 +134,40 @@ def check_quality(predictions: Sequence[Prediction], max_perplexity: float | Non
     """`fresh` says that the embedding shows no sign of training."""
     finite = [x for x in predictions if x.finite]
     if constant := [x for x in finite if x.constant]:
-        yield Fault("probe-repetition", f"The logits do not depend on the input, {_where(constant)}.")
+        yield Fault(PROBE_REPETITION, f"The logits do not depend on the input, {_where(constant)}.")
     elif any(x.prompt.text == RANDOM_IDS for x in finite):
         message = "Perplexity and repetition were not judged: there is no tokenizer, so the prompts are random ids."
-        yield Fault("check-skipped", message, fix="Copy the base model's tokenizer files into the checkpoint.")
+        yield Fault(CHECK_SKIPPED, message, fix="Copy the base model's tokenizer files into the checkpoint.")
     elif finite:
         judged = [x for x in finite if x.length >= _FEWEST_TOKENS_JUDGED]
         over = [x for x in judged or finite if max_perplexity is not None and x.perplexity > max_perplexity]
         if over:
             worst = max(x.perplexity for x in over)
             message = f"Perplexity is up to {large(worst)} {_where(over)}, above --max-perplexity {max_perplexity:g}."
-            yield Fault("probe-perplexity", message)
+            yield Fault(PROBE_PERPLEXITY, message)
         if judged:
             yield from _check_long_prompts(judged, max_perplexity is None, fresh)
         else:
             message = f"The prompts are too short to vouch for the model: none has {_FEWEST_TOKENS_JUDGED} tokens."
-            yield Fault("check-skipped", message, fix="Give a longer text, or a larger --length.")
+            yield Fault(CHECK_SKIPPED, message, fix="Give a longer text, or a larger --length.")
 
 
 def _check_long_prompts(predictions: Sequence[Prediction], judge_perplexity: bool, fresh: bool) -> Iterator[Fault]:
     if fresh and 2 * sum(x.like_random_weights for x in predictions) > len(predictions):
         best = min(x.perplexity for x in predictions)
         message = f"Its best perplexity is {large(best)}, with a vocabulary of {predictions[0].vocabulary:,}."
-        yield Fault("probe-untrained", message)
+        yield Fault(PROBE_UNTRAINED, message)
         return
     # A model need not know every language, so a length fails only if all its texts do.
     alike = [[x for x in predictions if x.length == length] for length in {x.length for x in predictions}]
     if collapsed := [x for texts in alike if all(x.collapsed for x in texts) for x in texts]:
         token, share = _commonest(collapsed[0].top.tolist())
-        yield Fault("probe-repetition", f"It predicts token {token} at {share:.0%} of positions, {_where(collapsed)}.")
+        yield Fault(PROBE_REPETITION, f"It predicts token {token} at {share:.0%} of positions, {_where(collapsed)}.")
     limit = min(_BROKEN_PERPLEXITY, predictions[0].chance)
     poor = [x for texts in alike if all(x.perplexity > limit for x in texts) for x in texts]
     if poor and judge_perplexity:
         message = f"Perplexity is {large(min(x.perplexity for x in poor))} or more {_where(poor)}."
-        yield Fault("probe-perplexity", f"{message} A working model stays far below {limit:,.0f}.")
+        yield Fault(PROBE_PERPLEXITY, f"{message} A working model stays far below {limit:,.0f}.")
 
 
 def _where(predictions: Sequence[Prediction]) -> str:

@@ -6,30 +6,35 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gptqkit.formats.architectures.meta_model import quiet_transformers
-from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
+from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
 from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.workers import Workers
-from gptqkit.validators.audit import Audit
-from gptqkit.validators.engines.case import Case
+from gptqkit.validators.engines.rules import FP16_OVERFLOW
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.findings import is_error, passes, to_findings
+from gptqkit.validators.engines.verdict import judge_all
+from gptqkit.validators.findings import passes, to_findings
+from gptqkit.validators.legacy_audit import Audit
 from gptqkit.validators.probe.endpoint import Endpoint
 from gptqkit.validators.probe.headroom import KernelWatch, Sums
 from gptqkit.validators.probe.predictions import Prediction, check_activations, check_quality
 from gptqkit.validators.probe.prompts import Prompt, load_tokenizer, make_prompts
 from gptqkit.validators.probe.records import ModuleResult, ProbeReport, PromptResult, Thresholds, at_lengths
 from gptqkit.validators.probe.reference import Reference, Trace
+from gptqkit.validators.probe.rules import ACTIVATION_RANGE, BASE_DIVERGENCE
 from gptqkit.validators.probe.server import GREEDY_TOKENS, Answer, Server, check_server, server_clause
 from gptqkit.validators.probe.weight_error import Comparison, Distance
 from gptqkit.validators.probe.weights import Weights, skeleton
-from gptqkit.validators.validate import judge_all
+from gptqkit.validators.rules.skipped import CHECK_SKIPPED
+from gptqkit.validators.rules.tokenizer import TOKENIZER_MISMATCH
 
 
 @dataclass(frozen=True)
 class Request:
     options: ReadOptions
-    ignored: frozenset[str]
+    ignored: frozenset[Rule]
     texts: Mapping[str, str]
     lengths: Sequence[int]
     thresholds: Thresholds
@@ -71,13 +76,13 @@ class _Probe:
         return [fault for fault in faults if fault.fatal or fault.rule not in self.request.ignored]
 
     def _on_checkpoint(self, faults: list[Fault]) -> str:
-        errors = [fault for fault in faults if is_error(fault)]
+        errors = [fault for fault in faults if fault.is_error]
         if errors:
-            rules = ", ".join(dict.fromkeys(fault.rule for fault in errors))
+            rules = ", ".join(dict.fromkeys(fault.rule.name for fault in errors))
             if all(fault.config_only for fault in errors):
                 return f"the checkpoint runs, but its config or index is at fault ({rules})"
             return f"the checkpoint is at fault ({rules})"
-        if any(map(is_error, self.faults)):
+        if any(fault.is_error for fault in self.faults):
             return "the checkpoint has only the faults that were ignored"
         return "the checkpoint is sound" if self.vouched else "the checkpoint runs, but the run cannot vouch for it"
 
@@ -90,22 +95,22 @@ class _Probe:
         tokenizer = load_tokenizer(self.folder) or (load_tokenizer(self.base) if self.base else None)
         server = Server(request.endpoint, tokenizer, weights.vocabulary) if request.endpoint else None
         prompts = self._prompts(tokenizer, [weights, *([base] if base else [])], server)
-        watch = KernelWatch(Case(audit.model, audit.blueprint), request.target) if request.target else None
+        watch = KernelWatch(ModelSummary(audit.model, audit.blueprint), request.target) if request.target else None
         if watch:
             watch.check_covers(len(prompt.ids) for prompt in prompts)
         prompts, answers = server.ask_all(prompts, self.workers) if server else (prompts, [Answer()] * len(prompts))
         audit.scan()
         if any(fault.fatal for fault in audit.faults):
-            raise CheckpointError(*filter(is_error, audit.faults))
+            raise CheckpointError(*errors_among(audit.faults))
 
         predictions = self._predict(weights, prompts, answers, watch)
         audit.check_unchanged()
-        self.faults += [*filter(is_error, audit.faults), *check_activations(predictions)]
+        self.faults += [*errors_among(audit.faults), *check_activations(predictions)]
         fresh = weights.embedding_is_noise([token for prompt in prompts for token in prompt.ids])
         quality = list(check_quality(predictions, request.thresholds.max_perplexity, fresh))
         self.faults += [*quality, *_check_what_ran(weights)]
         self.vouched = not quality
-        if any(fault.rule == "activation-range" for fault in self._counted(self.faults)):
+        if any(fault.rule == ACTIVATION_RANGE for fault in self._counted(self.faults)):
             self.clauses.append("its activations do not fit float16")
         results = [_result(prediction) for prediction in predictions]
         distances: list[Distance] = []
@@ -125,10 +130,9 @@ class _Probe:
         self.report = replace(self.report, prompts=tuple(results), modules=modules)
 
     def _open(self, folder: Folder, options: ReadOptions) -> tuple[Audit, Weights]:
-        audit = Audit(folder, options, self.workers)
-        audit.check_architecture()
-        errors = [fault for fault in audit.faults if is_error(fault)]
-        if any(fault.fatal or fault.rule == "tokenizer-mismatch" for fault in self._counted(errors)):
+        audit = Audit(folder, options, self.workers, True)
+        errors = [fault for fault in audit.faults if fault.is_error]
+        if any(fault.fatal or fault.rule == TOKENIZER_MISMATCH for fault in self._counted(errors)):
             raise CheckpointError(*errors)
         module = skeleton(audit.model)
         try:
@@ -142,7 +146,7 @@ class _Probe:
         try:
             audit, weights = self._open(folder, ReadOptions(self.request.options.zero_rule))
             audit.scan()
-            if errors := [x for x in self._counted(audit.faults) if is_error(x) and not x.config_only]:
+            if errors := [x for x in self._counted(audit.faults) if x.is_error and not x.config_only]:
                 raise CheckpointError(*errors)
         except CheckpointError as error:
             first = error.faults[0]
@@ -178,19 +182,19 @@ class _Probe:
         return [found.pop(index) for index in range(len(prompts))]
 
     def _judge_engine(self, audit: Audit, watch: KernelWatch, target: Target, reached_all: bool) -> None:
-        verdicts, objections = judge_all(audit, [target], self._counted(audit.faults))
+        verdicts, objections = judge_all(audit.record, [target], self._counted(audit.faults))
         faults, rescale = watch.conclude()
         # `fp16-overflow` only says that overflow is possible, and that has now been measured.
-        self.engine_faults += [x for x in objections if not (x.rule == "fp16-overflow" and watch.sums)] + faults
+        self.engine_faults += [x for x in objections if not (x.rule == FP16_OVERFLOW and watch.sums)] + faults
         self.report = replace(self.report, engine=verdicts[0] if verdicts else None, rescale=tuple(rescale))
-        if any(map(is_error, objections)):
+        if any(fault.is_error for fault in objections):
             refuses = verdicts and verdicts[0].status == "refused"
             self.clauses.append(f"{target} {'refuses it' if refuses else 'misreads it'}")
         if lengths := {length for sums in watch.sums.values() for length in sums.overflows_at}:
             self.clauses.append(f"the exllama kernel of {target} overflows {at_lengths(lengths)}")
         elif watch.sums and reached_all:
             self.clauses.append(f"the exllama kernel of {target} does not overflow on these prompts")
-        elif not watch.watched and not any(map(is_error, objections)):
+        elif not watch.watched and not any(fault.is_error for fault in objections):
             self.clauses.append(f"{target} runs no module on exllama's float16 sums, so nothing was emulated")
 
     def _with_server(self, server: Server, result: PromptResult, answer: Answer, ours: Prediction) -> PromptResult:
@@ -223,20 +227,20 @@ class _Probe:
 
 
 def _check_what_ran(weights: Weights) -> Iterator[Fault]:
-    if "auto_map" in weights.model.config:
+    if weights.model.config.has_remote_code:
         message = f"It ran as transformers' {type(weights.module).__name__}. Its own code (`auto_map`) was not run."
-        yield Fault("check-skipped", message, "config.json", fix="Nothing, unless that code computes something else.")
+        yield Fault(CHECK_SKIPPED, message, "config.json", fix="Nothing, unless that code computes something else.")
     if unused := weights.unused:
         message = f"transformers' model has no place for {len(unused):,} of the packed modules, so they were not run."
-        yield Fault("check-skipped", message, tensor=unused[0], fix="Expected of a draft or prediction layer.")
+        yield Fault(CHECK_SKIPPED, message, tensor=unused[0], fix="Expected of a draft or prediction layer.")
 
 
 def _check_divergence(kl: float, agreement: float, limits: Thresholds) -> Iterator[Fault]:
     if not kl <= limits.max_kl:
-        yield Fault("base-divergence", f"The KL divergence is {kl:.3g} nats a token, above --max-kl {limits.max_kl:g}.")
+        yield Fault(BASE_DIVERGENCE, f"The KL divergence is {kl:.3g} nats a token, above --max-kl {limits.max_kl:g}.")
     if agreement < limits.min_agreement:
         message = f"The top-1 agreement is {agreement:.3f}, below --min-agreement {limits.min_agreement:g}."
-        yield Fault("base-divergence", message)
+        yield Fault(BASE_DIVERGENCE, message)
 
 
 def _result(prediction: Prediction) -> PromptResult:

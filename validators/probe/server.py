@@ -18,6 +18,8 @@ from gptqkit.validators.probe.endpoint import DeclinedError, Endpoint, as_score
 from gptqkit.validators.probe.predictions import Prediction
 from gptqkit.validators.probe.prompts import Prompt
 from gptqkit.validators.probe.records import PromptResult, at_lengths
+from gptqkit.validators.probe.rules import SERVER_DEPARTS
+from gptqkit.validators.rules.skipped import CHECK_SKIPPED
 
 GREEDY_TOKENS = 8
 _TOLERANCE = 0.3  # nats a token
@@ -192,7 +194,7 @@ def check_server(results: Sequence[PromptResult]) -> Iterator[Fault]:
         fix = "Give English text, or have the server return log-probabilities."
         if not compared:
             raise CannotRunError(message, fix)
-        yield Fault("check-skipped", message, fix=fix)
+        yield Fault(CHECK_SKIPPED, message, fix=fix)
     if departing := [x for x in results if x.server_agrees is False]:
         worst = max(departing, key=lambda x: math.inf if x.server_gap is None else x.server_gap)
         if worst.server_check == "greedy":
@@ -203,4 +205,4 @@ def check_server(results: Sequence[PromptResult]) -> Iterator[Fault]:
         else:
             evidence = f"its log-probabilities are off by {worst.server_gap:.2f} nats a token"
         where = at_lengths(x.tokens for x in departing)
-        yield Fault("server-departs", f"The server departs {where}. On {worst.text} at {worst.tokens}, {evidence}.")
+        yield Fault(SERVER_DEPARTS, f"The server departs {where}. On {worst.text} at {worst.tokens}, {evidence}.")

@@ -17,6 +17,7 @@ from gptqkit.formats.model import Linear
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.probe.channel_matching import by_channel, matching, powers_of_two
 from gptqkit.validators.probe.reference import layers_of
+from gptqkit.validators.probe.rules import WEIGHT_ERROR
 from gptqkit.validators.probe.weights import Piece, Weights, as_torch
 
 _CAST_ERROR = 0.003  # one rounding to bfloat16
@@ -53,9 +54,9 @@ class Distance(NamedTuple):
         else:
             message = f"{piece.name} {distance}, though it is not quantized."
         if piece.linear:
-            yield piece.linear.fault("weight-error", message)
+            yield piece.linear.fault(WEIGHT_ERROR, message)
         else:
-            yield Fault("weight-error", message, piece.tensor.file, piece.name)
+            yield Fault(WEIGHT_ERROR, message, piece.tensor.file, piece.name)
 
 
 class Comparison:

@@ -65,17 +65,17 @@ def _experts_transposed(experts: Any) -> bool | None:
 def skeleton(model: Model) -> Any:
     """Raises CannotRunError unless transformers itself has code for the model."""
     title, kind = model.folder.title, model.model_type
-    if not model.config:
+    if model.config.is_empty:
         raise CannotRunError(f"{title} has no config.json, so it cannot be run.", "Put the model's own beside it.")
     remote = CannotRunError(f"{title} needs its own code (`auto_map`), which gptqkit never runs.", _STILL_WORKS)
     if not installed_transformers_knows(kind):
         unknown = f"The installed transformers does not know the model_type {kind!r} of {title}."
-        raise remote if "auto_map" in model.config else CannotRunError(unknown, f"Upgrade it. {_STILL_WORKS}")
+        raise remote if model.config.has_remote_code else CannotRunError(unknown, f"Upgrade it. {_STILL_WORKS}")
     try:
-        module = meta_module(model.config | {"dtype": "float32", "torch_dtype": "float32"})
+        module = meta_module(model.config.to_json() | {"dtype": "float32", "torch_dtype": "float32"})
     except Exception as error:  # model code raises what it likes on a config that it dislikes
         message = f"transformers cannot build {title} ({type(error).__name__}: {str(error)[:200]})."
-        raise remote if "auto_map" in model.config else CannotRunError(message, _STILL_WORKS) from error
+        raise remote if model.config.has_remote_code else CannotRunError(message, _STILL_WORKS) from error
     if module.get_output_embeddings() is None or module.config.is_encoder_decoder or not module.can_generate():
         raise CannotRunError(f"{title} is a {type(module).__name__}, not a causal language model.", _STILL_WORKS)
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):

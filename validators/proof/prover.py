@@ -10,16 +10,24 @@ from typing import Literal, NamedTuple
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
-from gptqkit.formats.architectures.settings import ESSENTIAL, function_settings
-from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.architectures.settings import ESSENTIAL
+from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import all_zero, is_float
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.layer import Layer
+from gptqkit.formats.layouts.rules import PADDING_NOT_ZERO
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.rule import Rule
 from gptqkit.formats.tensor import Tensor
-from gptqkit.validators.findings import is_error
 from gptqkit.validators.proof.hidden_channels import ChannelMap, candidates
 from gptqkit.validators.proof.operands import INPUTS, OUTPUTS, Operand, compare, scaled, select_along, sizes_of
+from gptqkit.validators.proof.rules import (
+    CAST_OVERFLOW,
+    SETTING_DIFFERS,
+    SETTING_ONE_SIDED,
+    TENSOR_UNACCOUNTED,
+    WEIGHTS_DIFFER,
+)
 from gptqkit.validators.proof.sides import Side
 from gptqkit.validators.proof.values import Outcome, compare_tensors, measure_loss
 
@@ -89,8 +97,8 @@ class Prover:
 
     def proof(self) -> Proof:
         if not self.checks:
-            self.faults.append(Fault("tensor-unaccounted", "There is nothing to compare.", fatal=True))
-        failed = self._pending or any(map(is_error, self.faults))
+            self.faults.append(Fault(TENSOR_UNACCOUNTED, "There is nothing to compare.", fatal=True))
+        failed = self._pending or any(fault.is_error for fault in self.faults)
         passed: Literal["equal", "equal after one rounding"] = (
             "equal after one rounding" if self._largest_error else "equal"
         )
@@ -114,7 +122,7 @@ class Prover:
         with self._lock:
             self._pending -= 1
 
-    def _fail(self, rule: str, message: str, name: str, file: str | None = None) -> None:
+    def _fail(self, rule: Rule, message: str, name: str, file: str | None = None) -> None:
         self.faults.append(Fault(rule, message, file, name, fatal=True))
 
     def _plan(self) -> Iterator[Check]:
@@ -157,18 +165,18 @@ class Prover:
         first, second = self._sizes(name, a), self._sizes(name, b)
         if first != second:
             self._fail(
-                "weights-differ", f"Its [K, N] is {list(first)} in the first and {list(second)} in the second.", name
+                WEIGHTS_DIFFER, f"Its [K, N] is {list(first)} in the first and {list(second)} in the second.", name
             )
         elif any(isinstance(side, Tensor) and not is_float(side.dtype) for side in (a, b)):
-            self._fail("weights-differ", "Its dense weight is not a float tensor.", name)
+            self._fail(WEIGHTS_DIFFER, "Its dense weight is not a float tensor.", name)
             return False
         return first == second
 
     def _one_sided(self, name: str, present: Linear | Tensor | None) -> None:
         first = name in self._left.linears or name in self._left.tensors
-        file = present.file if isinstance(present, Tensor) else present.fault("", "").file if present else None
+        file = present.file if isinstance(present, Tensor) else present.file if present else None
         message = f"It is in the {'first' if first else 'second'} checkpoint and missing from the other."
-        self._fail("tensor-unaccounted", message, name, file)
+        self._fail(TENSOR_UNACCOUNTED, message, name, file)
 
     def _mlp_pairs(self) -> Iterator[tuple[Mlp, Mlp]]:
         """The MLPs that both sides have whole, each with the sizes that its own config gives."""
@@ -183,7 +191,7 @@ class Prover:
                     continue
             if other and other.width != mlp.width:
                 self._fail(
-                    "setting-differs",
+                    SETTING_DIFFERS,
                     f"The MLP is {mlp.width} wide in one config and {other.width} in the other.",
                     mlp.down,
                     CONFIG,
@@ -227,7 +235,7 @@ class Prover:
                 changes = {"widen": after.spec.bits > before.spec.bits, "split-groups": _finer(before, after)}
                 self._rewrites.update(kind for kind, changed in changes.items() if changed)
         held = self._right.module(name)
-        file = held.file if isinstance(held, Tensor) else held.fault("", "").file if held else None
+        file = held.file if isinstance(held, Tensor) else held.file if held else None
         return self._record(name, file, outcome, "weight", "[k, n] = ", context)
 
     def _record(
@@ -243,7 +251,7 @@ class Prover:
         message = (
             f"{amount}{context}, first at {axes}{list(outcome.index)}: {outcome.left:.9g} against {outcome.right:.9g}."
         )
-        self._fail("cast-overflow" if outcome.overflow else "weights-differ", message, name, file)
+        self._fail(CAST_OVERFLOW if outcome.overflow else WEIGHTS_DIFFER, message, name, file)
         return False
 
     def _compare_mlp(self, mlp: Mlp, widths: tuple[int, int]) -> None:
@@ -261,7 +269,7 @@ class Prover:
                 factors = mapping.up_factors(copies) if name == mlp.feeders[-1] else None
                 bias, padding = biases[at], mapping.padding(copies)
                 if not operands[at].is_zero_at(OUTPUTS, padding) or (bias and not all_zero(bias.read()[padding])):
-                    self._fail("padding-not-zero", "The outputs that pad the MLP are not all zero.", name)
+                    self._fail(PADDING_NOT_ZERO, "The outputs that pad the MLP are not all zero.", name)
                 operands[at] = operands[at].select(OUTPUTS, mapping.kept(copies))
                 if bias:
                     biases[at] = bias = select_along(bias, mapping.kept(copies), 0)
@@ -298,7 +306,7 @@ class Prover:
             with self._lock:
                 self._rewrites.update(mapping.rewrites)
             if not (a if mapping.left_is_rewritten else b).is_zero_at(INPUTS, mapping.padding()):
-                self._fail("padding-not-zero", "The inputs that pad the MLP are not all zero.", mlp.down)
+                self._fail(PADDING_NOT_ZERO, "The inputs that pad the MLP are not all zero.", mlp.down)
         self._settle(mlp.down, a, b, outcome)
         return mapping
 
@@ -307,7 +315,7 @@ class Prover:
         if a and b:
             if a.shape == b.shape:
                 return self._check(partial(self._compare_tensor, name, a, b), (), (name,))
-            self._fail("weights-differ", f"Its shape is {list(a.shape)} against {list(b.shape)}.", name, b.file)
+            self._fail(WEIGHTS_DIFFER, f"Its shape is {list(a.shape)} against {list(b.shape)}.", name, b.file)
             return None
         present, absent_from = (a, self._sides[1]) if a else (b, self._sides[0])
         assert present is not None
@@ -346,7 +354,7 @@ class Prover:
                 self._rewrites["drop-inert"] += 1
 
     def _compare_settings(self) -> None:
-        first, second = function_settings(self._left.config), function_settings(self._right.config)
+        first, second = self._left.config.effective, self._right.config.effective
         for key in sorted((first.keys() | second.keys()) - self._padded_keys):
             a, b = first.get(key), second.get(key)
             self._totals["settings"] += 1
@@ -355,9 +363,7 @@ class Prover:
             weighty = (a is not None and b is not None) or roles.leaf(key) in ESSENTIAL or "rope_scaling." in key
             shown = ["absent" if value is None else str(value)[:80] for value in (a, b)]
             message = f"`{key}` is {shown[0]} in the first checkpoint and {shown[1]} in the second."
-            self.faults.append(
-                Fault("setting-differs" if weighty else "setting-one-sided", message, CONFIG, fatal=weighty)
-            )
+            self.faults.append(Fault(SETTING_DIFFERS if weighty else SETTING_ONE_SIDED, message, CONFIG, fatal=weighty))
 
 
 def _finer(before: Linear, after: Linear) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import singledispatch
 
 from gptqkit.validators.engines.verdict import Verdict
+from gptqkit.validators.explain import ExplainReport
 from gptqkit.validators.findings import Finding, Report
-from gptqkit.validators.inspect import ExplainReport, InspectReport
+from gptqkit.validators.inspect import InspectReport
 from gptqkit.validators.reports import words
 from gptqkit.validators.validate import ValidateReport
 from gptqkit.validators.verify import VerifyReport

@@ -5,12 +5,66 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint, Projection
-from gptqkit.formats.config_files import CONFIG
-from gptqkit.formats.containers.json_file import as_int
+from gptqkit.formats.config import CONFIG
+from gptqkit.formats.containers.rules import DUPLICATE_TENSOR
 from gptqkit.formats.dtypes import all_zero, widened
 from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, MISSING_TENSOR, PACKING_MISMATCH
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.rule import FIX_FOR_ENGINE, Cure, InEngines, Rule, Topic
 from gptqkit.formats.tensor import Tensor
+from gptqkit.validators.rules.subject import Subject
+
+TENSOR_UNEXPECTED = Rule(
+    "tensor-unexpected",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="The architecture has no use for this tensor. Loaders skip it or fail on its name.",
+    fix="Check that config.json belongs to these weights.",
+)
+BIAS_MISMATCH = Rule(
+    "bias-mismatch",
+    "error",
+    Topic.ARCHITECTURE,
+    explanation=(
+        "A bias that the architecture needs is absent, or one that it lacks is not zero. vLLM drops the latter."
+    ),
+    fix="Check `attention_bias` and `mlp_bias` against the base model's config, or restore the tensor from it.",
+    in_engines=InEngines.MISREAD,
+)
+BIAS_UNUSED = Rule(
+    "bias-unused",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="AutoGPTQ gives every packed module a bias of zeros. Old loaders fail on those with a KeyError.",
+    fix="Harmless in current engines. Any `gptqkit convert` drops them.",
+    cured_by=Cure.ANY_CONVERSION,
+)
+LM_HEAD_TIE = Rule(
+    "lm-head-tie",
+    "error",
+    Topic.ARCHITECTURE,
+    explanation="`tie_word_embeddings`, `lm_head` and the stored head disagree, so engines use different heads.",
+    fix="Set `tie_word_embeddings` to false if the stored head is the true one, and to true if there is none.",
+    in_engines=InEngines.MISREAD,
+)
+ROUTER_QUANTIZED = Rule(
+    "router-quantized",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="A router is packed. Engines keep routers dense, and fail on its tensors.",
+    fix=FIX_FOR_ENGINE,
+    cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
+)
+MODULE_RENAMED = Rule(
+    "module-renamed",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="The producer saved modules under names that only it knows.",
+    fix=FIX_FOR_ENGINE,
+    cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
+)
+
 
 _RESIZE = "Set the field in config.json to the value that the tensors imply, or restore the model's own config."
 # Buffers that old checkpoints saved and loaders rebuild, and parts that are optional by design.
@@ -19,28 +73,32 @@ _HARMLESS = re.compile(
 )
 
 
-def check_names(model: Model) -> Iterator[Fault]:
+def check_names(subject: Subject) -> Iterator[Fault]:
     """What names alone show, in any architecture."""
+    model = subject.model
     for name, linear in model.linears.items():
         if roles.is_router(name) and linear.spec.outputs < linear.spec.inputs:
-            yield linear.fault("router-quantized", "The router is packed.")
+            yield linear.fault(ROUTER_QUANTIZED, "The router is packed.")
         if (standard := roles.standard_name(model.model_type, name)) != name:
-            yield linear.fault("module-renamed", f"Engines know this module as {standard}.")
+            yield linear.fault(MODULE_RENAMED, f"Engines know this module as {standard}.")
         elif model.model_type == "phi3" and roles.leaf(name) == "gate_proj":
-            yield linear.fault("module-renamed", "Engines expect gate_proj and up_proj as one gate_up_proj.")
+            yield linear.fault(MODULE_RENAMED, "Engines expect gate_proj and up_proj as one gate_up_proj.")
         elif roles.is_unstacked_expert(model.model_type, name):
             message = "vLLM and transformers expect this family's experts stacked, and skip these, packed or dense."
-            yield linear.fault("module-renamed", message, fix="Load it with GPTQModel.")
+            yield linear.fault(MODULE_RENAMED, message, fix="Load it with GPTQModel.")
         if f"{name}.weight" in model.tensors:
             message = "The module is stored both packed and dense."
-            yield Fault("duplicate-tensor", message, model.tensors[f"{name}.weight"].file, f"{name}.weight", fatal=True)
+            yield Fault(DUPLICATE_TENSOR, message, model.tensors[f"{name}.weight"].file, f"{name}.weight", fatal=True)
         bias = model.tensors.get(f"{name}.bias")
         if bias and bias.shape != (linear.spec.outputs,):
             message = f"Its shape is {list(bias.shape)}, but the module has {linear.spec.outputs} outputs."
-            yield Fault("packing-mismatch", message, bias.file, f"{name}.bias", fatal=True)
+            yield Fault(PACKING_MISMATCH, message, bias.file, f"{name}.bias", fatal=True)
 
 
-def check_architecture(model: Model, blueprint: Blueprint, headers_only: bool) -> Iterator[Fault]:
+def check_architecture(subject: Subject) -> Iterator[Fault]:
+    model, blueprint, headers_only = subject.model, subject.blueprint, subject.options.headers_only
+    if blueprint is None:
+        return
     extras = _extras(model, blueprint)
     strays = {".".join(name.split(".")[-3:]): name for name in extras}
 
@@ -50,7 +108,7 @@ def check_architecture(model: Model, blueprint: Blueprint, headers_only: bool) -
         stray = strays.get(".".join(name.split(".")[-3:]))
         message = "The architecture needs this, and no file has it."
         yield Fault(
-            "missing-tensor", message + (f" It may have been renamed to {stray}." if stray else ""), _file(model), name
+            MISSING_TENSOR, message + (f" It may have been renamed to {stray}." if stray else ""), _file(model), name
         )
 
     for name, projection in blueprint.projections.items():
@@ -70,7 +128,7 @@ def check_architecture(model: Model, blueprint: Blueprint, headers_only: bool) -
             key = "vocab_size" if name == blueprint.embedding and tensor.shape[:1] != shape[:1] else None
             stated = f"`{key}` is {shape[0]}" if key else f"The config's sizes give it the shape {list(shape)}"
             message = f"{stated}, but the tensor is {list(tensor.shape)}."
-            yield Fault("config-tensor-mismatch", message, tensor.file, name, _RESIZE)
+            yield Fault(CONFIG_TENSOR_MISMATCH, message, tensor.file, name, _RESIZE)
     yield from _check_head(model, blueprint, headers_only)
     yield from _check_extras(model, blueprint, extras)
 
@@ -85,7 +143,7 @@ def _check_sizes(model: Model, name: str, module: Linear | Tensor, projection: P
         sizes, (file, place) = (module.spec.inputs, module.spec.outputs), module.places("codes") or (None, name)
     elif len(module.shape) != 2:
         yield Fault(
-            "packing-mismatch", f"Its shape is {list(module.shape)}, not a matrix's.", module.file, f"{name}.weight"
+            PACKING_MISMATCH, f"Its shape is {list(module.shape)}, not a matrix's.", module.file, f"{name}.weight"
         )
         return
     else:
@@ -98,7 +156,7 @@ def _check_sizes(model: Model, name: str, module: Linear | Tensor, projection: P
         if found != stated:
             parts = 1 if key == "hidden_size" else roles.copies_in(name)
             message = f"`{key}` is {stated // parts} in {CONFIG}, but the tensors imply {found // parts}."
-            yield Fault("config-tensor-mismatch", message, file, place, _RESIZE)
+            yield Fault(CONFIG_TENSOR_MISMATCH, message, file, place, _RESIZE)
 
 
 def _check_bias(model: Model, module: str, projection: Projection, headers_only: bool) -> Iterator[Fault]:
@@ -106,14 +164,14 @@ def _check_bias(model: Model, module: str, projection: Projection, headers_only:
     bias = model.tensors.get(name)
     if bias is None:
         if projection.bias and model.complete:
-            yield Fault("bias-mismatch", "The architecture has this bias, and no file holds it.", _file(model), name)
+            yield Fault(BIAS_MISMATCH, "The architecture has this bias, and no file holds it.", _file(model), name)
     elif not projection.bias:
         if headers_only:
-            yield Fault("bias-unused", "The architecture has no such bias. Its values were not read.", bias.file, name)
+            yield Fault(BIAS_UNUSED, "The architecture has no such bias. Its values were not read.", bias.file, name)
         elif not all_zero(bias.read()):
-            yield Fault("bias-mismatch", "The architecture has no such bias, and it is not zero.", bias.file, name)
-        elif model.layout != "turbomind":
-            yield Fault("bias-unused", "The architecture has no such bias. It is all zeros.", bias.file, name)
+            yield Fault(BIAS_MISMATCH, "The architecture has no such bias, and it is not zero.", bias.file, name)
+        elif model.layout.name != "turbomind":
+            yield Fault(BIAS_UNUSED, "The architecture has no such bias. It is all zeros.", bias.file, name)
 
 
 def _check_head(model: Model, blueprint: Blueprint, headers_only: bool) -> Iterator[Fault]:
@@ -125,9 +183,9 @@ def _check_head(model: Model, blueprint: Blueprint, headers_only: bool) -> Itera
         f"{blueprint.head}.weight",
     )
     if head is None and not blueprint.tied and model.complete:
-        yield Fault("lm-head-tie", "There is no head, and `tie_word_embeddings` is false.", _file(model), name)
+        yield Fault(LM_HEAD_TIE, "There is no head, and `tie_word_embeddings` is false.", _file(model), name)
     elif isinstance(head, Linear) and blueprint.tied:
-        yield head.fault("lm-head-tie", "The head is packed, but `tie_word_embeddings` says that it is the embedding.")
+        yield head.fault(LM_HEAD_TIE, "The head is packed, but `tie_word_embeddings` says that it is the embedding.")
     elif (
         isinstance(head, Tensor)
         and blueprint.tied
@@ -136,7 +194,7 @@ def _check_head(model: Model, blueprint: Blueprint, headers_only: bool) -> Itera
         and not same_values(head, embedding)
     ):
         message = "`tie_word_embeddings` is true, but the stored head differs from the embedding."
-        yield Fault("lm-head-tie", message, head.file, name)
+        yield Fault(LM_HEAD_TIE, message, head.file, name)
 
 
 def same_values(left: Tensor, right: Tensor) -> bool:
@@ -161,7 +219,7 @@ def _extras(model: Model, blueprint: Blueprint) -> list[str]:
 
 
 def _check_extras(model: Model, blueprint: Blueprint, extras: list[str]) -> Iterator[Fault]:
-    drafts = as_int(model.config.get("num_nextn_predict_layers") or model.config.get("num_mtp_layers")) or 0
+    drafts = model.config.draft_layers
     kinds = {roles.wildcard(name) for name in blueprint.projections}
     numbered = {name: int(match[1]) for name in extras if (match := re.search(r"\.(\d{1,9})\.", name))}
     beyond = (name for name, number in numbered.items() if number >= blueprint.layers + drafts)
@@ -169,8 +227,11 @@ def _check_extras(model: Model, blueprint: Blueprint, extras: list[str]) -> Iter
     if surplus and blueprint.layers:
         found = max(numbered[name] for name in surplus) + 1 - drafts
         message = f"`num_hidden_layers` is {blueprint.layers} in {CONFIG}, but the tensors imply {found}."
-        yield Fault("config-tensor-mismatch", message, CONFIG, surplus[0], _RESIZE)
+        yield Fault(CONFIG_TENSOR_MISMATCH, message, CONFIG, surplus[0], _RESIZE)
     for name in extras:
         if numbered.get(name, -1) < blueprint.layers or not (drafts or surplus):
             file = model.tensors[name].file if name in model.tensors else _file(model)
-            yield Fault("tensor-unexpected", "The architecture has no such tensor.", file, name)
+            yield Fault(TENSOR_UNEXPECTED, "The architecture has no such tensor.", file, name)
+
+
+CHECKS = (check_names, check_architecture)

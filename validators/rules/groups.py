@@ -1,110 +1,159 @@
-"""Survey a module's scales, zero points and g_idx: a few percent of its bytes, and all that planning needs."""
+"""Rules about a module's scales, zero points and g_idx."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
 
-import numpy as np
-
-from gptqkit.formats.dtypes import FLOAT16, Array, magnitude_bits, name_of, non_finite, number_from, rounded, widened
+from gptqkit.formats.dtypes import FLOAT16, name_of
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.layer import Groups, in_order, is_shuffled
+from gptqkit.formats.layouts.rules import G_IDX_INVALID, ZERO_CONVENTION
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.rule import FIX_BY_FETCHING, InEngines, Rule, Topic
+from gptqkit.formats.survey import ScaleSurvey, UnevenGroup, ZeroSurvey
+from gptqkit.validators.rules.subject import Subject
 
-_FP16_MAX = 65504.0
-MINOR_SHARE = 0.01
+BAD_SCALES = Rule(
+    "bad-scales",
+    "error",
+    Topic.PACKED_VALUES,
+    explanation="Scales are NaN or infinite, or are zero where the codes still hold weights.",
+    fix=FIX_BY_FETCHING,
+    in_engines=InEngines.MISREAD,
+)
+SCALE_RANGE = Rule(
+    "scale-range",
+    "error",
+    Topic.PACKED_VALUES,
+    explanation="Scales overflow or vanish in the dtype that the config asks engines to serve in.",
+    fix='Serve in bfloat16 and set `dtype` to "bfloat16", or quantize again.',
+    in_engines=InEngines.MISREAD,
+)
+DTYPE_MISMATCH = Rule(
+    "dtype-mismatch",
+    "warning",
+    Topic.PACKED_VALUES,
+    explanation="The model is meant for one float type, and an engine or kernel would run it in another.",
+    fix="Prefer an engine that computes in bfloat16, or check the float16 run with `gptqkit probe`.",
+)
+BAD_PAYLOAD = Rule(
+    "bad-payload",
+    "error",
+    Topic.PACKED_VALUES,
+    explanation=(
+        "Codes or zero points are blank or constant, as a failed packer or an unfinished download leaves them."
+    ),
+    fix=FIX_BY_FETCHING,
+    in_engines=InEngines.MISREAD,
+)
+ZERO_WRAP = Rule(
+    "zero-wrap",
+    "error",
+    Topic.PACKED_VALUES,
+    explanation="AutoGPTQ wrote a zero point of 0 as -1, which overwrote the later zero points of the same word.",
+    fix=(
+        "They cannot be restored: quantize again with GPTQModel. To convert it as it is, give --ignore zero-wrap"
+        " and a --zero-rule: plain if it was served with act-order or by vLLM, else wrap."
+    ),
+    in_engines=InEngines.MISREAD,
+)
+ZERO_RULE_NEEDED = Rule(
+    "zero-rule-needed",
+    "error",
+    Topic.PACKED_VALUES,
+    explanation=(
+        "Some v1 zero points are all ones. Readers take that as 0 with a carry, as 0, or as 2^bits, and nothing"
+        " says which this file's producer meant."
+    ),
+    fix="Give --zero-rule: carry for GPTQModel, wrap for AutoGPTQ, or plain to read it as the kernels do.",
+    in_engines=InEngines.MISREAD,
+)
+ZERO_AMBIGUOUS = Rule(
+    "zero-ambiguous",
+    "warning",
+    Topic.PACKED_VALUES,
+    explanation="Some v1 zero points are all ones. gptqkit reads them as the producer meant, but engines differ.",
+    fix="`gptqkit convert SRC DST --to gptq` writes an equal copy that every reader agrees on.",
+)
+
+
+# So many equal zero points are no chance.
 _ENOUGH_ZEROS = 64
 
 
-class Survey(NamedTuple):
-    """What the checks across modules need from one."""
-
-    off_centre: float = 0.0  # the share of zero points that are not the midpoint
-    varied_zeros: bool = False
-
-
-def survey(model: Model, linear: Linear, rule_was_given: bool, faults: list[Fault]) -> Survey:
-    """Check the module, and set its spec from what it really holds."""
-    groups = linear.groups()
-    _check_scales(model, linear, groups.scales, faults)
-    linear.order = _check_order(linear, groups.g_idx, faults)
-    if groups.zeros is None:
-        if not linear.spec.symmetric:
-            linear.spec = linear.spec._replace(symmetric=True)
-        return Survey()
-    _check_ambiguity(model, linear, groups, rule_was_given, faults)
-    spec, zeros = linear.spec, groups.zeros
-    low, high = int(zeros.min()), int(zeros.max())
-    linear.spec = spec._replace(symmetric=False, zero_at_floor=low == 0, zero_past_top=high == 1 << spec.bits)
-    if low == high and zeros.size >= _ENOUGH_ZEROS:
-        if abs(low - spec.midpoint) == 1 and model.layout.startswith("gptq"):
-            message = (
-                f"Every zero point reads as {low}, one off the midpoint: it is stored the other way from the rest."
-            )
-            faults.append(linear.fault("zero-convention", message, "zeros", fix="Quantize or download it again."))
-        elif low <= 1:
-            faults.append(linear.fault("bad-payload", f"The zero points are blank: all read as {low}.", "zeros"))
-    return Survey(np.count_nonzero(zeros != spec.midpoint) / zeros.size, low != high)
+def check_surveys(subject: Subject) -> Iterator[Fault]:
+    """Judge each module's scales, g_idx and zero points by its survey."""
+    for name, survey in subject.surveys.items():
+        linear = subject.model.linears[name]
+        yield from _check_scales(subject.model, linear, survey.scales)
+        if survey.order.uneven:
+            yield _uneven_groups(linear, survey.order.uneven)
+        if survey.zeros:
+            yield from _check_all_ones_fields(subject, linear, survey.zeros)
+            yield from _check_constant_zeros(subject.model, linear, survey.zeros)
 
 
-def _check_scales(model: Model, linear: Linear, scales: Array, faults: list[Fault]) -> None:
-    magnitudes = magnitude_bits(scales)
-    largest = number_from(magnitudes.max(), scales.dtype)
-    if not largest < np.inf:
-        bad = np.argwhere(non_finite(scales))
-        value = float(widened(scales)[tuple(bad[0])])
-        message = f"The scale at {bad[0].tolist()} is {'NaN' if np.isnan(value) else value} ({len(bad):,} not finite)."
-        faults.append(linear.fault("bad-scales", message, "scales"))
-        return
-    if largest == 0:
-        faults.append(linear.fault("bad-scales", "Every scale is zero, so every weight is.", "scales"))
-        return
-    problem = None
-    if largest * linear.spec.midpoint > _FP16_MAX:
-        problem = f"The largest scale is {largest:.4g}, which gives weights beyond float16's range."
-    elif scales.dtype != FLOAT16:
-        # Half of float16's smallest step, and anything less, rounds to zero.
-        floor = magnitude_bits(rounded(np.array([2.0**-25]), scales.dtype))[0]
-        lost = np.count_nonzero((magnitudes <= floor) & (magnitudes > 0))
-        if lost > MINOR_SHARE * scales.size:
-            problem = f"{lost:,} of {scales.size:,} {name_of(scales.dtype)} scales become zero in float16."
-    if problem:
-        linear.spec = linear.spec._replace(scales_fit_fp16=False)
-        faults.append(linear.fault("scale-range" if model.dtype == FLOAT16 else "dtype-mismatch", problem, "scales"))
+def _check_scales(model: Model, linear: Linear, scales: ScaleSurvey) -> Iterator[Fault]:
+    # Only a float16 model is sure to be served in float16.
+    range_rule = SCALE_RANGE if model.dtype == FLOAT16 else DTYPE_MISMATCH
+    if bad := scales.non_finite:
+        shown = "NaN" if math.isnan(bad.value) else str(bad.value)
+        message = f"The scale at {bad.position} is {shown} ({bad.total:,} not finite)."
+        yield linear.fault(BAD_SCALES, message, "scales", cause=shown, data={"position": bad.position})
+    elif scales.largest == 0:
+        yield linear.fault(BAD_SCALES, "Every scale is zero, so every weight is.", "scales", cause="all zero")
+    elif scales.overflows_float16:
+        message = f"The largest scale is {scales.largest:.4g}, which gives weights beyond float16's range."
+        yield linear.fault(range_rule, message, "scales", cause="overflow", data={"largest": scales.largest})
+    elif not scales.fit_float16:
+        dtype = name_of(linear.spec.scale_dtype)
+        message = f"{scales.lost_in_float16:,} of {scales.size:,} {dtype} scales become zero in float16."
+        yield linear.fault(range_rule, message, "scales", cause="underflow", data={"lost": scales.lost_in_float16})
 
 
-def _check_order(linear: Linear, g_idx: Array, faults: list[Fault]) -> int | None:
+def _uneven_groups(linear: Linear, uneven: UnevenGroup) -> Fault:
     spec = linear.spec
-    if g_idx is in_order(spec.inputs, spec.group_size):
-        if spec.act_order:
-            linear.spec = spec._replace(act_order=False)
-        return None
-    shuffled, sizes = is_shuffled(g_idx), np.bincount(g_idx, minlength=spec.groups)
-    # g_idx knows the group size better than the shapes do, where the last group is short.
-    size = int(sizes[0]) if spec.groups > 1 else spec.group_size
-    full = bool((sizes[:-1] == size).all()) and (spec.groups == 1 or 0 < sizes[-1] <= size)
-    linear.spec = spec._replace(
-        act_order=shuffled or not full, full_groups=full, group_size=size if full else spec.group_size
+    if uneven.g_idx_is_blank:
+        message = f"g_idx is all zeros, but there are {spec.groups} groups. Some engines obey it and some do not."
+        return linear.fault(G_IDX_INVALID, message, "g_idx", cause="all zero")
+    message = (
+        f"Group {uneven.group} has {uneven.rows} rows, not {spec.group_size}. Kernels assume that groups are full."
     )
-    if not full:
-        group = int(np.flatnonzero(sizes != np.bincount(in_order(spec.inputs, spec.group_size)))[0])
-        message = f"Group {group} has {sizes[group]} rows, not {spec.group_size}. Kernels assume that groups are full."
-        if not g_idx.any():
-            message = f"g_idx is all zeros, but there are {spec.groups} groups. Some engines obey it and some do not."
-        faults.append(linear.fault("g-idx-invalid", message, "g_idx"))
-    return hash(g_idx.tobytes()) if shuffled else None
+    data = {"group": uneven.group, "rows": uneven.rows}
+    return linear.fault(G_IDX_INVALID, message, "g_idx", cause="uneven groups", data=data)
 
 
-def _check_ambiguity(model: Model, linear: Linear, groups: Groups, rule_was_given: bool, faults: list[Fault]) -> None:
-    if not groups.all_ones_fields:
+def _check_all_ones_fields(subject: Subject, linear: Linear, zeros: ZeroSurvey) -> Iterator[Fault]:
+    """Say how the v1 fields that readers disagree about were read, or that nothing tells how to read them."""
+    if not zeros.all_ones_fields:
         return
+    model = subject.model
     producer = model.quantization.producer.name
-    found = f"{groups.all_ones_fields:,} stored zero point(s) are all ones"
-    smeared = groups.smeared and producer in ("auto-gptq", None)
+    found = f"{zeros.all_ones_fields:,} stored zero point(s) are all ones"
+    data = {"fields": zeros.all_ones_fields, "zero_rule": model.zero_rule}
+    # Only AutoGPTQ's packer lets a zero point of 0 overwrite its neighbours.
+    smeared = zeros.smeared and producer in ("auto-gptq", None)
     if smeared:
         message = f"{found}, in runs to the ends of their words: the packer overwrote the true values."
-        faults.append(linear.fault("zero-wrap", message, "zeros"))
-    if not rule_was_given and (smeared or model.zero_rule is None):
-        cause = "AutoGPTQ's own loaders read them in two ways" if producer == "auto-gptq" else "the producer is unknown"
-        faults.append(linear.fault("zero-rule-needed", f"{found}, and {cause}.", "zeros", fatal=True))
+        yield linear.fault(ZERO_WRAP, message, "zeros", data=data)
+    if subject.options.zero_rule is None and (smeared or model.zero_rule is None):
+        why = "AutoGPTQ's own loaders read them in two ways" if producer == "auto-gptq" else "the producer is unknown"
+        yield linear.fault(ZERO_RULE_NEEDED, f"{found}, and {why}.", "zeros", fatal=True, data=data)
     elif not smeared:
         message = f"{found}. They were read by the rule `{model.zero_rule}`; an engine may use another."
-        faults.append(linear.fault("zero-ambiguous", message, "zeros"))
+        yield linear.fault(ZERO_AMBIGUOUS, message, "zeros", data=data)
+
+
+def _check_constant_zeros(model: Model, linear: Linear, zeros: ZeroSurvey) -> Iterator[Fault]:
+    """A quantizer gives every group the midpoint, or each its own zero point. Any other constant is a fault."""
+    if zeros.lowest != zeros.highest or zeros.size < _ENOUGH_ZEROS:
+        return
+    value = zeros.lowest
+    if abs(value - linear.spec.midpoint) == 1 and model.layout.is_gptq:
+        message = f"Every zero point reads as {value}, one off the midpoint: it is stored the other way from the rest."
+        fix = "Quantize or download it again."
+        yield linear.fault(ZERO_CONVENTION, message, "zeros", fix=fix, cause="one module", data={"value": value})
+    elif value <= 1:  # a stored 0, read as v2 or as v1
+        message = f"The zero points are blank: all read as {value}."
+        yield linear.fault(BAD_PAYLOAD, message, "zeros", cause="blank zero points", data={"value": value})
+
+
+CHECKS = (check_surveys,)

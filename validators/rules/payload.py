@@ -1,16 +1,37 @@
 """Checks that read the bulk of a checkpoint: codes and unquantized tensors."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gptqkit.formats.dtypes import Array, all_finite, is_float, magnitude_bits, non_finite, widened
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import unpack_rows
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.layouts.rules import ZERO_CONVENTION
+from gptqkit.formats.model import Linear
+from gptqkit.formats.rule import InEngines, Rule, Topic
+from gptqkit.formats.survey import MINOR_SHARE
 from gptqkit.formats.tensor import Tensor
-from gptqkit.validators.rules.groups import MINOR_SHARE
+from gptqkit.validators.rules.groups import BAD_PAYLOAD, BAD_SCALES
+from gptqkit.validators.rules.subject import Subject
+
+SCALE_UNDERFLOW = Rule(
+    "scale-underflow",
+    "warning",
+    Topic.PACKED_VALUES,
+    explanation=(
+        "A few scales are zero although their codes vary. Those groups were too small for 16 bits and are lost."
+    ),
+    fix="Usually harmless. `gptqkit probe SRC --against BASE` measures the effect.",
+)
+NON_FINITE_WEIGHT = Rule(
+    "non-finite-weight",
+    "error",
+    Topic.PACKED_VALUES,
+    explanation="An unquantized tensor holds NaN or infinity, which spreads to every logit.",
+    fix="Download the checkpoint again, or copy the tensor from the base model.",
+    in_engines=InEngines.MISREAD,
+)
+
 
 _BLANK_RUN = 256  # words: thousands of codes in a row at their lowest value, which no quantizer produces
 _COLUMNS_AT_ONCE = 256
@@ -22,7 +43,7 @@ def check_codes(linear: Linear, layer: Layer) -> list[Fault]:
     words = layer.codes.reshape(-1)
     if len(words) >= _BLANK_RUN and _repeats(layer):
         message = "The codes are blank: all zero." if not words[0] else f"The codes are constant: {words[0]:#010x}."
-        return [linear.fault("bad-payload", message)]
+        return [linear.fault(BAD_PAYLOAD, message)]
     return _blank_stretch(linear, layer) + _zero_scales(linear, layer)
 
 
@@ -51,7 +72,7 @@ def _blank_stretch(linear: Linear, layer: Layer) -> list[Fault]:
     if not len(live):
         return []
     message = f"A stretch of the codes is blank, from [k, n] = [{rows[live[0]]}, {columns[live[0]]}]."
-    return [linear.fault("bad-payload", message)]
+    return [linear.fault(BAD_PAYLOAD, message)]
 
 
 def _zero_scales(linear: Linear, layer: Layer) -> list[Fault]:
@@ -68,23 +89,19 @@ def _zero_scales(linear: Linear, layer: Layer) -> list[Fault]:
             lost += int(np.count_nonzero(zero[group, some] & (members != members[:, :1]).any(axis=1)))
     if not lost:
         return []
-    rule = "bad-scales" if lost > MINOR_SHARE * zero.size else "scale-underflow"
+    rule = BAD_SCALES if lost > MINOR_SHARE * zero.size else SCALE_UNDERFLOW
     return [linear.fault(rule, f"{lost:,} of {zero.size:,} scales are zero although their codes vary.", "scales")]
 
 
-def checked_blocks(name: str, tensor: Tensor, faults: list[Fault]) -> Iterator[Array]:
-    """The tensor's blocks, with a fault added for the first that is not finite."""
-    watching, start = is_float(tensor.dtype) and not name.endswith(_MASKS), 0
-    for block in tensor.blocks():
-        if watching and not all_finite(block):
-            watching = False
-            index = np.argwhere(non_finite(block))[0]
-            value = float(widened(block)[tuple(index)])
-            index[0] += start
-            message = f"The value at {index.tolist()} is {'NaN' if np.isnan(value) else value}."
-            faults.append(Fault("non-finite-weight", message, tensor.file, name))
-        start += len(block)
-        yield block
+def check_block(name: str, tensor: Tensor, block: Array, first_row: int) -> Fault | None:
+    """The fault for the first value in a block of the tensor that is NaN or infinite, if any is."""
+    if not is_float(tensor.dtype) or name.endswith(_MASKS) or all_finite(block):
+        return None
+    index = np.argwhere(non_finite(block))[0]
+    value = float(widened(block)[tuple(index)])
+    index[0] += first_row
+    message = f"The value at {index.tolist()} is {'NaN' if np.isnan(value) else value}."
+    return Fault(NON_FINITE_WEIGHT, message, tensor.file, name)
 
 
 def sample_codes(layer: Layer, rows: int = 256, columns: int = 1024) -> tuple[Array, Array]:
@@ -94,8 +111,11 @@ def sample_codes(layer: Layer, rows: int = 256, columns: int = 1024) -> tuple[Ar
     return codes, layer.zero_points()[layer.g_idx[:rows], :columns].T
 
 
-def check_asymmetric_convention(model: Model) -> list[Fault]:
+def check_asymmetric_convention(subject: Subject) -> list[Fault]:
     """Weights centre on zero, so codes centre on their zero points. One whole step off means the other format."""
+    model = subject.model
+    if not model.layout.is_gptq or subject.options.zero_format or subject.options.headers_only:
+        return []
     asymmetric = [linear for linear in model.linears.values() if not linear.spec.symmetric]
     sampled = asymmetric[:: max(len(asymmetric) // _SAMPLED_MODULES, 1)][:_SAMPLED_MODULES]
     offsets = []
@@ -105,7 +125,7 @@ def check_asymmetric_convention(model: Model) -> list[Fault]:
         # Codes that do not follow their zero points, as in random test data, show nothing.
         if steps.size >= 4096 and steps.var() < codes.var() + 0.25 * zeros.var():
             offsets.append((float(steps.mean()), float(steps.std()) / steps.size**0.5))
-    wrong = -1 if model.layout == "gptq" else 1
+    wrong = -1 if model.layout.name == "gptq" else 1
     if (
         not offsets
         or 2 * len(offsets) <= len(sampled)
@@ -115,10 +135,13 @@ def check_asymmetric_convention(model: Model) -> list[Fault]:
     mean = float(np.mean([mean for mean, _ in offsets]))
     if abs(mean - wrong) > 0.3:
         return []
-    stated, other = ("v1", "v2") if model.layout == "gptq" else ("v2", "v1")
+    stated, other = ("v1", "v2") if model.layout.name == "gptq" else ("v2", "v1")
     message = (
         f"`checkpoint_format` says {stated}, but read so, the weights lie {mean:+.2f} steps from zero on average."
         f" The zero points look like {other}."
     )
     fix = f"Give --zero-format {other} to read them so, or --zero-format {stated} to keep the label."
-    return [sampled[0].fault("zero-convention", message, "zeros", fix=fix)]
+    return [sampled[0].fault(ZERO_CONVENTION, message, "zeros", fix=fix)]
+
+
+CHECKS = (check_asymmetric_convention,)

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from gptqkit.formats.dtypes import FLOAT16, INT32, Array, raw_bits
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
-from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline, SpecCheck
+from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline
+from gptqkit.formats.layouts.rules import WORKSPACE_INVALID
 
 GROUP_SIZE = 128
 _EIGHT = 0x4800  # as fp16
@@ -18,7 +20,7 @@ class TurboMindCodec(Codec):
     suffixes = {"codes": "qweight", "scales": "scales", "zeros": "zeros"}
     scale_dtypes = (FLOAT16,)
 
-    def refusals(self, spec: Spec) -> list[str]:
+    def refusals(self, spec: Spec) -> list[Reason]:
         return (
             SpecCheck(spec)
             .bits(4)
@@ -51,7 +53,7 @@ class TurboMindCodec(Codec):
                 message = (
                     f"The zero point at {wrong[0].tolist()} is {numbers[tuple(wrong[0])]}, not a whole number up to 16."
                 )
-                raise DecodeError("workspace-invalid", "zeros", message)
+                raise DecodeError(WORKSPACE_INVALID, "zeros", message)
             zeros = numbers.astype(np.int16)
         return Groups(parts["scales"], zeros, in_order(spec.inputs, GROUP_SIZE))
 

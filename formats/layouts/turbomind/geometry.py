@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gptqkit.formats.architectures.settings import function_settings, rope_of
 from gptqkit.formats.architectures.table import FAMILIES, build_blueprint
+from gptqkit.formats.config import ModelConfig, number_in
 from gptqkit.formats.containers.json_file import Json, as_int
-from gptqkit.formats.faults import unreadable
+from gptqkit.formats.faults import CONFIG_INVALID, unreadable
 from gptqkit.formats.fields import round_up
 from gptqkit.formats.layouts.turbomind.codec import GROUP_SIZE
 
@@ -31,8 +31,8 @@ _ROPE_KEYS = {
 }
 
 
-def architecture_refusal(config: Json) -> str | None:
-    model_type = str(config.get("model_type"))
+def architecture_refusal(config: ModelConfig) -> str | None:
+    model_type = config.model_type
     if model_type in _SKIPPED_BY_READER:
         return (
             f"lmdeploy 0.7.3 never reads {_SKIPPED_BY_READER[model_type]} of a {model_type} workspace, so the model"
@@ -46,7 +46,7 @@ def architecture_refusal(config: Json) -> str | None:
 
 @dataclass(frozen=True)
 class Geometry:
-    config: Json
+    config: ModelConfig
     tp: int
     layers: int
     hidden: int
@@ -58,10 +58,10 @@ class Geometry:
     experts: int
 
     @classmethod
-    def of(cls, config: Json, tp: int) -> "Geometry":
+    def of(cls, config: ModelConfig, tp: int) -> "Geometry":
         """For a config that `architecture_refusal` lets through."""
-        settings = function_settings(config)
-        if config["model_type"] != "mixtral":
+        settings = dict(config.effective)
+        if config.model_type != "mixtral":
             settings["num_local_experts"] = 0
         keys = ["num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"]
         keys += ["vocab_size", "intermediate_size", "num_local_experts"]
@@ -69,7 +69,7 @@ class Geometry:
 
     @property
     def attention_bias(self) -> bool:
-        return bool(self.config["model_type"] == "qwen2")
+        return bool(self.config.model_type == "qwen2")
 
     @property
     def stored_kv_heads(self) -> int:
@@ -98,7 +98,7 @@ class Geometry:
         ]
 
     def refusals(self) -> list[str]:
-        tp, settings, rope = self.tp, function_settings(self.config), rope_of(self.config)
+        tp, settings, rope = self.tp, self.config.effective, self.config.rope
         known = _ROPE_KEYS.get(str(rope["rope_type"]))
         unknown = sorted(rope.keys() - {"rope_theta", "rope_type", "partial_rotary_factor", *(known or ())})
         checks = {
@@ -112,7 +112,7 @@ class Geometry:
                 self.heads * self.head_dim % (128 * tp) == 0
             ),
             f"it has {self.experts} experts, and the engine takes 160": self.experts <= 160,
-            "it routes a token to over 8 experts": (as_int(self.config.get("num_experts_per_tok")) or 0) <= 8,
+            "it routes a token to over 8 experts": (as_int(settings.get("num_experts_per_tok")) or 0) <= 8,
             "its activation is not SiLU": settings.get("hidden_act", "silu") in ("silu", "swish"),
             "it rotates only part of each head": settings["partial_rotary_factor"] == 1,
             f"config.yaml cannot express the rope scaling {rope['rope_type']!r} {unknown}": known is not None
@@ -122,7 +122,7 @@ class Geometry:
 
     def config_yaml(self, name: str, symmetric: bool) -> Json:
         context = self._number("max_position_embeddings", 0, int)
-        family = FAMILIES[self.config["model_type"]].class_prefix
+        family = FAMILIES[self.config.model_type].class_prefix
         model = {
             "model_name": name,
             "chat_template": "base",
@@ -158,7 +158,7 @@ class Geometry:
         return {"model_config": model, "attention_config": self._attention(context), "lora_config": lora}
 
     def _attention(self, context: int) -> Json:
-        rope = rope_of(self.config)
+        rope = self.config.rope
         kind = "" if rope["rope_type"] == "default" else rope["rope_type"]
         factor = self._number("factor", 0.0, float, rope) if kind else 0.0
         llama3, yarn = (rope if kind == name else {} for name in ("llama3", "yarn"))
@@ -182,13 +182,11 @@ class Geometry:
         }
 
     def _number(self, key: str, default: float, kind: type, holder: Json | None = None) -> Any:
-        value = (self.config if holder is None else holder).get(key)
+        value = self.config.number(key, default) if holder is None else number_in(holder, key, default)
         try:
-            return kind(float(default if value is None else value))
+            return kind(value)
         except (TypeError, ValueError, OverflowError):
-            raise unreadable(
-                "config-invalid", f"`{key}` is {str(value)[:60]!r}, not a number.", "config.json"
-            ) from None
+            raise unreadable(CONFIG_INVALID, f"`{key}` is {str(value)[:60]!r}, not a number.", "config.json") from None
 
 
 def _under(block: str, gate: str, up: str, down: str) -> tuple[str, str, str]:

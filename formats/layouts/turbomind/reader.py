@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from gptqkit.formats.containers.json_file import Json, as_int, as_object
+from gptqkit.formats.containers.rules import SHARD_CORRUPT
 from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape, raw_bits, same_bits
-from gptqkit.formats.faults import CheckpointError, Fault, unreadable
+from gptqkit.formats.faults import CONFIG_INVALID, CheckpointError, Fault, unreadable
 from gptqkit.formats.layer import Groups, Layer
 from gptqkit.formats.layouts.codec import DecodeError
+from gptqkit.formats.layouts.rules import MISSING_TENSOR, PADDING_NOT_ZERO, WORKSPACE_INVALID
 from gptqkit.formats.layouts.turbomind.codec import CODEC, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, architecture_refusal
 from gptqkit.formats.model import Linear, Model
@@ -26,13 +28,13 @@ def read_workspace(model: Model) -> None:
     """Fill `model`, whose folder is a workspace and whose config is the config.json at its root."""
     stated = _read_yaml(model)
     if reason := architecture_refusal(model.config):
-        raise unreadable("workspace-invalid", reason, CONFIG_YAML)
+        raise unreadable(WORKSPACE_INVALID, reason, CONFIG_YAML)
     tp = stated_tp(model)
     if tp is None or not 0 < tp <= 1024:
-        raise unreadable("workspace-invalid", "It has no valid `tp`, as lmdeploy 0.7.3 needs.", CONFIG_YAML)
+        raise unreadable(WORKSPACE_INVALID, "It has no valid `tp`, as lmdeploy 0.7.3 needs.", CONFIG_YAML)
     geometry = Geometry.of(model.config, tp)
     if reasons := geometry.refusals():
-        raise unreadable("workspace-invalid", f"The engine cannot run it: {'; '.join(reasons)}.", CONFIG_YAML)
+        raise unreadable(WORKSPACE_INVALID, f"The engine cannot run it: {'; '.join(reasons)}.", CONFIG_YAML)
     for section, expected in geometry.config_yaml("", True).items():
         for key in sorted(expected.keys() - _FREE_KEYS):
             value = as_object(stated.get(section)).get(key)
@@ -40,7 +42,7 @@ def read_workspace(model: Model) -> None:
                 isinstance(value, float) and math.isclose(value, expected[key] or 0, rel_tol=1e-12)
             ):
                 message = f"`{key}` is {str(value)[:60]}, but the model's config.json calls for {expected[key]}."
-                model.faults.append(Fault("workspace-invalid", message, CONFIG_YAML))
+                model.faults.append(Fault(WORKSPACE_INVALID, message, CONFIG_YAML))
     symmetric = as_object(stated.get("model_config")).get("model_format") == "gptq"
     _Reader(model, geometry, symmetric).read()
 
@@ -59,7 +61,7 @@ def _read_yaml(model: Model) -> Json:
             raise yaml.YAMLError("it uses aliases")
         return as_object(yaml.safe_load(text))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise unreadable("config-invalid", f"The file is not plain YAML: {error}", CONFIG_YAML) from None
+        raise unreadable(CONFIG_INVALID, f"The file is not plain YAML: {error}", CONFIG_YAML) from None
 
 
 class _Reader:
@@ -93,7 +95,7 @@ class _Reader:
         if self.faults:
             raise CheckpointError(*self.faults)
         model.faults += [
-            Fault("workspace-invalid", "lmdeploy 0.7.3 never reads this file, so the model would run without it.", name)
+            Fault(WORKSPACE_INVALID, "lmdeploy 0.7.3 never reads this file, so the model would run without it.", name)
             for name in model.folder.files
             if name.startswith(f"{WEIGHTS}/") and name not in model.weight_files and name != CONFIG_YAML
         ]
@@ -104,10 +106,10 @@ class _Reader:
         self.model.weight_files[path] = {}
         if file is None:
             message = "The workspace lacks this file. lmdeploy would only log a warning, and run without it."
-            self.faults.append(Fault("missing-tensor", message, path, name, fatal=True))
+            self.faults.append(Fault(MISSING_TENSOR, message, path, name, fatal=True))
         elif file.size != size:
             message = f"The file has {file.size:,} bytes, but {dtype} {list(shape)} takes {size:,}."
-            self.faults.append(Fault("shard-corrupt", message, path, name, fatal=True))
+            self.faults.append(Fault(SHARD_CORRUPT, message, path, name, fatal=True))
         return StoredTensor(dtype, shape, file or self.model.folder.files[CONFIG_YAML], 0)
 
     def per_rank(self, stem: str, suffix: str, dtype: DType, *shape: int) -> list[StoredTensor]:
@@ -132,7 +134,7 @@ class _Reader:
 
         def blocks(read: Callable[[int, int], Array], file: str | None) -> Iterator[Array]:
             if padded > geometry.vocabulary and raw_bits(read(geometry.vocabulary, padded)).any():
-                raise unreadable("padding-not-zero", "The rows that pad the vocabulary are not all zero.", file)
+                raise unreadable(PADDING_NOT_ZERO, "The rows that pad the vocabulary are not all zero.", file)
             yield from (read(start, stop) for start, stop in row_ranges(shape))
 
         for name, read, file in (
@@ -159,7 +161,7 @@ class _Reader:
     ) -> None:
         spec = matrix_spec(inputs, outputs)._replace(symmetric=self.symmetric)
         if inputs % GROUP_SIZE or outputs % 8:
-            raise unreadable("workspace-invalid", f"{name} is not made of whole groups and words.", "config.json")
+            raise unreadable(WORKSPACE_INVALID, f"{name} is not made of whole groups and words.", "config.json")
         restore: Callable[[Array], Array] = self.halves_apart if rotary else np.asarray
 
         def places(part: str) -> tuple[str | None, str] | None:
@@ -240,7 +242,7 @@ def _joined(axis: int, size: int, ranks: list[StoredTensor], codes: bool) -> Arr
     unit = (1 if codes else GROUP_SIZE) if axis == 0 else (8 if codes else 1)
     real, padding = np.split(whole, [size // unit], axis)
     if raw_bits(padding).any():
-        raise unreadable("padding-not-zero", "The MLP's padding holds a value that is not zero.", ranks[-1].file)
+        raise unreadable(PADDING_NOT_ZERO, "The MLP's padding holds a value that is not zero.", ranks[-1].file)
     return real
 
 
@@ -252,5 +254,5 @@ def _section(start: int, stop: int, repeats: int, ranks: list[StoredTensor], cod
         first = number - number % repeats
         if not same_bits(part, parts[first]):
             message = f"It must repeat values of {ranks[first].file}, and does not."
-            raise unreadable("workspace-invalid", message, ranks[number].file)
+            raise unreadable(WORKSPACE_INVALID, message, ranks[number].file)
     return _concatenated(parts[::repeats], -1)

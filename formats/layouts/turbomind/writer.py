@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from gptqkit.formats.architectures.settings import function_settings, rope_of
 from gptqkit.formats.architectures.table import build_blueprint
-from gptqkit.formats.config_files import CONFIG
+from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import Json, as_int, dump
 from gptqkit.formats.dtypes import FLOAT16, Array, rounded
 from gptqkit.formats.faults import Fault
@@ -15,6 +14,7 @@ from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.base import Encoding, Job, Layout, outline_of
 from gptqkit.formats.layouts.codec import Codec, Outline
 from gptqkit.formats.layouts.gptq_config import gptq_config
+from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT, LAYOUT_UNSUPPORTED
 from gptqkit.formats.layouts.turbomind.codec import CODEC, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, architecture_refusal
 from gptqkit.formats.model import Model
@@ -25,6 +25,7 @@ Blocks = Iterator[tuple[str, Array]]
 
 class TurboMind(Layout):
     name = "turbomind"
+    is_workspace = True
     dense_head = True
 
     def codec(self, module: str, spec: Spec) -> Codec:
@@ -32,17 +33,17 @@ class TurboMind(Layout):
 
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
         if reason := architecture_refusal(model.config):
-            return [Fault("layout-unsupported", reason, CONFIG, fix=_HF_ROUTE, fatal=True)]
+            return [Fault(LAYOUT_UNSUPPORTED, reason, CONFIG, fix=_HF_ROUTE, fatal=True)]
         geometry = Geometry.of(model.config, tp)
         faults = [
-            Fault("layout-unsupported", f"A workspace cannot hold this model: {reason}.", CONFIG, fatal=True)
+            Fault(LAYOUT_UNSUPPORTED, f"A workspace cannot hold this model: {reason}.", CONFIG, fatal=True)
             for reason in geometry.refusals()
         ]
         return faults + _unplaced(model, geometry)
 
     def quantization_config(self, model: Model) -> Json:
         """The engine reads config.yaml. config.json stays as the record of the unpadded model."""
-        if model.layout in ("gptq", "awq", "turbomind") and CONFIG in model.quantization.copies:
+        if model.layout.name in ("gptq", "awq", "turbomind") and CONFIG in model.quantization.copies:
             return model.quantization.copies[CONFIG]
         return gptq_config(model, "gptq")
 
@@ -53,14 +54,14 @@ class TurboMind(Layout):
         ]
 
     def warnings(self, model: Model) -> list[Fault]:
-        settings, rope = function_settings(model.config), rope_of(model.config)
+        settings, rope = model.config.effective, model.config.rope
         window, context = (as_int(settings.get(key)) for key in ("sliding_window", "max_position_embeddings"))
         messages = []
         if window and context and window < context:
             messages.append(f"TurboMind has no sliding window, so it departs from the model past {window} tokens.")
         if rope["rope_type"] == "yarn" and rope.get("original_max_position_embeddings", context) != context:
             messages.append("config.yaml has no place for YaRN's original_max_position_embeddings.")
-        return [Fault("layout-caveat", message, CONFIG, fix=_HF_ROUTE) for message in messages]
+        return [Fault(LAYOUT_CAVEAT, message, CONFIG, fix=_HF_ROUTE) for message in messages]
 
     def encode(self, model: Model, tp: int) -> Encoding:
         import yaml
@@ -69,7 +70,7 @@ class TurboMind(Layout):
         symmetric = all(linear.spec.symmetric for linear in model.linears.values())
         name = model.folder.title.rstrip("/").rpartition("/")[2]
         documents = {
-            CONFIG: dump(model.config | {"quantization_config": self.quantization_config(model)}),
+            CONFIG: dump(model.config.to_json(self.quantization_config(model))),
             CONFIG_YAML: yaml.safe_dump(geometry.config_yaml(name, symmetric)).encode(),
         }
         jobs = list(_Jobs(model, geometry))
@@ -84,7 +85,7 @@ def _unplaced(model: Model, geometry: Geometry) -> list[Fault]:
     faults = []
 
     def refuse(message: str, name: str, file: str | None = None) -> None:
-        faults.append(Fault("layout-unsupported", message, file, name, _HF_ROUTE, fatal=True))
+        faults.append(Fault(LAYOUT_UNSUPPORTED, message, file, name, _HF_ROUTE, fatal=True))
 
     packed = set()
     for name, (inputs, outputs, *_) in blueprint.projections.items():
@@ -145,7 +146,7 @@ class _Jobs:
     def embeddings(self) -> Iterator[Job]:
         geometry, embedding = self.geometry, "model.embed_tokens.weight"
         rows, columns = geometry.padded_vocabulary // geometry.tp, geometry.hidden // geometry.tp
-        head = embedding if function_settings(geometry.config)["tie_word_embeddings"] else "lm_head.weight"
+        head = embedding if geometry.config.effective["tie_word_embeddings"] else "lm_head.weight"
 
         def padded_blocks(name: str) -> Iterator[Array]:
             yield from (rounded(block, FLOAT16) for block in self.model.tensors[name].blocks())
@@ -251,3 +252,6 @@ def _slice_padded(values: Array, share: int, rank: int, axis: int) -> Array:
     part = values[rank * share : (rank + 1) * share] if axis == 0 else values[:, rank * share : (rank + 1) * share]
     missing = share - part.shape[axis]
     return np.pad(part, ((0, missing), (0, 0)) if axis == 0 else ((0, 0), (0, missing))) if missing else part
+
+
+TURBOMIND = TurboMind()

@@ -11,6 +11,7 @@ from support import LLAMA, make_checkpoint, quantize, rules, write_checkpoint
 import gptqkit
 from gptqkit.formats.architectures.meta_model import meta_blueprints
 from gptqkit.formats.architectures.table import FAMILIES, build_blueprint
+from gptqkit.formats.config import ModelConfig
 
 SIZES = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type", "rope_theta")}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 4}
@@ -49,7 +50,7 @@ def outline(blueprint):
 @pytest.mark.parametrize(("family", "options"), [*((family, {}) for family in FAMILIES), *OPTIONS])
 def test_table_agrees_with_transformers(family, options):
     config = SIZES | {"model_type": family} | NEEDED.get(family, {}) | options
-    assert outline(build_blueprint(config)) == outline(meta_blueprints(config)[0])
+    assert outline(build_blueprint(ModelConfig(config))) == outline(meta_blueprints(config)[0])
 
 
 def quantized_by_transformers_names(path, model_type, **settings):

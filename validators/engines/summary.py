@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
-from gptqkit.formats.architectures.settings import function_settings, rope_of
-from gptqkit.formats.config_files import CONFIG
-from gptqkit.formats.containers.json_file import Json, as_int, as_object
+from gptqkit.formats.config import CONFIG
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import all_zero
 from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.model import Linear, Model
@@ -16,7 +15,7 @@ from gptqkit.formats.quantization_config import Scheme
 from gptqkit.validators.rules.quantization_config import orders_disagree
 
 
-class Kind(NamedTuple):
+class LikeModules(NamedTuple):
     """Modules alike in role, spec and declared settings. A scheme is None where the config calls them dense."""
 
     first: Linear
@@ -25,13 +24,13 @@ class Kind(NamedTuple):
     fused_scheme: Scheme | None  # by the fused name, as vLLM does
 
 
-class Case:
+class ModelSummary:
     def __init__(self, model: Model, blueprint: Blueprint | None, headers_only: bool = False) -> None:
         self.model, self.blueprint, self._headers_only = model, blueprint, headers_only
 
     @cached_property
-    def kinds(self) -> list[Kind]:
-        label, found = self.model.quantization, dict[object, Kind]()
+    def kinds(self) -> list[LikeModules]:
+        label, found = self.model.quantization, dict[object, LikeModules]()
         for name, linear in self.model.linears.items():
             stored = fused = label.scheme(name)
             if label.settings.get("dynamic"):
@@ -41,7 +40,7 @@ class Case:
                 stored = fused = None
             key = roles.wildcard(name), linear.spec, stored, fused, linear.places("g_idx") is None
             kind = found.get(key)
-            found[key] = Kind(linear, 1, stored, fused) if kind is None else kind._replace(size=kind.size + 1)
+            found[key] = LikeModules(linear, 1, stored, fused) if kind is None else kind._replace(size=kind.size + 1)
         return list(found.values())
 
     @cached_property
@@ -49,23 +48,17 @@ class Case:
         """The settings in config.json, exactly as spelled there."""
         return self.model.quantization.copies.get(CONFIG, {})
 
-    @cached_property
-    def _text_settings(self) -> Json:
-        config = self.model.config
-        return function_settings(as_object(config.get("text_config")) or config)
-
     @property
     def heads(self) -> int | None:
-        return as_int(self._text_settings.get("num_attention_heads", self._text_settings.get("n_head")))
+        return self.model.config.text.heads
 
     @property
     def kv_heads(self) -> int | None:
-        return as_int(self._text_settings.get("num_key_value_heads")) or self.heads
+        return self.model.config.text.kv_heads
 
     @property
     def architecture(self) -> str | None:
-        names = self.model.config.get("architectures")
-        return str(names[0]) if isinstance(names, list) and names else None
+        return self.model.config.architecture
 
     @cached_property
     def has_experts(self) -> bool:
@@ -114,12 +107,7 @@ class Case:
 
     @property
     def needs_rope_parameters(self) -> bool:
-        """Whether a reader of the old rope keys alone would get another rotation."""
-        config = self.model.config
-        legacy = {key: value for key, value in config.items() if key != "rope_parameters"}
-        new, old = rope_of(config), rope_of(legacy)
-        new.pop("partial_rotary_factor", None)
-        return new != old | {"rope_theta": old["rope_theta"] or 1e4} and "rope_parameters" in config
+        return self.model.config.needs_rope_parameters
 
     def rank_outputs(self, name: str, outputs: int, tp: int) -> float:
         """A module's outputs on one rank. With fewer kv heads than ranks, each rank has a copy of one."""
