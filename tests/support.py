@@ -15,6 +15,12 @@ from safetensors.numpy import save_file
 
 from gptqkit.formats.architectures.table import build_blueprint
 from gptqkit.formats.config import ModelConfig
+from gptqkit.formats.faults import CheckpointError
+from gptqkit.formats.sources.hub import resolve
+from gptqkit.formats.workers import Workers
+from gptqkit.validators.arguments import read_options
+from gptqkit.validators.audit import audit_folder
+from gptqkit.validators.scan import scan
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared")).resolve()
@@ -176,6 +182,21 @@ def copy_of(source, path):
     for folder, _, _ in os.walk(path):
         os.chmod(folder, 0o755)
     return path
+
+
+def audit_of(folder, zero_rule=None, zero_format=None, headers_only=False):
+    """The Audit of a checkpoint. Raises CheckpointError if it cannot be opened."""
+    options = read_options(zero_rule, zero_format, headers_only)
+    return audit_folder(resolve(folder, None, headers_only), options, Workers())
+
+
+def faults_of(folder, **options):
+    """Every Fault of an audit and a scan, or those that stopped the opening. `options` are those of `audit_of`."""
+    try:
+        audit = audit_of(folder, **options)
+    except CheckpointError as error:
+        return list(error.faults)
+    return [*audit.faults, *scan(audit, Workers()).faults]
 
 
 def rules(report, severity=None):
