@@ -181,7 +181,7 @@ class VllmWithPlugin(Vllm):
             rocm.RDNA3: ("RDNA3W4A16", gpu.name == "gfx1100"),
             rocm.HYBRID: ("RDNAHybridW4A16", gpu.name[:5] in ("gfx11", "gfx12") and gpu.name != "gfx1250"),
         }
-        kernel, present = runs[codec]
+        kernel, present = runs.get(codec, ("", False))
         return kernel if present else None
 
     def _chosen_kernel(self, shard: Shard) -> str | None:

@@ -62,6 +62,14 @@ def parse_target(engine: str, gpu: str | None = None, tp: int | None = None) -> 
     return Target(name, profile.newest if stated is None else parse_version(stated), origin, parse_gpu(gpu), tp or 1)
 
 
+def with_plugin(target: Target) -> Target | None:
+    """The same target with our plugin installed, or None if its engine takes none. One that has it stays as it is."""
+    engine = PROFILES[target.engine].with_plugin
+    if engine is None:
+        return None
+    return replace(target, engine=engine)
+
+
 def _installed_version(package: str) -> str | None:
     from importlib import metadata
 
