@@ -1,10 +1,14 @@
 """Find the model's config and every copy of its quantization settings."""
 
+from collections import defaultdict
+from typing import NamedTuple
+
 from gptqkit.formats.config import CONFIG, ModelConfig
 from gptqkit.formats.containers.json_file import Json, as_object, read_object
-from gptqkit.formats.containers.weight_files import Weights
+from gptqkit.formats.containers.weight_files import SETTING_TENSORS, StoredWeights
 from gptqkit.formats.faults import CONFIG_INVALID, Fault, unreadable
-from gptqkit.formats.quantization_config import Producer, QuantizationConfig, normalise, stated_format
+from gptqkit.formats.quantization_config import Producer, QuantizationConfig
+from gptqkit.formats.quantization_keys import normalise, stated_format
 from gptqkit.formats.rule import FIX_BY_RELABELLING, InEngines, Rule, Topic
 from gptqkit.formats.sources.folder import Folder
 
@@ -17,79 +21,152 @@ CONFIG_CONFLICT = Rule(
     in_engines=InEngines.MISREAD,
 )
 
-
+# Where the settings may stand, each list from the highest rank down. config.json outranks the other files.
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
-_LABEL_KEYS = ("quantization_config", "compression_config")
-_COMPARED = ("quant_method", "bits", "group_size", "sym", "desc_act", "lm_head", "dynamic", "pack_dtype")
-_SETTING_TENSORS = {"gptq_bits": "bits", "gptq_groupsize": "group_size", "gptq_sym": "sym"}
+# The settings that old producers put in a safetensors header, by their key there.
+_SETTING_METADATA = {"gptq_bits": "bits", "gptq_group_size": "group_size", "gptq_desc_act": "desc_act"}
+
+_COMPARED_KEYS = ("quant_method", "bits", "group_size", "sym", "desc_act", "lm_head", "dynamic", "pack_dtype")
+_FORMAT_KEYS = ("checkpoint_format", "format")
+_FORMAT = "format"
+_SHOWN_CHARACTERS = 80
 
 
-def read_config(folder: Folder) -> tuple[ModelConfig, QuantizationConfig, list[Fault]]:
-    """config.json without its quantization settings, those settings, and where their copies disagree."""
-    config = read_object(folder.files[CONFIG]) if CONFIG in folder.files else {}
+class Configs(NamedTuple):
+    """What a checkpoint's config files say."""
+
+    config: ModelConfig  # config.json without its quantization settings
+    quantization: QuantizationConfig
+    conflicts: list[Fault]  # where the copies of those settings disagree
+
+
+class _Claim(NamedTuple):
+    """One file's value for one setting."""
+
+    file: str
+    key: str
+    value: object
+
+
+def read_config(folder: Folder) -> Configs:
+    """Read config.json and the quantization files. Any of them may be absent."""
+    stated = read_object(folder.files[CONFIG]) if CONFIG in folder.files else {}
     copies: dict[str, Json] = {}
-    for holder in (config, as_object(config.get("text_config"))):
-        for key in _LABEL_KEYS:
-            copy = holder.pop(key, None)
-            if copy is not None and not isinstance(copy, dict):
-                raise unreadable(CONFIG_INVALID, f"`{key}` is not a JSON object.", CONFIG)
-            if copy:
-                copies.setdefault(CONFIG, copy)
-    copies |= {name: read_object(folder.files[name]) for name in QUANTIZATION_FILES if name in folder.files}
+    if embedded := _embedded_quantization(stated):
+        copies[CONFIG] = embedded
+    for name in QUANTIZATION_FILES:
+        if name in folder.files:
+            copies[name] = read_object(folder.files[name])
+
     normalised = {name: normalise(copy, name) for name, copy in copies.items()}
-    settings: Json = {}
-    for copy in reversed(normalised.values()):
-        settings |= copy
-    return ModelConfig(config), QuantizationConfig(settings, copies), _conflicts(normalised)
+    merged: Json = {}
+    for settings in reversed(normalised.values()):
+        merged |= settings
+    return Configs(_without_quantization(stated), QuantizationConfig(merged, copies), _conflicts(normalised))
+
+
+def _embedded_quantization(config: Json) -> Json:
+    """The first copy of the quantization settings in config.json, at its top level or else in `text_config`."""
+    first: Json = {}
+    for holder in (config, as_object(config.get("text_config"))):
+        for key in _QUANTIZATION_KEYS:
+            copy = holder.get(key)
+            if copy is None:
+                continue
+            if not isinstance(copy, dict):
+                message = f"`{key}` is not a JSON object."
+                raise unreadable(CONFIG_INVALID, message, CONFIG, cause=f"mistyped {key}", data={"key": key})
+            first = first or copy
+    return first
+
+
+def _without_quantization(config: Json) -> ModelConfig:
+    def rest_of(holder: Json) -> Json:
+        return {key: value for key, value in holder.items() if key not in _QUANTIZATION_KEYS}
+
+    rest = rest_of(config)
+    if isinstance(rest.get("text_config"), dict):
+        rest["text_config"] = rest_of(rest["text_config"])
+    return ModelConfig(rest)
 
 
 def _conflicts(copies: dict[str, Json]) -> list[Fault]:
-    claims: dict[str, list[tuple[str, str, object]]] = {}
-    for file, settings in copies.items():
-        for key in settings.keys() & set(_COMPARED):
-            claims.setdefault(key, []).append((file, key, settings[key]))
-        for key in ("checkpoint_format", "format"):
-            if key in settings:
-                claims.setdefault("format", []).append((file, key, settings[key]))
-        if settings.get("quant_method", "gptq") == "gptq" and not settings.keys() & {"checkpoint_format", "format"}:
-            claims.setdefault("format", []).append((file, "format", stated_format(settings) or "gptq"))
+    """One fault for each setting on which the normalised copies disagree."""
+    symmetric = all(settings.get("sym", True) for settings in copies.values())
     faults = []
-    for topic, ((first_file, first_key, first), *others) in sorted(claims.items()):
-        if topic == "format" and any(copy.get("quant_method", "gptq") != "gptq" for copy in copies.values()):
-            continue
-        for file, key, value in others:
-            if value != first:
-                message = f"`{key}` is {_shown(value)} here, but `{first_key}` is {_shown(first)} in {first_file}."
-                # Shapes settle every other setting. Nothing certain settles an asymmetric file's format.
-                settled = topic != "format" or all(copy.get("sym", True) for copy in copies.values())
-                fix = None if settled else "Make them agree, or say which is true with --zero-format v1 or v2."
-                faults.append(Fault(CONFIG_CONFLICT, message, file, fix=fix, config_only=settled))
-                break
+    for setting, (first, *others) in sorted(_claims(copies).items()):
+        dissenting = [claim for claim in others if claim.value != first.value]
+        if dissenting:
+            # Shapes settle every other setting. Nothing certain settles an asymmetric file's format.
+            settled = setting != _FORMAT or symmetric
+            faults.append(_conflict(setting, first, dissenting[0], settled))
     return faults
 
 
+def _claims(copies: dict[str, Json]) -> dict[str, list[_Claim]]:
+    """What the copies say of each setting that must agree."""
+    # Only GPTQ has formats that look alike.
+    all_gptq = all(settings.get("quant_method", "gptq") == "gptq" for settings in copies.values())
+    claims = defaultdict(list)
+    for file, settings in copies.items():
+        for key in _COMPARED_KEYS:
+            if key in settings:
+                claims[key].append(_Claim(file, key, settings[key]))
+        if all_gptq:
+            claims[_FORMAT] += _format_claims(file, settings)
+    return claims
+
+
+def _format_claims(file: str, settings: Json) -> list[_Claim]:
+    """A GPTQ copy's format, once for each key that gives it. To name none is to claim v1."""
+    claims = [_Claim(file, key, settings[key]) for key in _FORMAT_KEYS if key in settings]
+    return claims or [_Claim(file, _FORMAT, stated_format(settings) or "gptq")]
+
+
+def _conflict(setting: str, first: _Claim, other: _Claim, settled: bool) -> Fault:
+    return Fault(
+        CONFIG_CONFLICT,
+        f"`{other.key}` is {_shown(other.value)} here, but `{first.key}` is {_shown(first.value)} in {first.file}.",
+        other.file,
+        fix=None if settled else "Make them agree, or say which is true with --zero-format v1 or v2.",
+        config_only=settled,
+        cause=setting,
+        data={"key": other.key, "value": other.value, "other_file": first.file, "other_value": first.value},
+    )
+
+
 def _shown(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)[:80]
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)[:_SHOWN_CHARACTERS]
 
 
-def complete_label(label: QuantizationConfig, weights: Weights, headers_only: bool) -> None:
-    """Add what the weights files say: settings that no config gives, and the producer's mark."""
-    metadata = {key: value for entries in weights.metadata.values() for key, value in entries.items()}
-    inside: Json = {
-        key[5:]: metadata[key] for key in ("gptq_bits", "gptq_group_size", "gptq_desc_act") if key in metadata
-    }
-    for name, key in _SETTING_TENSORS.items():
-        tensor = weights.tensors.pop(name, None)
-        if tensor is not None and tensor.shape in ((), (1,)) and not headers_only:
-            inside[key] = tensor.read().item()
-    label.settings = normalise(inside, next(iter(weights.metadata), None)) | label.settings
-    label.producer = _producer(label.settings, metadata)
+def completed(quantization: QuantizationConfig, weights: StoredWeights, headers_only: bool) -> QuantizationConfig:
+    """Return the config with what the weights files add: settings that no copy gives, and the producer."""
+    metadata: dict[str, str] = {}
+    for entries in weights.metadata.values():
+        metadata |= entries
+
+    stored: Json = {setting: metadata[key] for key, setting in _SETTING_METADATA.items() if key in metadata}
+    for name, tensor in weights.setting_tensors.items():
+        if tensor.shape in ((), (1,)) and not headers_only:
+            stored[SETTING_TENSORS[name]] = tensor.read().item()
+
+    first_file = next(iter(weights.metadata), None)
+    settings = normalise(stored, first_file) | quantization.settings
+    return QuantizationConfig(settings, quantization.copies, find_producer(settings, metadata))
 
 
-def _producer(settings: Json, metadata: dict[str, str]) -> Producer:
-    marks = as_object(settings.get("meta")).get("quantizer")
-    pairs = [str(mark).lower().partition(":") for mark in (marks if isinstance(marks, list) else [marks]) if mark]
-    versions = {name: version for name, _, version in pairs}
+def complete_label(label: QuantizationConfig, weights: StoredWeights, headers_only: bool) -> None:  # TRANSITIONAL
+    whole = completed(label, weights, headers_only)
+    label.settings = whole.settings
+    label.producer = whole.producer
+
+
+def find_producer(settings: Json, metadata: dict[str, str]) -> Producer:
+    """Tell the producer by its marks in the settings and in the safetensors headers' metadata."""
+    versions = _quantizer_versions(settings)
     if "gptqmodel" in versions:
         return Producer("gptqmodel", versions["gptqmodel"])
     if "autoround_version" in settings or settings.get("provider") == "auto-round":
@@ -98,4 +175,19 @@ def _producer(settings: Json, metadata: dict[str, str]) -> Producer:
         return Producer("auto-gptq", metadata.get("auto_gptq_version") or versions.get("auto_gptq", ""))
     if settings.get("quant_method") == "compressed-tensors" and "version" in settings:
         return Producer("compressed-tensors", settings["version"])
-    return Producer(*next(iter(versions.items()), (None, "")))
+    if versions:
+        name = next(iter(versions))
+        return Producer(name, versions[name])
+    return Producer()
+
+
+def _quantizer_versions(settings: Json) -> dict[str, str]:
+    """Each tool's version, from `meta.quantizer`: one "name:version", or a list of them."""
+    marks = as_object(settings.get("meta")).get("quantizer")
+    if not isinstance(marks, list):
+        marks = [marks]
+    versions = {}
+    for mark in filter(None, marks):
+        name, _, version = str(mark).lower().partition(":")
+        versions[name] = version
+    return versions

@@ -1,13 +1,17 @@
-"""Safetensors headers: read one and say exactly what is wrong with it, or build one."""
+"""Safetensors: read a header and say exactly what is wrong with it, or plan a new file.
+
+A file is the header's length in 8 bytes, the header in JSON, and then the tensors' data with no gaps.
+"""
 
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from gptqkit.formats import limits
 from gptqkit.formats.containers.json_file import Json, refuse_too_many_values
+from gptqkit.formats.containers.offset_writer import FilePlan
 from gptqkit.formats.containers.rules import DUPLICATE_TENSOR, SHARD_CORRUPT
 from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, SAFETENSORS_NAME, DType, Shape, name_of
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, LIMIT_EXCEEDED, CheckpointError, unreadable
@@ -15,111 +19,201 @@ from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_
 from gptqkit.formats.sources.folder import File, LocalFile
 from gptqkit.formats.tensor import StoredTensor, Tensor
 
+_LENGTH_BYTES = 8
+_METADATA = "__metadata__"
+# No real size or offset comes near this, and below it NumPy's arithmetic cannot overflow.
+_TOO_LARGE = 1 << 48
+# Other containers that are found under this one's name, by their first bytes.
+_OTHER_CONTAINERS = {b"GGUF": "GGUF file", b"PK\x03\x04": "PyTorch pickle", b"\x80\x02": "PyTorch pickle"}
+# In the files that we write, the data begins at a multiple of the first, and tensors at one of the second if they can.
+_DATA_ALIGNMENT = 64
+_TENSOR_ALIGNMENT = 16
 
-def read_header(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The file's tensors and metadata."""
+
+class Contents(NamedTuple):
+    """What one weights file holds."""
+
+    tensors: Mapping[str, Tensor]
+    metadata: dict[str, str]
+
+
+# Reading
+
+
+def read_header(file: File) -> Contents:
+    """List a file's tensors and metadata. Raises CheckpointError unless the header fits the file exactly."""
     if isinstance(file, LocalFile):
         file.keep_open()
     length = _header_length(file)
-    header = _parse(file, length)
-    metadata = header.pop("__metadata__", None) or {}
+    header = _parse_header(file, length)
+
+    metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise _corrupt(file, "The header's __metadata__ is not a mapping of strings.")
-    start = 8 + length
-    tensors = {name: _entry(file, name, entry, start) for name, entry in header.items()}
-    _check_coverage(file, tensors, start)
-    return dict(tensors), metadata
+        message = "The header's __metadata__ is not a mapping of strings."
+        raise unreadable(SHARD_CORRUPT, message, file.name, cause="invalid metadata")
 
-
-def _corrupt(file: File, message: str, tensor: str | None = None) -> CheckpointError:
-    return unreadable(SHARD_CORRUPT, message, file.name, tensor)
+    data_start = _LENGTH_BYTES + length
+    tensors = {name: _tensor(file, name, entry, data_start) for name, entry in header.items()}
+    _check_coverage(file, tensors, data_start)
+    return Contents(tensors, metadata)
 
 
 def _header_length(file: File) -> int:
     head = bytes(file.read(0, PROBE_BYTES))
-    length = int.from_bytes(head[:8], "little")
-    if len(head) > 8 and length <= min(file.size - 8, limits.HEADER_BYTES):
+    length = int.from_bytes(head[:_LENGTH_BYTES], "little")
+    room = file.size - _LENGTH_BYTES
+    if room > 0 and length <= min(room, limits.HEADER_BYTES):
         return length
     refuse_failed_download(file, head, SHARD_CORRUPT)
-    if head.startswith((b"PK\x03\x04", b"\x80\x02", b"GGUF")):
-        kind = "GGUF file" if head.startswith(b"GGUF") else "PyTorch pickle"
-        raise unreadable(SHARD_CORRUPT, f"The file is a {kind}, not safetensors.", file.name, fix="Restore its name.")
-    if len(head) > 8 and head[8:9] != b"{":
-        raise _corrupt(file, "The file does not begin with a safetensors header.")
+    raise _explain_length(file, head, length)
+
+
+def _explain_length(file: File, head: bytes, length: int) -> CheckpointError:
+    """Say why a file's first bytes give a length that no header of it can have."""
+    for magic, container in _OTHER_CONTAINERS.items():
+        if head.startswith(magic):
+            message = f"The file is a {container}, not safetensors."
+            return unreadable(SHARD_CORRUPT, message, file.name, fix="Restore its name.", cause=f"a {container}")
+    after_length = head[_LENGTH_BYTES:]
+    if after_length and not after_length.startswith(b"{"):
+        message = "The file does not begin with a safetensors header."
+        return unreadable(SHARD_CORRUPT, message, file.name, cause="no header")
     if length > limits.HEADER_BYTES:
         message = f"The header claims {length:,} bytes; the limit is {limits.HEADER_BYTES:,}."
-        raise unreadable(LIMIT_EXCEEDED, message, file.name)
-    raise _corrupt(file, f"The file is truncated: it ends inside its header, after {file.size:,} bytes.")
+        return unreadable(LIMIT_EXCEEDED, message, file.name, cause="header too large", data={"bytes": length})
+    message = f"The file is truncated: it ends inside its header, after {file.size:,} bytes."
+    return unreadable(SHARD_CORRUPT, message, file.name, cause="header truncated", data={"bytes": file.size})
 
 
-def _parse(file: File, length: int) -> Json:
+def _parse_header(file: File, length: int) -> Json:
+    """The header's JSON object. A parser would keep the last of two equal names, so they are refused here."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
-            name = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise unreadable(DUPLICATE_TENSOR, "The header lists this name twice.", file.name, name)
+            counts = Counter(key for key, _ in pairs)
+            name = max(counts, key=counts.__getitem__)
+            message = "The header lists this name twice."
+            raise unreadable(DUPLICATE_TENSOR, message, file.name, name, cause="twice in one header")
         return mapping
 
-    text = file.read(8, length)
+    text = file.read(_LENGTH_BYTES, length)
     if text.count(b'"data_offsets"') > limits.TENSORS:
-        raise unreadable(LIMIT_EXCEEDED, f"The header lists over {limits.TENSORS:,} tensors.", file.name)
+        message = f"The header lists over {limits.TENSORS:,} tensors."
+        raise unreadable(LIMIT_EXCEEDED, message, file.name, cause="too many tensors")
     refuse_too_many_values(text, file.name)
     try:
         header = json.loads(text.decode(), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
-        raise _corrupt(file, "The header is not a JSON object: the start of the file is damaged.")
+        message = "The header is not a JSON object: the start of the file is damaged."
+        raise unreadable(SHARD_CORRUPT, message, file.name, cause="header not JSON")
     return header
 
 
-def _entry(file: File, name: str, entry: Any, start: int) -> StoredTensor:
+def _tensor(file: File, name: str, entry: Any, data_start: int) -> StoredTensor:
+    """The tensor that one entry of the header describes."""
     try:
-        dtype, shape = BY_SAFETENSORS_NAME.get(entry["dtype"]), entry["shape"]
+        dtype = BY_SAFETENSORS_NAME.get(entry["dtype"])
+        shape = entry["shape"]
         begin, end = entry["data_offsets"]
-        sound = type(shape) is list and len(shape) <= limits.TENSOR_RANK
-        for number in (begin, end, *shape):
-            sound = sound and type(number) is int and 0 <= number < 1 << 48
     except (KeyError, TypeError, ValueError):
-        sound = False
-    if not sound or (0 in shape and math.prod(filter(None, shape)) >= 1 << 48):
-        raise _corrupt(file, "The header entry lacks a valid dtype, shape or data_offsets.", name)
+        raise _invalid_entry(file, name) from None
+    if not _is_sound(shape, begin, end):
+        raise _invalid_entry(file, name)
     if dtype is None:
-        raise unreadable(FORMAT_UNSUPPORTED, f"The dtype {entry['dtype']!r} is unknown.", file.name, name)
-    if math.prod(shape) * dtype.itemsize != end - begin:
-        raise _corrupt(file, f"The header gives {end - begin:,} bytes to {name_of(dtype)} of shape {shape}.", name)
-    return StoredTensor(dtype, tuple(shape), file, start + begin)
+        message = f"The dtype {entry['dtype']!r} is unknown."
+        data = {"dtype": entry["dtype"]}
+        raise unreadable(FORMAT_UNSUPPORTED, message, file.name, name, cause="unknown dtype", data=data)
+    size = end - begin
+    if math.prod(shape) * dtype.itemsize != size:
+        message = f"The header gives {size:,} bytes to {name_of(dtype)} of shape {shape}."
+        raise unreadable(SHARD_CORRUPT, message, file.name, name, cause="size against shape", data={"bytes": size})
+    return StoredTensor(dtype, tuple(shape), file, data_start + begin)
 
 
-def _check_coverage(file: File, tensors: dict[str, StoredTensor], start: int) -> None:
-    position, first_cut = start, None
+def _is_sound(shape: Any, begin: Any, end: Any) -> bool:
+    """Whether an entry's shape and offsets are whole numbers that an array can have."""
+    if type(shape) is not list or len(shape) > limits.TENSOR_RANK:
+        return False
+    for number in (begin, end, *shape):
+        if type(number) is not int or not 0 <= number < _TOO_LARGE:
+            return False
+    if 0 in shape:
+        # An empty tensor takes no bytes, so nothing else bounds its other sizes.
+        return math.prod(size for size in shape if size) < _TOO_LARGE
+    return True
+
+
+def _invalid_entry(file: File, name: str) -> CheckpointError:
+    message = "The header entry lacks a valid dtype, shape or data_offsets."
+    return unreadable(SHARD_CORRUPT, message, file.name, name, cause="invalid entry")
+
+
+def _check_coverage(file: File, tensors: dict[str, StoredTensor], data_start: int) -> None:
+    """Raise unless the tensors fill the rest of the file, one after another."""
+    position = data_start
+    first_cut = None
     for offset, size, name in sorted((tensor.offset, tensor.nbytes, name) for name, tensor in tensors.items()):
-        if offset != position:
-            relation = "overlaps" if offset < position else "leaves a gap after"
-            raise _corrupt(file, f"The tensor's data {relation} the one before it.", name)
+        if offset < position:
+            message = "The tensor's data overlaps the one before it."
+            raise unreadable(SHARD_CORRUPT, message, file.name, name, cause="overlap")
+        if offset > position:
+            message = "The tensor's data leaves a gap after the one before it."
+            raise unreadable(SHARD_CORRUPT, message, file.name, name, cause="gap")
         position += size
         if first_cut is None and position > file.size:
             first_cut = name
+
+    sizes = {"bytes": file.size, "expected_bytes": position}
     if position > file.size:
         message = f"The file is truncated: it has {file.size:,} of {position:,} bytes and ends in this tensor."
-        raise _corrupt(file, message, first_cut)
+        raise unreadable(SHARD_CORRUPT, message, file.name, first_cut, cause="truncated", data=sizes)
     if position < file.size:
-        raise _corrupt(file, f"The file has {file.size - position:,} bytes after its last tensor.")
+        message = f"The file has {file.size - position:,} bytes after its last tensor."
+        raise unreadable(SHARD_CORRUPT, message, file.name, cause="trailing bytes", data=sizes)
 
 
-def build_header(tensors: Iterable[tuple[str, DType, Shape]]) -> tuple[bytes, dict[str, int], int]:
-    """The bytes that open a file, each tensor's offset in it, and the file's size."""
-    sized = [(name, dtype, shape, math.prod(shape) * dtype.itemsize) for name, dtype, shape in tensors]
+# Writing
+
+
+def shard_name(number: int, total: int) -> str:
+    """The name that the Hub's tools give to a shard. Numbers begin at 1."""
+    if total == 1:
+        return "model.safetensors"
+    return f"model-{number:05}-of-{total:05}.safetensors"
+
+
+def plan_safetensors(file: str, tensors: Iterable[tuple[str, tuple[DType, Shape]]]) -> FilePlan:
+    """Plan one file for these tensors, each given as its name with its dtype and shape."""
+    forms = dict(tensors)
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in forms.items()}
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.
-    sized.sort(key=lambda entry: -math.gcd(entry[3], 16))
-    header: Json = {"__metadata__": {"format": "pt"}}
-    offsets, position = {}, 0
-    for name, dtype, shape, size in sized:
-        header[name] = {"dtype": SAFETENSORS_NAME[dtype], "shape": shape, "data_offsets": (position, position + size)}
-        offsets[name] = position
-        position += size
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)
-    start = 8 + len(text)
-    offsets = {name: start + offset for name, offset in offsets.items()}
-    return len(text).to_bytes(8, "little") + text, offsets, start + position
+    order = sorted(sizes, key=lambda name: math.gcd(sizes[name], _TENSOR_ALIGNMENT), reverse=True)
+
+    entries: Json = {_METADATA: {"format": "pt"}}
+    begins = {}
+    position = 0
+    for name in order:
+        dtype, shape = forms[name]
+        end = position + sizes[name]
+        entries[name] = {"dtype": SAFETENSORS_NAME[dtype], "shape": shape, "data_offsets": (position, end)}
+        begins[name] = position
+        position = end
+
+    header = _encode_header(entries)
+    return FilePlan(
+        sizes={file: len(header) + position},
+        file_of=dict.fromkeys(order, file),
+        offset_of={name: len(header) + begin for name, begin in begins.items()},
+        header=header,
+    )
+
+
+def _encode_header(entries: Json) -> bytes:
+    """The bytes that open a file: the length, then the JSON, padded with spaces to align the data."""
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    padding = -(_LENGTH_BYTES + len(text)) % _DATA_ALIGNMENT
+    text += b" " * padding
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text

@@ -1,0 +1,112 @@
+"""Write tensors into files whose every offset is planned, so that threads need no turns."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array
+
+# From this size, a block is worth a system call of its own, and a file is worth a hint to the kernel.
+_LARGE_BYTES = 1 << 20
+_MOST_PENDING_BYTES = 4 * _LARGE_BYTES
+
+
+@dataclass(frozen=True)
+class FilePlan:
+    """The files in which a container will store some tensors, and each tensor's place in them."""
+
+    sizes: dict[str, int]  # by file
+    file_of: dict[str, str]  # by tensor
+    offset_of: dict[str, int]  # by tensor
+    header: bytes = field(default=b"", repr=False)  # what each file begins with
+
+    def create(self, root: Path) -> None:
+        """Make the files at their full size, so that a reader can open them before their tensors arrive."""
+        for folder in {os.path.dirname(name) for name in self.sizes}:
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        for name, size in self.sizes.items():
+            with open(os.path.join(root, name), "wb") as file:
+                file.write(self.header)
+                file.truncate(size)
+                if size >= _LARGE_BYTES:
+                    _reserve_blocks(file.fileno(), size)
+
+
+def _reserve_blocks(descriptor: int, size: int) -> None:
+    """Ask Linux for the file's disk blocks in one go. It only saves time, so a refusal is passed over."""
+    if sys.platform != "linux":
+        return
+    # Not os.posix_fallocate, which writes the whole file where the file system cannot reserve.
+    fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
+    if fallocate is not None:
+        fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+class OffsetWriter:
+    """Writes blocks into existing files under `root`, and joins small neighbours into one write.
+
+    Use one in each thread, in a `with`. What is still pending is written when that ends without an error.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._file: str | None = None
+        self._descriptor = -1  # of that file
+        self._pending = bytearray()
+        self._offset = 0  # where the pending bytes belong
+
+    def __enter__(self) -> "OffsetWriter":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        try:
+            if failure is None:
+                self._write_pending()
+        finally:
+            self._close()
+
+    def put(self, file: str, offset: int, block: Array) -> None:
+        """Store the block's bytes, in row-major order, at this offset of the file."""
+        data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+        large = len(data) >= _LARGE_BYTES
+        follows_pending = file == self._file and offset == self._offset + len(self._pending)
+        if large or not follows_pending:
+            self._write_pending()
+            self._seek(file, offset)
+        if large:
+            self._write(data)
+        else:
+            self._pending += data
+        if len(self._pending) >= _MOST_PENDING_BYTES:
+            self._write_pending()
+
+    def _seek(self, file: str, offset: int) -> None:
+        if file != self._file:
+            self._close()
+            self._descriptor = os.open(os.path.join(self._root, file), os.O_WRONLY)
+            self._file = file
+        self._offset = offset
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file = None
+            os.close(self._descriptor)
+
+    def _write_pending(self) -> None:
+        pending = self._pending
+        self._pending = bytearray()
+        self._write(memoryview(pending))
+
+    def _write(self, data: memoryview) -> None:
+        """Write all the data at the current offset, and move past it."""
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], self._offset + written)
+        if written >= _LARGE_BYTES and hasattr(os, "posix_fadvise"):
+            # On dirty pages this starts the write to disk and evicts nothing, so the disk works while we do.
+            os.posix_fadvise(self._descriptor, self._offset, written, os.POSIX_FADV_DONTNEED)
+        self._offset += written
