@@ -25,6 +25,15 @@ class Mlp(NamedTuple):
     width_key: str | None  # None where no config key gives the width alone
     gated: bool = True
 
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (*self.feeders, self.down)
+
+    @property
+    def up(self) -> str:
+        """The feeder whose outputs reach the down projection without passing through a gate's activation."""
+        return self.feeders[-1]
+
 
 @dataclass
 class Blueprint:

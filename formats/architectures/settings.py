@@ -36,6 +36,11 @@ ESSENTIAL = {
 }
 
 
+def is_essential(key: str) -> bool:
+    """Whether a setting is too weighty to be left out on one side of a proof."""
+    return key.rpartition(".")[2] in ESSENTIAL or "rope_scaling." in key
+
+
 def rope_of(config: Json) -> Json:
     """`rope_theta`, `rope_type` and the scaling values, from the old keys or from `rope_parameters`."""
     rope = {"rope_theta": config.get("rope_theta"), **as_object(config.get("rope_parameters"))}

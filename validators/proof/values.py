@@ -13,32 +13,45 @@ from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import Tensor, row_ranges
 
 u32 = np.uint32
-_CACHED_ELEMENTS = 1 << 16
+_CACHED_ELEMENTS = 1 << 16  # a window of each side stays in the processor's cache
+_FEWEST_ROWS = 8
 
 
-@dataclass
-class Outcome:
-    """How two weights differ. `index` is the first differing element, [k, n] for a module."""
+@dataclass(frozen=True)
+class Difference:
+    """How two weights differ. With a `count` of 0 they are equal, after at most one rounding."""
 
     count: int = 0
-    index: tuple[int, ...] = ()
+    index: tuple[int, ...] = ()  # the first differing element
     left: float = 0.0
     right: float = 0.0
-    overflow: bool = False
+    overflow: bool = False  # a cast gave infinity
     rounding_error: float = 0.0
 
-    def note(self, unequal: Array, left: Array, right: Array, origin: tuple[int, ...]) -> None:
-        count = int(np.count_nonzero(unequal))
-        if not count:
-            return
-        local = np.unravel_index(np.argmax(unequal), unequal.shape)
-        index = tuple(int(position) + start for position, start in zip(local, origin, strict=True))
-        if not self.count or index < self.index:
-            self.index, self.left, self.right = index, float(left[local].real), float(right[local].real)
-        self.count += count
+    def __add__(self, other: "Difference") -> "Difference":
+        """The difference over two parts of one weight."""
+        first = other if other.count and (not self.count or other.index < self.index) else self
+        return Difference(
+            self.count + other.count,
+            first.index,
+            first.left,
+            first.right,
+            self.overflow or other.overflow,
+            max(self.rounding_error, other.rounding_error),
+        )
 
-    def swapped(self) -> "Outcome":
+    def swapped(self) -> "Difference":
         return replace(self, left=self.right, right=self.left)
+
+
+def _difference_at(unequal: Array, left: Array, right: Array, origin: tuple[int, ...]) -> Difference:
+    """The difference in one block, whose first element has the index `origin`."""
+    count = int(np.count_nonzero(unequal))
+    if not count:
+        return Difference()
+    local = np.unravel_index(np.argmax(unequal), unequal.shape)
+    index = tuple(int(position) + start for position, start in zip(local, origin, strict=True))
+    return Difference(count, index, float(left[local].real), float(right[local].real))
 
 
 def _unequal(left: Array, right: Array) -> Array:
@@ -48,51 +61,74 @@ def _unequal(left: Array, right: Array) -> Array:
     return unequal
 
 
-def compare_layers(left: Layer, right: Layer) -> Outcome:
-    if _same_operands(left, right) or not _differences(Dequantizer(left).operands, Dequantizer(right).operands)[0]:
-        return Outcome()
-    outcome, largest = Outcome(), 0.0
-    for top, a, b in _windows(left, right):
-        unequal = _unequal(a, b)
-        if unequal.any():
-            outcome.note(unequal, a, b, (top, 0))
-            with np.errstate(invalid="ignore"):
-                largest = max(largest, float(np.abs(a - b).max()))
-    if outcome.count and left.scales.dtype != right.scales.dtype:
-        for wide, narrow in ((left, right), (right, left)):
-            cast = replace(wide, scales=rounded(wide.scales, narrow.scales.dtype))
-            if not compare_layers(cast, narrow).count:
-                return Outcome(rounding_error=largest) if all_finite(cast.scales) else replace(outcome, overflow=True)
-    return outcome
+def compare_layers(left: Layer, right: Layer) -> Difference:
+    """Compare two packed layers. One's scales may be the other's, rounded once."""
+    if _same_operands(left, right):
+        return Difference()
+    unequal_weights, _, _, _ = _differences(Dequantizer(left).operands, Dequantizer(right).operands)
+    if not unequal_weights:
+        return Difference()
+    difference, largest = _locate_difference(left, right)
+    if not difference.count or left.scales.dtype == right.scales.dtype:
+        return difference
+    for exact, stored in ((left, right), (right, left)):
+        cast = replace(exact, scales=rounded(exact.scales, stored.scales.dtype))
+        if compare_layers(cast, stored).count:
+            continue
+        if all_finite(cast.scales):
+            return Difference(rounding_error=largest)
+        return replace(difference, overflow=True)
+    return difference
 
 
 def _same_operands(left: Layer, right: Layer) -> bool:
-    """Where the code, the zero point and the scale are all the same, so is the product."""
+    """Whether each weight has the same code, zero point and scale on both sides, and so the same product."""
     if left.bits != right.bits or not same_bits(left.codes, right.codes):
         return False
-    scales, zeros = [left.scales, right.scales], []
-    if left.zeros is not None or right.zeros is not None:
-        zeros = [left.zero_points(), right.zero_points()]
+    left_groups: Array | slice = slice(None)
+    right_groups: Array | slice = slice(None)
     if not same_bits(left.g_idx, right.g_idx):
-        pairs = np.divmod(np.unique(left.g_idx.astype(np.int64) * len(right.scales) + right.g_idx), len(right.scales))
-        if len(pairs[0]) > len(left.scales) + len(right.scales):
-            return False
-        scales, zeros = ([side[rows] for side, rows in zip(both, pairs, strict=False)] for both in (scales, zeros))
-    if scales[0].dtype != scales[1].dtype:
-        scales = [widened(side) for side in scales]
-    return same_bits(scales[0], scales[1]) and (not zeros or same_bits(zeros[0], zeros[1]))
+        # Each pair of groups that share an input must agree, as after a split.
+        pairs = np.unique(left.g_idx.astype(np.int64) * len(right.scales) + right.g_idx)
+        if len(pairs) > len(left.scales) + len(right.scales):
+            return False  # unrelated orders, for which dequantizing is quicker
+        left_groups, right_groups = np.divmod(pairs, len(right.scales))
+    if not _same_numbers(left.scales[left_groups], right.scales[right_groups]):
+        return False
+    if left.zeros is None and right.zeros is None:
+        return True
+    return same_bits(left.zero_points()[left_groups], right.zero_points()[right_groups])
 
 
-def _windows(left: Layer, right: Layer) -> Iterator[tuple[int, Array, Array]]:
-    a, b, step = Dequantizer(left), Dequantizer(right), max(_CACHED_ELEMENTS // left.outputs, 8)
+def _same_numbers(left: Array, right: Array) -> bool:
+    if left.dtype == right.dtype:
+        return same_bits(left, right)
+    return same_bits(widened(left), widened(right))
+
+
+def _locate_difference(left: Layer, right: Layer) -> tuple[Difference, float]:
+    """Dequantize both layers to find where they differ, and by how much at most."""
+    left_weights = Dequantizer(left)
+    right_weights = Dequantizer(right)
+    step = max(_CACHED_ELEMENTS // left.outputs, _FEWEST_ROWS)
+    difference = Difference()
+    largest = 0.0
     for top in range(0, left.inputs, step):
-        yield top, a.window(slice(top, top + step)), b.window(slice(top, top + step))
+        ours = left_weights.window(slice(top, top + step))
+        theirs = right_weights.window(slice(top, top + step))
+        unequal = _unequal(ours, theirs)
+        if unequal.any():
+            difference += _difference_at(unequal, ours, theirs, (top, 0))
+            with np.errstate(invalid="ignore"):
+                largest = max(largest, float(np.abs(ours - theirs).max()))
+    return difference, largest
 
 
 def measure_loss(left: Layer, right: Layer) -> tuple[float, float]:
     """The error's norm relative to the weights', and its largest element."""
     _, lost, total, largest = _differences(Dequantizer(left).operands, Dequantizer(right).operands)
-    return (lost / total) ** 0.5 if total else 0.0, largest
+    relative = (lost / total) ** 0.5 if total else 0.0
+    return relative, largest
 
 
 @hot_loop
@@ -126,55 +162,82 @@ def _differences(left: Operands, right: Operands) -> tuple[int, float, float, fl
     return count, float(lost.astype(np.float64).sum()), float(total.astype(np.float64).sum()), float(largest.max())
 
 
-def compare_with_dense(packed: Layer, dense: Tensor, inputs_first: bool) -> Outcome:
-    """The dense side must be the exact product, rounded once to its dtype."""
-    weights, outcome = Dequantizer(packed), Outcome()
+def compare_with_dense(packed: Layer, dense: Tensor, inputs_first: bool) -> Difference:
+    """Compare a packed layer with a dense weight, which must be the exact product rounded once to its dtype."""
+    weights = Dequantizer(packed)
+    difference = Difference()
     for (start, stop), block in zip(row_ranges(dense.shape), dense.blocks(), strict=True):
         if inputs_first:
-            _compare_rounded(weights.window(rows=slice(start, stop)), block, (start, 0), outcome)
+            difference += _compare_rounded(weights.window(rows=slice(start, stop)), block, (start, 0))
         else:
-            _compare_rounded(weights.window(columns=slice(start, stop)), transposed(block), (0, start), outcome)
-    return outcome
+            difference += _compare_rounded(weights.window(columns=slice(start, stop)), transposed(block), (0, start))
+    return difference
 
 
-def _compare_rounded(exact: Array, stored: Array, origin: tuple[int, ...], outcome: Outcome) -> None:
-    expected, values = rounded(exact, stored.dtype), widened(stored)
-    if not same_bits(expected, stored):
-        outcome.note(_unequal(widened(expected), values), exact, values, origin)
-    if not all_finite(expected) and (overflowed := np.isinf(widened(expected)) & np.isfinite(exact)).any():
-        outcome.overflow = True
-        outcome.note(overflowed, exact, values, origin)
+def _compare_rounded(exact: Array, stored: Array, origin: tuple[int, ...]) -> Difference:
+    """Compare a stored block with the exact one, rounded to its dtype. Rounding to infinity is a difference."""
+    expected = rounded(exact, stored.dtype)
+    values = widened(stored)
     with np.errstate(invalid="ignore"):
         error = values - exact
-    outcome.rounding_error = max(outcome.rounding_error, float(np.fmax.reduce(np.abs(error, out=error), None)))
+    difference = Difference(rounding_error=max(0.0, float(np.fmax.reduce(np.abs(error, out=error), None))))
+    if not same_bits(expected, stored):
+        difference += _difference_at(_unequal(widened(expected), values), exact, values, origin)
+    if not all_finite(expected):
+        overflowed = np.isinf(widened(expected)) & np.isfinite(exact)
+        if overflowed.any():
+            difference += replace(_difference_at(overflowed, exact, values, origin), overflow=True)
+    return difference
 
 
-def compare_tensors(left: Tensor, right: Tensor) -> Outcome:
-    """Tensors of one shape. If both are floats of different types, one may be the other rounded once."""
+def compare_tensors(left: Tensor, right: Tensor) -> Difference:
+    """Compare tensors of one shape. If they are floats of different types, one may be the other rounded once."""
     if left.dtype == right.dtype or not (is_float(left.dtype) and is_float(right.dtype)):
-        outcome = Outcome()
-        for origin, a, b in _block_pairs(left, right):
-            if not same_bits(a, b):
-                a, b = (widened(x) if is_float(x.dtype) else raw_bits(x) if x.dtype.names else x for x in (a, b))
-                outcome.note(_unequal(a, b), a, b, origin)
-        return outcome
-    # float16 and bfloat16 each hold numbers that the other does not, so either may be the rounded one.
-    both_ways = left.dtype.itemsize == right.dtype.itemsize
-    forward = (right.dtype == FLOAT16) if both_ways else left.dtype.itemsize > right.dtype.itemsize
-    outcome = _compare_cast(left, right) if forward else _compare_cast(right, left).swapped()
-    if outcome.count and both_ways:
-        other = _compare_cast(right, left).swapped() if forward else _compare_cast(left, right)
-        return min(outcome, other, key=lambda found: found.count)
-    return outcome
+        return _compare_exactly(left, right)
+    if left.dtype.itemsize > right.dtype.itemsize:
+        return _compare_cast(left, right)
+    if left.dtype.itemsize < right.dtype.itemsize:
+        return _compare_cast(right, left).swapped()
+    if right.dtype == FLOAT16:
+        return _compare_half_floats(left, right)
+    return _compare_half_floats(right, left).swapped()
 
 
-def _compare_cast(exact: Tensor, stored: Tensor) -> Outcome:
-    outcome = Outcome()
-    for origin, a, b in _block_pairs(exact, stored):
-        _compare_rounded(widened(a), b, origin, outcome)
-    return outcome
+def _compare_half_floats(bfloat16: Tensor, float16: Tensor) -> Difference:
+    """Each type holds numbers that the other does not, so either may be the rounded one."""
+    to_float16 = _compare_cast(bfloat16, float16)
+    if not to_float16.count:
+        return to_float16
+    to_bfloat16 = _compare_cast(float16, bfloat16).swapped()
+    return min(to_float16, to_bfloat16, key=lambda difference: difference.count)
+
+
+def _compare_exactly(left: Tensor, right: Tensor) -> Difference:
+    difference = Difference()
+    for origin, left_block, right_block in _block_pairs(left, right):
+        if not same_bits(left_block, right_block):
+            ours = _as_numbers(left_block)
+            theirs = _as_numbers(right_block)
+            difference += _difference_at(_unequal(ours, theirs), ours, theirs, origin)
+    return difference
+
+
+def _as_numbers(values: Array) -> Array:
+    """Values that NumPy can compare. Those of a type that it lacks, such as float8, go by their bits."""
+    if is_float(values.dtype):
+        return widened(values)
+    return raw_bits(values) if values.dtype.names else values
+
+
+def _compare_cast(exact: Tensor, stored: Tensor) -> Difference:
+    difference = Difference()
+    for origin, exact_block, stored_block in _block_pairs(exact, stored):
+        difference += _compare_rounded(widened(exact_block), stored_block, origin)
+    return difference
 
 
 def _block_pairs(left: Tensor, right: Tensor) -> Iterator[tuple[tuple[int, ...], Array, Array]]:
-    for (start, _), a, b in zip(row_ranges(left.shape), left.blocks(), right.blocks(), strict=True):
-        yield (start, *[0] * (a.ndim - 1)), a, b
+    """The two tensors' blocks side by side, each pair with the index of its first element."""
+    for (start, _), left_block, right_block in zip(row_ranges(left.shape), left.blocks(), right.blocks(), strict=True):
+        origin = (start,) + (0,) * (left_block.ndim - 1)
+        yield origin, left_block, right_block

@@ -1,0 +1,40 @@
+"""The kinds of rewrite that a conversion makes and a receipt records. docs/rewrites.md describes each."""
+
+from enum import Enum
+
+
+class RewriteKind(Enum):
+    """The values are public: reports and receipts hold them."""
+
+    CAST = "cast"
+    DROP_INERT = "drop-inert"
+    FOLD = "fold"
+    LEGACY_ROPE = "legacy-rope"
+    MIRROR = "mirror"
+    PAD = "pad"
+    RELABEL = "relabel"
+    RENAME = "rename"
+    REQUANTIZE = "requantize"
+    RESCALE = "rescale"
+    SPLIT_GROUPS = "split-groups"
+    STORE_DENSE = "store-dense"
+    WIDEN = "widen"
+
+    @property
+    def leaves_a_trace(self) -> bool:
+        """Whether the proof finds it from the tensors alone.
+
+        The others change no weight that the proof compares, or show only as its rounding error.
+        """
+        return self in _TRACEABLE
+
+
+_TRACEABLE = {
+    RewriteKind.DROP_INERT,
+    RewriteKind.FOLD,
+    RewriteKind.PAD,
+    RewriteKind.RESCALE,
+    RewriteKind.SPLIT_GROUPS,
+    RewriteKind.STORE_DENSE,
+    RewriteKind.WIDEN,
+}

@@ -1,0 +1,100 @@
+"""Compare one module, or one plain tensor, and put the result into words."""
+
+from gptqkit.formats.dtypes import is_float
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layer import Layer, Spec
+from gptqkit.formats.model import Linear
+from gptqkit.formats.rewrite_kinds import RewriteKind
+from gptqkit.formats.tensor import Tensor
+from gptqkit.validators.proof.matrix import Matrix, compare
+from gptqkit.validators.proof.pair import Pair
+from gptqkit.validators.proof.records import Compared, Loss, Mismatch
+from gptqkit.validators.proof.rules import CAST_OVERFLOW, TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
+from gptqkit.validators.proof.values import Difference, compare_tensors, measure_loss
+
+
+def why_not_comparable(pair: Pair, name: str, left: Linear | Tensor, right: Linear | Tensor) -> Fault | None:
+    """The fault, if the headers already show that a module's two weights differ."""
+    first = list(pair.sizes(name, left))
+    second = list(pair.sizes(name, right))
+    if first != second:
+        message = f"Its [K, N] is {first} in the first and {second} in the second."
+        return Fault(WEIGHTS_DIFFER, message, tensor=name, fatal=True, cause="sizes")
+    if not (holds_floats(left) and holds_floats(right)):
+        return Fault(WEIGHTS_DIFFER, "Its dense weight is not a float tensor.", tensor=name, fatal=True, cause="dtype")
+    return None
+
+
+def holds_floats(module: Linear | Tensor) -> bool:
+    return isinstance(module, Linear) or is_float(module.dtype)
+
+
+def one_sided(name: str, file: str | None, in_left: bool) -> Fault:
+    """The fault for a module or tensor that only one side has."""
+    side = "first" if in_left else "second"
+    message = f"It is in the {side} checkpoint and missing from the other."
+    return Fault(TENSOR_UNACCOUNTED, message, file, name, fatal=True, cause=f"only in the {side}")
+
+
+def compare_module(pair: Pair, name: str) -> Compared:
+    left, right = pair.load(name)
+    return compare_matrices(pair, name, left, right)
+
+
+def compare_matrices(pair: Pair, name: str, left: Matrix, right: Matrix, context: str = "") -> Compared:
+    """Compare a module's loaded weights, or measure the loss of one that was requantized.
+
+    `context` says what was undone first, for the message.
+    """
+    if name in pair.lossy and isinstance(left.weight, Layer) and isinstance(right.weight, Layer):
+        loss = Loss(name, *measure_loss(left.weight, right.weight))
+        return module_result(pair, name, Difference())._replace(losses=(loss,))
+    return module_result(pair, name, compare(left, right), context)
+
+
+def module_result(pair: Pair, name: str, difference: Difference, context: str = "") -> Compared:
+    """Count a module whose weights were compared, with the rewrites that its two specs show."""
+    stored = pair.right.model.module(name)
+    result = _result(name, stored.file if stored else None, difference, is_module=True, context=context)
+    before = pair.left.model.linears.get(name)
+    after = pair.right.model.linears.get(name)
+    packed = before or after
+    if packed is None:
+        return result._replace(tensors=1)
+    rewrites: tuple[RewriteKind, ...] = ()
+    if after is None:
+        rewrites = (RewriteKind.STORE_DENSE,)
+    elif before is not None and name not in pair.lossy:
+        rewrites = _rewrites_between(before.spec, after.spec)
+    return result._replace(modules=1, weights=packed.spec.inputs * packed.spec.outputs, rewrites=rewrites)
+
+
+def _rewrites_between(before: Spec, after: Spec) -> tuple[RewriteKind, ...]:
+    kinds = []
+    if after.bits > before.bits:
+        kinds.append(RewriteKind.WIDEN)
+    rows_in_a_group = before.inputs if before.group_size == -1 else min(before.group_size, before.inputs)
+    if 0 < after.group_size < rows_in_a_group:
+        kinds.append(RewriteKind.SPLIT_GROUPS)
+    return tuple(kinds)
+
+
+def compare_tensor(name: str, left: Tensor, right: Tensor, context: str = "") -> Compared:
+    """Compare two plain tensors of one shape."""
+    result = _result(name, right.file, compare_tensors(left, right), is_module=False, context=context)
+    return result._replace(tensors=1)
+
+
+def _result(name: str, file: str | None, difference: Difference, is_module: bool, context: str) -> Compared:
+    if not difference.count:
+        return Compared(largest_error=difference.rounding_error)
+    noun = "weight" if is_module else "value"
+    axes = "[k, n] = " if is_module else ""
+    verb = "overflow" if difference.overflow else "differ"
+    amount = f"1 {noun} {verb}s" if difference.count == 1 else f"{difference.count:,} {noun}s {verb}"
+    first = f"{axes}{list(difference.index)}: {difference.left:.9g} against {difference.right:.9g}"
+    rule = CAST_OVERFLOW if difference.overflow else WEIGHTS_DIFFER
+    cause = f"{noun}s, once a rewrite is undone" if context else f"{noun}s"
+    fault = Fault(rule, f"{amount}{context}, first at {first}.", file, name, fatal=True, cause=cause)
+    mismatch = Mismatch(name, difference.index, difference.left, difference.right, difference.count)
+    return Compared(mismatches=(mismatch,), faults=(fault,))

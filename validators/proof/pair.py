@@ -1,0 +1,110 @@
+"""Bring two models to the same names, so that their modules pair up."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.blueprint import Blueprint
+from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.dtypes import Array
+from gptqkit.formats.layer import Layer
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.tensor import Tensor
+from gptqkit.formats.transforms import take_outputs
+from gptqkit.validators.proof.matrix import Matrix, select_along, sizes_of
+
+
+@dataclass(frozen=True)
+class Side:
+    """One model under the names that both share."""
+
+    model: Model
+    blueprint: Blueprint | None
+    stored_as: dict[str, str]  # the stored name of each module or tensor whose name was changed
+
+    def stored_name(self, name: str) -> str:
+        return self.stored_as.get(name, name)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The two models of a proof. In a conversion, the left is the source."""
+
+    left: Side
+    right: Side
+    lossy: frozenset[str]  # modules that were requantized on request, and are measured instead
+
+    def inputs_first(self, module: str) -> bool:
+        """Whether the module's weight is stored as [K, N] when it is dense."""
+        return roles.stores_inputs_first(self.left.model.model_type, module)
+
+    def sizes(self, name: str, module: Linear | Tensor) -> tuple[int, ...]:
+        """A module's (K, N), from the headers."""
+        return sizes_of(module, self.inputs_first(name))
+
+    def load(self, module: str) -> tuple[Matrix, Matrix]:
+        """Both weights of a module that both sides have."""
+        left = self.left.model.module(module)
+        right = self.right.model.module(module)
+        assert left is not None and right is not None
+        inputs_first = self.inputs_first(module)
+        return Matrix.load(left, inputs_first), Matrix.load(right, inputs_first)
+
+
+def pair_up(left: Model, right: Model, lossy: Collection[str]) -> Pair:
+    """Undo the renamings that a producer or a conversion makes, on both sides."""
+    standard_lossy = frozenset(roles.standard_name(left.model_type, name) for name in lossy)
+    return Pair(_side(left, right), _side(right, left), standard_lossy)
+
+
+def _side(stored: Model, other: Model) -> Side:
+    model, stored_as = _with_standard_names(stored)
+    if roles.fuses_gate_up(model.model_type):
+        model, halves = _with_gate_and_up_apart(model, other)
+        stored_as |= halves
+    return Side(model, blueprint_of(model), stored_as)
+
+
+def _with_standard_names(model: Model) -> tuple[Model, dict[str, str]]:
+    """The renamed model, and the stored name behind each new one."""
+    standard = {name: roles.standard_name(model.model_type, name) for name in [*model.linears, *model.tensors]}
+    if len(set(standard.values())) < len(standard):
+        return model, {}  # it has a module under both spellings, and neither may hide the other
+    linears = {standard[name]: linear for name, linear in model.linears.items()}
+    tensors = {standard[name]: tensor for name, tensor in model.tensors.items()}
+    stored_as = {new: old for old, new in standard.items() if new != old}
+    return replace(model, linears=linears, tensors=tensors), stored_as
+
+
+def _with_gate_and_up_apart(model: Model, other: Model) -> tuple[Model, dict[str, str]]:
+    """Split each gate_up_proj that the other model keeps in two. Also gives the stored name behind each half."""
+    linears = dict(model.linears)
+    tensors = dict(model.tensors)
+    stored_as: dict[str, str] = {}
+    for name in [*model.linears, *model.tensors]:
+        block, fused, suffix = name.partition(".gate_up_proj")
+        gate = f"{block}.gate_proj"
+        if not fused or other.module(gate) is None or model.module(gate) is not None:
+            continue
+        halves = (gate + suffix, f"{block}.up_proj{suffix}")
+        if name in linears:
+            linears.update(zip(halves, _halves_of_linear(linears.pop(name)), strict=True))
+        elif tensors[name].shape:
+            tensors.update(zip(halves, _halves_of_tensor(tensors.pop(name)), strict=True))
+        stored_as |= dict.fromkeys(halves, name)
+    return replace(model, linears=linears, tensors=tensors), stored_as
+
+
+def _halves_of_linear(linear: Linear) -> list[Linear]:
+    def layer(outputs: Array) -> Layer:
+        return take_outputs(linear.layer(), outputs)
+
+    halves = np.array_split(np.arange(linear.spec.outputs), 2)
+    return [linear.derive(linear.spec._replace(outputs=len(half)), partial(layer, half)) for half in halves]
+
+
+def _halves_of_tensor(tensor: Tensor) -> list[Tensor]:
+    return [select_along(tensor, half, 0) for half in np.array_split(np.arange(tensor.shape[0]), 2)]
