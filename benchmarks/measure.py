@@ -1,76 +1,64 @@
-"""Time whole processes, and make the checkpoints that they run on."""
+"""Time whole processes."""
 
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 GPTQKIT = [sys.executable, "-m", "gptqkit"]
-
-LLAMA_7B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "float16",
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 32,
-    "num_hidden_layers": 10,
-    "vocab_size": 512,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
-}
-
-
-def experts(hidden: int, width: int, count: int, layers: int) -> dict[str, object]:
-    return LLAMA_7B | {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "hidden_size": hidden,
-        "num_attention_heads": hidden // 128,
-        "num_key_value_heads": 1,
-        "moe_intermediate_size": width,
-        "num_experts": count,
-        "num_experts_per_tok": 8,
-        "num_hidden_layers": layers,
-    }
+ROOT = Path(__file__).resolve().parents[1]
+# The script that runs a command among real engines. It comes with the conformance data.
+LAB = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared")) / "tools" / "lab"
 
 
 @dataclass(frozen=True)
 class Run:
+    """What one process cost: its wall time, the CPU time of all its threads, and its peak memory."""
+
     seconds: float
+    cpu_seconds: float
     megabytes: float
 
 
-def run(command: list[object], check: bool = True) -> Run:
+def run(command: Sequence[object], folder: Path | None = None) -> Run:
+    """Run a command in `folder` and measure it. A failure ends the benchmark, since its time would mean nothing."""
     started = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(list(map(str, command)), cwd=folder, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
     process.returncode = os.waitstatus_to_exitcode(status)
-    if check and process.returncode:
+    if process.returncode:
         raise SystemExit(f"{command} exited with {process.returncode}")
-    return Run(time.perf_counter() - started, usage.ru_maxrss / 1000)
+    return Run(seconds, cpu_seconds=usage.ru_utime + usage.ru_stime, megabytes=usage.ru_maxrss / 1000)
 
 
-def make(path: Path, config: dict[str, object], **settings: object) -> Path:
-    """In a process of its own: a child's peak memory starts from its parent's."""
-    if not (path / "config.json").exists():
-        script = f"write_sample(Path({str(path)!r}), {config!r}, **{settings!r})"
-        imports = "from pathlib import Path; from gptqkit.converter.sample import write_sample"
-        run([sys.executable, "-c", f"{imports}; {script}"])
-    return path
+def output_of(command: Sequence[object], folder: Path | None = None) -> str:
+    """What a command prints."""
+    done = subprocess.run(list(map(str, command)), cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
+    return done.stdout.strip()
+
+
+def median_seconds(runs: Iterable[Run]) -> float:
+    return statistics.median(each.seconds for each in runs)
+
+
+def peak_megabytes(runs: Iterable[Run]) -> float:
+    return max(each.megabytes for each in runs)
 
 
 def clear(path: Path) -> None:
+    """Remove a folder, and flush the disk so that the next run does not pay for this one."""
     shutil.rmtree(path, ignore_errors=True)
     os.sync()
 
 
 def durable_copy(source: Path, target: Path) -> Run:
+    """Time a copy that has reached the disk, as a conversion's output has."""
     clear(target)
     result = run(["sh", "-c", 'cp -r "$0" "$1" && sync', source, target])
     clear(target)
@@ -78,4 +66,5 @@ def durable_copy(source: Path, target: Path) -> Run:
 
 
 def size_of(path: Path) -> int:
+    """The bytes in a folder's files."""
     return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())

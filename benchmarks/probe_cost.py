@@ -1,70 +1,91 @@
-"""The probe's time against transformers', and its memory against depth. Usage: probe_cost.py [SECTION...] [options]."""
+"""The probe's time against transformers', and its memory against depth."""
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import GPTQKIT, LLAMA_7B, clear, experts, make, run, size_of
+from checkpoints import LLAMA_7B, Config, make, moe_config
+from measure import GPTQKIT, LAB, clear, median_seconds, output_of, peak_megabytes, run, size_of
 
-LAB = Path(os.environ.get("GPTQKIT_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "tools" / "lab"
-QWEN_32B = LLAMA_7B | {"hidden_size": 5120, "intermediate_size": 27648, "vocab_size": 152064}
-QWEN_32B |= {"num_attention_heads": 40, "num_key_value_heads": 8}
-MOE_106B = experts(hidden=4096, width=1408, count=128, layers=1) | {"vocab_size": 151552}
+SECTIONS = ("speed", "depth", "large")
+NARROW_LLAMA = LLAMA_7B | {
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
+QWEN_32B = LLAMA_7B | {
+    "hidden_size": 5120,
+    "intermediate_size": 27648,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "vocab_size": 152064,
+}
+MOE_106B = moe_config(hidden=4096, width=1408, experts=128, layers=1) | {"vocab_size": 151552}
 
-WRITE_PROMPTS = """
-import json, sys
-from gptqkit.formats.sources.hub import resolve
-from gptqkit.validators.probe.prompts import DEFAULT_LENGTHS, load_tokenizer, make_prompts
-tokenizer = load_tokenizer(resolve(sys.argv[1]))
-print(json.dumps([prompt.ids for prompt in make_prompts(tokenizer, {}, DEFAULT_LENGTHS, len(tokenizer))]))
-"""
-# The least that transformers can do: it is handed the token ids, and its logits are thrown away.
+# The least that transformers can do: it is handed token ids for prompts of the same lengths, and its logits are
+# thrown away.
 TRANSFORMERS = """
-import json, sys, torch, transformers
+import sys, torch, transformers
 transformers.logging.disable_progress_bar()
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 with torch.no_grad():
-    for ids in json.loads(sys.argv[2]):
-        model(torch.tensor([ids]), use_cache=False)
+    for length in map(int, sys.argv[2:]):
+        model(torch.randint(model.config.vocab_size, (1, length)), use_cache=False)
 """
 
 
-def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+def real_model() -> Path | None:
+    """A quantized SmolLM2, if the conformance data is there to make it."""
+    if not LAB.exists():
+        return None
+    folder = output_of(["bash", LAB, "real"]).splitlines()[-1]
+    return Path(folder) / "smollm2-sym"
 
 
 def speed(scratch: Path, model: Path | None, repeats: int) -> None:
-    """The two take turns, so that a slow spell hits both. The first pair fills the caches."""
-    if model is None and not LAB.exists():
+    """Time the probe against transformers on the dense model. They take turns, so that a slow spell hits both."""
+    if model is None:
         print(f"speed: skipped, there is no {LAB}; give --model")
         return
-    model = model or Path(output_of("bash", LAB, "real").splitlines()[-1]) / "smollm2-sym"
-    run([*GPTQKIT, "convert", model, scratch / "dense", "--to", "dense", "--quiet"])
-    prompts = output_of(sys.executable, "-c", WRITE_PROMPTS, model)
-    commands = [*GPTQKIT, "probe", model, "--quiet"], [sys.executable, "-c", TRANSFORMERS, scratch / "dense", prompts]
-    pairs = [[run(command) for command in commands] for _ in range(repeats + 1)][1:]
-    ratios = sorted(ours.seconds / theirs.seconds for ours, theirs in pairs)
-    print(f"{model.name}, {sum(map(len, json.loads(prompts))):,} tokens:", end=" ")
-    print(f"{statistics.median(ratios):.2f}x transformers' time ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    for title, runs in zip(("probe", "transformers"), zip(*pairs, strict=True), strict=True):
-        seconds, peak = statistics.median(each.seconds for each in runs), max(each.megabytes for each in runs)
-        print(f"  {title:14} {seconds:5.1f} s {peak:6,.0f} MB", flush=True)
+    dense = scratch / "dense"
+    run([*GPTQKIT, "convert", model, dense, "--to", "dense", "--quiet"])
+
+    # These two first runs also fill the caches.
+    probe = [*GPTQKIT, "probe", model, "--quiet"]
+    report = json.loads(output_of([*probe, "--format", "json"]))
+    lengths = [prompt["tokens"] for prompt in report["prompts"]]
+    transformers = [sys.executable, "-c", TRANSFORMERS, dense, *lengths]
+    run(transformers)
+
+    ours = []
+    theirs = []
+    ratios = []
+    for _ in range(repeats):
+        ours.append(run(probe))
+        theirs.append(run(transformers))
+        ratios.append(ours[-1].seconds / theirs[-1].seconds)
+    print(
+        f"{model.name}, {sum(lengths):,} tokens: {statistics.median(ratios):.2f}x transformers' time"
+        f" ({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+    for title, runs in {"probe": ours, "transformers": theirs}.items():
+        print(f"  {title:14} {median_seconds(runs):5.1f} s {peak_megabytes(runs):6,.0f} MB", flush=True)
 
 
-def memory(scratch: Path, title: str, config: dict[str, object], depths: tuple[int, ...], *flags: str) -> None:
+def memory(scratch: Path, title: str, config: Config, depths: tuple[int, ...]) -> None:
+    """Show the probe's peak memory at each number of layers."""
     peaks = []
     for depth in depths:
         model = make(scratch / "model", config | {"num_hidden_layers": depth})
-        result = run([*GPTQKIT, "probe", model, "--quiet", *flags])
+        result = run([*GPTQKIT, "probe", model, "--quiet"])
         peaks.append(result.megabytes)
         print(
             f"{title}, {depth:2} layers ({size_of(model) / 1e6:5,.0f} MB on disk): {result.seconds:5.1f} s,"
-            f" peak {result.megabytes:6,.0f} MB, {peaks[-1] / peaks[0]:.2f}x the first",
+            f" peak {result.megabytes:6,.0f} MB, {result.megabytes / peaks[0]:.2f}x the first",
             flush=True,
         )
         clear(model)
@@ -78,18 +99,17 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     sections = arguments.sections or ["speed", "depth"]
-    if unknown := set(sections) - {"speed", "depth", "large"}:
+    if unknown := set(sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()!r}")
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
         scratch = Path(folder)
         if "speed" in sections:
-            speed(scratch, arguments.model, arguments.repeats)
+            speed(scratch, arguments.model or real_model(), arguments.repeats)
         if "depth" in sections:
-            narrow = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
-            memory(scratch, "width 1024", LLAMA_7B | narrow | {"num_key_value_heads": 8}, (4, 16, 64))
+            memory(scratch, "width 1024", NARROW_LLAMA, depths=(4, 16, 64))
         if "large" in sections:
-            memory(scratch, "layers of a 32B model", QWEN_32B, (1, 3))
-            memory(scratch, "layers of a 106B MoE", MOE_106B, (1, 2))
+            memory(scratch, "layers of a 32B model", QWEN_32B, depths=(1, 3))
+            memory(scratch, "layers of a 106B MoE", MOE_106B, depths=(1, 2))
 
 
 if __name__ == "__main__":

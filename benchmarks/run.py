@@ -1,17 +1,27 @@
-"""Speed and memory as ratios measured in one run. Usage: run.py [SECTION...] [--scratch DIR] [--repeats N]."""
+"""Speed and memory, as ratios measured in one run: against a copy and other tools, or against an earlier commit."""
 
 import argparse
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import GPTQKIT, LLAMA_7B, Run, clear, durable_copy, experts, make, run, size_of
+from against_commit import compare
+from checkpoints import LARGE_EXPERTS, LLAMA_7B, SMALL_EXPERTS, Config, make, moe_config
+from measure import GPTQKIT, LAB, Run, clear, durable_copy, median_seconds, output_of, peak_megabytes, run, size_of
 
+SECTIONS = ("layouts", "vllm", "experts", "rewrites", "validate", "memory")
 LAYOUTS = ("marlin", "exllama", "turbomind", "rocm")
-LAB = Path(os.environ.get("GPTQKIT_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "tools" / "lab"
+ACT_ORDER_LAYOUTS = ("marlin", "exllama", "rocm")
+QWEN_VOCABULARY = 152064
+# A short command's time is noisier, so it gets this many more runs.
+EXTRA_SHORT_RUNS = 2
+# A packed module has four tensors. An expert has three modules. A layer also has four of attention, four norms and
+# a router.
+TENSORS_OF_AN_EXPERT = 3 * 4
+OTHER_TENSORS_OF_A_LAYER = 4 * 4 + 4 + 1
+
+# Prints the bytes a second at which vLLM's own code repacks one of Llama-7B's MLP matrices.
 VLLM_REPACK = """
 import time, torch
 from vllm.model_executor.layers.quantization.utils import marlin_utils_test as marlin, quant_utils
@@ -27,106 +37,148 @@ print(words.numel() * 4 / min(times))
 """
 
 
-class Bench:
-    def __init__(self, scratch: Path, repeats: int) -> None:
-        self.scratch, self.repeats, self.output = scratch, repeats, scratch / "output"
+def show(title: str, result: str) -> None:
+    print(f"{title:44} {result}", flush=True)
 
-    def model(self, name: str = "llama", config: dict[str, object] = LLAMA_7B, **settings: object) -> Path:
-        return make(self.scratch / name, config, **settings)
+
+class Bench:
+    """Each name in SECTIONS is a method that measures and prints."""
+
+    def __init__(self, scratch: Path, repeats: int) -> None:
+        self.scratch = scratch
+        self.repeats = repeats
+        self.output = scratch / "output"
+
+    def model(self, name: str = "llama", config: Config = LLAMA_7B, **quantization: object) -> Path:
+        return make(self.scratch / name, config, **quantization)
 
     def convert(self, source: Path, *flags: str) -> Run:
         clear(self.output)
         return run([*GPTQKIT, "convert", source, self.output, *flags])
 
-    def against_copy(self, title: str, source: Path, *flags: str, copy_output: bool = False) -> None:
-        """The two take turns, so that a slow spell of the disk hits both. The first run fills the caches."""
-        self.convert(source, *flags)
-        ours, copies = [], []
+    def against_copy(self, title: str, source: Path, *flags: str, copied: Path | None = None) -> None:
+        """Time a conversion against a copy of its source, or of `copied`.
+
+        The two take turns, so that a slow spell of the disk hits both.
+        """
+        self.convert(source, *flags)  # fills the caches
+        conversions = []
+        copies = []
         for _ in range(self.repeats):
-            ours.append(self.convert(source, *flags))
-            copies.append(durable_copy(self.output if copy_output else source, self.scratch / "copy"))
-        seconds, copy = (statistics.median(each.seconds for each in runs) for runs in (ours, copies))
-        peak = max(each.megabytes for each in ours)
-        print(f"{title:44} {seconds / copy:5.2f}x the copy ({seconds:.2f} s, {copy:.2f} s)  {peak:4.0f} MB", flush=True)
+            conversions.append(self.convert(source, *flags))
+            copies.append(durable_copy(copied or source, self.scratch / "copy"))
+        ours = median_seconds(conversions)
+        copy = median_seconds(copies)
+        peak = peak_megabytes(conversions)
+        show(title, f"{ours / copy:5.2f}x the copy ({ours:.2f} s, {copy:.2f} s)  {peak:4.0f} MB")
+
+    def fastest(self, *command: object) -> float:
+        """A short command's best time, in seconds."""
+        return min(run(command).seconds for _ in range(self.repeats + EXTRA_SHORT_RUNS))
 
     def layouts(self) -> None:
+        """Each kernel's layout against a copy."""
         for layout in LAYOUTS:
             self.against_copy(f"--to {layout}", self.model(), "--to", layout)
-        for layout in ("marlin", "exllama", "rocm"):  # TurboMind has no act-order
+        for layout in ACT_ORDER_LAYOUTS:
             self.against_copy(f"--to {layout}, act-order", self.model("act-order", act_order=True), "--to", layout)
 
     def vllm(self) -> None:
+        """Marlin's layout against vLLM's repack for a CPU."""
+        title = "against vLLM CPU repack"
         if not LAB.exists():
-            print(f"vLLM's repack: skipped, there is no {LAB}")
+            show(title, f"skipped, there is no {LAB}")
             return
-        printed = subprocess.run(["bash", LAB, "vllm", "python", "-c", VLLM_REPACK], capture_output=True, check=True)
-        theirs, source = float(printed.stdout.split()[-1]), self.model()
-        seconds = statistics.median(self.convert(source, "--to", "marlin").seconds for _ in range(self.repeats))
+        printed = output_of(["bash", LAB, "vllm", "python", "-c", VLLM_REPACK])
+        theirs = float(printed.split()[-1])
+        source = self.model()
+        seconds = median_seconds(self.convert(source, "--to", "marlin") for _ in range(self.repeats))
         ours = size_of(source) / seconds
-        print(
-            f"{'against vLLM CPU repack':44} {ours / theirs:5.1f}x faster ({ours / 1e6:.0f}, {theirs / 1e6:.0f} MB/s)"
-        )
+        show(title, f"{ours / theirs:5.1f}x faster ({ours / 1e6:.0f}, {theirs / 1e6:.0f} MB/s)")
 
     def memory(self) -> None:
-        cases = {
+        """Peak memory, as the model grows deeper and as its dense tensors grow."""
+        sources = {
             "10 layers": self.model(),
             "100 layers": self.model("deep", LLAMA_7B | {"num_hidden_layers": 100}),
-            "two 1.2 GB embeddings": self.model("wide", LLAMA_7B | {"num_hidden_layers": 1, "vocab_size": 152064}),
+            "two 1.2 GB embeddings": self.model(
+                "wide", LLAMA_7B | {"num_hidden_layers": 1, "vocab_size": QWEN_VOCABULARY}
+            ),
         }
-        for title, source in cases.items():
-            peaks = ", ".join(f"{name} {self.convert(source, '--to', name).megabytes:.0f}" for name in LAYOUTS)
-            print(f"{'peak MB, ' + title:44} {peaks}", flush=True)
+        for title, source in sources.items():
+            peaks = []
+            for layout in LAYOUTS:
+                conversion = self.convert(source, "--to", layout)
+                peaks.append(f"{layout} {conversion.megabytes:.0f}")
+            show(f"peak MB, {title}", ", ".join(peaks))
 
     def experts(self) -> None:
-        for title, config in {
-            "1,152 experts of 2048 x 768": experts(2048, 768, 128, 3),
-            "12,288 experts of 512 x 256": experts(512, 256, 256, 16),
-        }.items():
-            source = self.model(title.split()[0], config)
+        """Many matrices, where the cost of each tensor counts."""
+        sources = {
+            "1,152 experts of 2048 x 768": self.model("large-experts", LARGE_EXPERTS),
+            "12,288 experts of 512 x 256": self.model("small-experts", SMALL_EXPERTS),
+        }
+        for title, source in sources.items():
             for layout in ("marlin", "rocm"):
                 self.against_copy(f"--to {layout}, {title}", source, "--to", layout)
 
     def rewrites(self) -> None:
-        shuffled = self.model("act-order", act_order=True)
-        cases = {
-            "to AWQ": (self.model("asymmetric", symmetric=False), "vllm"),
-            "widen 3 bits": (self.model("3-bit", bits=3), "vllm"),
-            "split groups": (self.model("per-channel", group_size=-1), "lmdeploy"),
-            "pad for TP 8": (self.model(), "vllm", "--tp", "8"),
-            **{f"--act-order {x}": (shuffled, "vllm", "--act-order", x) for x in ("plugin", "dense", "requantize")},
-        }
-        for title, (source, *flags) in cases.items():
-            self.against_copy(f"--for: {title}", source, "--for", *flags, copy_output=True)
+        """Each rewrite of `convert --for` against a copy of its output, which may be far larger than its source."""
 
-    def fastest(self, *command: object) -> float:
-        return min(run(list(command)).seconds for _ in range(self.repeats + 2))
+        def measure(title: str, source: Path, engine: str, *flags: str) -> None:
+            self.against_copy(f"--for: {title}", source, "--for", engine, *flags, copied=self.output)
+
+        measure("to AWQ", self.model("asymmetric", symmetric=False), "vllm")
+        measure("widen 3 bits", self.model("3-bit", bits=3), "vllm")
+        measure("split groups", self.model("per-channel", group_size=-1), "lmdeploy")
+        measure("pad for TP 8", self.model(), "vllm", "--tp", "8")
+        for mode in ("plugin", "dense", "requantize"):
+            measure(f"--act-order {mode}", self.model("act-order", act_order=True), "vllm", "--act-order", mode)
 
     def validate(self) -> None:
+        """`validate` against a checksum, and `--headers-only` against the time to start up."""
         source = self.model()
-        ours, theirs = self.fastest(*GPTQKIT, "validate", source), self.fastest("sha256sum", *source.iterdir())
-        print(f"{'validate':44} {ours / theirs:5.2f}x sha256sum ({ours:.2f} s, {theirs:.2f} s)")
-        ours, theirs = self.fastest(*GPTQKIT, "validate", source, "--headers-only"), self.fastest(*GPTQKIT, "--help")
-        print(f"{'validate --headers-only':44} {ours / theirs:5.2f}x --help ({ours:.2f} s, {theirs:.2f} s)")
+        whole = self.fastest(*GPTQKIT, "validate", source)
+        checksum = self.fastest("sha256sum", *source.iterdir())
+        show("validate", f"{whole / checksum:5.2f}x sha256sum ({whole:.2f} s, {checksum:.2f} s)")
+
+        headers = self.fastest(*GPTQKIT, "validate", source, "--headers-only")
+        start_up = self.fastest(*GPTQKIT, "--help")
+        show("validate --headers-only", f"{headers / start_up:5.2f}x --help ({headers:.2f} s, {start_up:.2f} s)")
+
+        experts = 256
         for layers in (4, 16, 33):
-            many, tensors = self.model(f"headers-{layers}", experts(128, 128, 256, layers)), layers * (256 * 12 + 21)
-            extra = self.fastest(*GPTQKIT, "validate", many, "--headers-only") - theirs
-            print(f"{f'  with {tensors:,} tensors':44} {1e6 * extra / tensors:5.1f} microseconds a tensor")
+            source = self.model(f"headers-{layers}", moe_config(hidden=128, width=128, experts=experts, layers=layers))
+            tensors = layers * (experts * TENSORS_OF_AN_EXPERT + OTHER_TENSORS_OF_A_LAYER)
+            extra = self.fastest(*GPTQKIT, "validate", source, "--headers-only") - start_up
+            show(f"  with {tensors:,} tensors", f"{1e6 * extra / tensors:5.1f} microseconds a tensor")
 
 
-SECTIONS = ("layouts", "vllm", "experts", "rewrites", "validate", "memory")
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all need 35 GB of disk")
+    parser.add_argument("--against", metavar="COMMIT", help="compare with this commit instead; needs 5 GB of disk")
     parser.add_argument("--scratch", type=Path, help="keep the checkpoints here, on the disk that you want to measure")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
+    if arguments.against and arguments.sections:
+        parser.error("--against has its own list of commands, and takes no sections")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as temporary:
-        bench = Bench(arguments.scratch or Path(temporary), arguments.repeats)
+        scratch = Path(arguments.scratch or temporary).resolve()
+        bench = Bench(scratch, arguments.repeats)
         print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, {size_of(bench.model()) / 1e9:.2f} GB")
+        if arguments.against:
+            compare(arguments.against, scratch, arguments.repeats)
+            return
         for section in arguments.sections or SECTIONS:
             getattr(bench, section)()
         clear(bench.output)
