@@ -5,7 +5,7 @@ from importlib import import_module
 from gptqkit.formats.rule import Rule, Topic
 from gptqkit.validators.rules.subject import Check
 
-# The modules that define rules. One that has a tuple CHECKS has those run by every audit, in this order.
+# The modules that define rules or checks. One that has a tuple CHECKS has those run by every audit, in this order.
 _MODULES = (
     "formats.containers.rules",
     "formats.faults",
@@ -14,14 +14,25 @@ _MODULES = (
     "formats.layouts.rules",
     "validators.rules.groups",
     "validators.rules.payload",
+    "validators.rules.zero_convention",
+    "validators.rules.files",
     "validators.rules.quantization_config",
+    "validators.rules.module_lists",
+    "validators.rules.declared_settings",
+    "validators.rules.fused_layers",
+    "validators.rules.names",
     "validators.rules.architecture",
+    "validators.rules.inventory",
+    "validators.rules.biases",
+    "validators.rules.head",
     "validators.rules.tokenizer",
     "validators.rules.skipped",
     "validators.rules.corrected",
     "validators.proof.rules",
     "validators.engines.rules",
     "validators.probe.rules",
+    "validators.rules.model_card",
+    "validators.rules.leaks",
     "validators.rules.publishing",
 )
 

@@ -1,18 +1,18 @@
-"""Checks that read the bulk of a checkpoint: codes and unquantized tensors."""
+"""Checks that read the bulk of a checkpoint: codes and unquantized tensors. They run with the scan."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gptqkit.formats.dtypes import Array, all_finite, is_float, magnitude_bits, non_finite, widened
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.fields import unpack_rows
+from gptqkit.formats.fields import unpack_rows, word_count
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.layouts.rules import ZERO_CONVENTION
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rule import InEngines, Rule, Topic
 from gptqkit.formats.survey import MINOR_SHARE
 from gptqkit.formats.tensor import Tensor
 from gptqkit.validators.rules.groups import BAD_PAYLOAD, BAD_SCALES
-from gptqkit.validators.rules.subject import Subject
 
 SCALE_UNDERFLOW = Rule(
     "scale-underflow",
@@ -32,116 +32,131 @@ NON_FINITE_WEIGHT = Rule(
     in_engines=InEngines.MISREAD,
 )
 
-
-_BLANK_RUN = 256  # words: thousands of codes in a row at their lowest value, which no quantizer produces
+_WORD_BITS = 32
+# So many zero words are thousands of codes in a row at their lowest value, which no quantizer produces.
+_BLANK_RUN_WORDS = 256
+# Unpacked codes are large, so only a few columns are held at a time.
 _COLUMNS_AT_ONCE = 256
-_SAMPLED_MODULES = 7
+# Old checkpoints saved their attention masks, which hold -inf by design.
 _MASKS = ("masked_bias", "attn.bias", "attention.bias", "causal_mask")
 
 
+class CodeSample(NamedTuple):
+    """A corner of a layer's codes and the zero point of each, both [n, k]."""
+
+    codes: Array
+    zeros: Array
+
+
 def check_codes(linear: Linear, layer: Layer) -> list[Fault]:
-    words = layer.codes.reshape(-1)
-    if len(words) >= _BLANK_RUN and _repeats(layer):
-        message = "The codes are blank: all zero." if not words[0] else f"The codes are constant: {words[0]:#010x}."
-        return [linear.fault(BAD_PAYLOAD, message)]
-    return _blank_stretch(linear, layer) + _zero_scales(linear, layer)
+    """Look for codes that are constant, blank in part, or lost under a scale of zero."""
+    if layer.codes.size >= _BLANK_RUN_WORDS and _is_constant(layer):
+        return [_constant_codes(linear, int(layer.codes[0, 0]))]
+    return _check_blank_stretches(linear, layer) + _check_zero_scales(linear, layer)
 
 
-def _repeats(layer: Layer) -> bool:
-    codes, period = layer.codes, 3 if layer.bits == 3 else 1
+def _is_constant(layer: Layer) -> bool:
+    """Whether every word is the same. A constant 3-bit code repeats only every three words."""
+    codes = layer.codes
     if (codes[0] != codes[0, 0]).any():
-        return False
+        return False  # the first row settles it for any sound layer
+    period = 3 if layer.bits == 3 else 1
     return all((codes[row::period] == codes[row, 0]).all() for row in range(min(period, len(codes))))
 
 
-def _blank_stretch(linear: Linear, layer: Layer) -> list[Fault]:
-    """Zero bytes in the middle of a file: a run along a row, or whole columns where the layout is transposed."""
-    codes, outputs = layer.codes, layer.outputs
-    runs = codes.reshape(-1)[: codes.size // _BLANK_RUN * _BLANK_RUN].reshape(-1, _BLANK_RUN)
-    suspects = np.flatnonzero((runs[:, 0] | runs[:, -1]) == 0)
-    starts = suspects[~runs[suspects].any(axis=1)] * _BLANK_RUN if len(suspects) else suspects
-    if len(codes) >= _BLANK_RUN:
-        columns = np.flatnonzero((codes[0] | codes[-1]) == 0)
-        starts = np.append(starts, columns[~codes[:, columns].any(axis=0)]) if len(columns) else starts
-    if not len(starts):
+def _constant_codes(linear: Linear, word: int) -> Fault:
+    if word == 0:
+        return linear.fault(BAD_PAYLOAD, "The codes are blank: all zero.", cause="blank codes")
+    message = f"The codes are constant: {word:#010x}."
+    return linear.fault(BAD_PAYLOAD, message, cause="constant codes", data={"word": word})
+
+
+def _check_blank_stretches(linear: Linear, layer: Layer) -> list[Fault]:
+    """Look for zero bytes in the middle of a file, as an unfinished download leaves them."""
+    starts = _blank_runs(layer.codes)
+    if len(layer.codes) >= _BLANK_RUN_WORDS:
+        # In a transposed layout, a stretch of the file is whole columns. A column starts at its own number.
+        starts += _blank_columns(layer.codes)
+    if not starts:
         return []
+
+    word_rows, columns = np.divmod(starts, layer.outputs)
+    rows = word_rows * _WORD_BITS // layer.bits
+    groups = layer.g_idx[rows]
     # Code 0 is a zero weight where the scale or the zero point is 0, as in padding.
-    rows, columns = starts // outputs * 32 // layer.bits, starts % outputs
-    place = layer.g_idx[rows], columns
-    live = np.flatnonzero((magnitude_bits(layer.scales)[place] > 0) & (layer.zero_points()[place] > 0))
-    if not len(live):
+    has_scale = magnitude_bits(layer.scales)[groups, columns] > 0
+    has_zero_point = layer.zero_points()[groups, columns] > 0
+    damaged = np.flatnonzero(has_scale & has_zero_point)
+    if not len(damaged):
         return []
-    message = f"A stretch of the codes is blank, from [k, n] = [{rows[live[0]]}, {columns[live[0]]}]."
-    return [linear.fault(BAD_PAYLOAD, message)]
+    position = [int(rows[damaged[0]]), int(columns[damaged[0]])]
+    message = f"A stretch of the codes is blank, from [k, n] = {position}."
+    return [linear.fault(BAD_PAYLOAD, message, cause="blank stretch", data={"position": position})]
 
 
-def _zero_scales(linear: Linear, layer: Layer) -> list[Fault]:
+def _blank_runs(codes: Array) -> list[int]:
+    """Where each aligned run of zero words starts, counting along the rows."""
+    whole_runs = codes.size // _BLANK_RUN_WORDS
+    runs = codes.reshape(-1)[: whole_runs * _BLANK_RUN_WORDS].reshape(-1, _BLANK_RUN_WORDS)
+    # Only a run with a zero at each end is read in full.
+    suspects = np.flatnonzero((runs[:, 0] | runs[:, -1]) == 0)
+    if not len(suspects):
+        return []
+    blank = suspects[~runs[suspects].any(axis=1)]
+    return list(blank * _BLANK_RUN_WORDS)
+
+
+def _blank_columns(codes: Array) -> list[int]:
+    suspects = np.flatnonzero((codes[0] | codes[-1]) == 0)
+    if not len(suspects):
+        return []
+    return list(suspects[~codes[:, suspects].any(axis=0)])
+
+
+def _check_zero_scales(linear: Linear, layer: Layer) -> list[Fault]:
+    """A scale of zero is sound for a pruned group, whose codes are all one value. Under varied codes it is a loss."""
     magnitudes = magnitude_bits(layer.scales)
-    if magnitudes.min() or not magnitudes.max():
+    # The survey reports a module whose scales are all zero.
+    if magnitudes.min() > 0 or magnitudes.max() == 0:
         return []
-    zero = magnitudes == 0
-    columns, lost = np.flatnonzero(zero.any(axis=0)), 0
-    for start in range(0, len(columns), _COLUMNS_AT_ONCE):
-        some = columns[start : start + _COLUMNS_AT_ONCE]
-        codes = unpack_rows(layer.codes[:, some].T, layer.bits, layer.inputs)
-        for group in np.flatnonzero(zero[:, some].any(axis=1)):
-            members = codes[:, layer.g_idx == group]
-            lost += int(np.count_nonzero(zero[group, some] & (members != members[:, :1]).any(axis=1)))
+    lost = _count_varied_groups(layer, magnitudes == 0)
     if not lost:
         return []
-    rule = BAD_SCALES if lost > MINOR_SHARE * zero.size else SCALE_UNDERFLOW
-    return [linear.fault(rule, f"{lost:,} of {zero.size:,} scales are zero although their codes vary.", "scales")]
+    rule = BAD_SCALES if lost > MINOR_SHARE * magnitudes.size else SCALE_UNDERFLOW
+    message = f"{lost:,} of {magnitudes.size:,} scales are zero although their codes vary."
+    data = {"lost": lost, "scales": magnitudes.size}
+    return [linear.fault(rule, message, "scales", cause="zero under varied codes", data=data)]
+
+
+def _count_varied_groups(layer: Layer, wanted: Array) -> int:
+    """Of the groups that the [G, N] mask picks, count those whose codes are not all one value."""
+    wanted_columns = np.flatnonzero(wanted.any(axis=0))
+    count = 0
+    for start in range(0, len(wanted_columns), _COLUMNS_AT_ONCE):
+        columns = wanted_columns[start : start + _COLUMNS_AT_ONCE]
+        codes = unpack_rows(layer.codes[:, columns].T, layer.bits, layer.inputs)
+        for group in np.flatnonzero(wanted[:, columns].any(axis=1)):
+            members = codes[:, layer.g_idx == group]
+            varied = (members != members[:, :1]).any(axis=1)
+            count += int(np.count_nonzero(wanted[group, columns] & varied))
+    return count
 
 
 def check_block(name: str, tensor: Tensor, block: Array, first_row: int) -> Fault | None:
     """The fault for the first value in a block of the tensor that is NaN or infinite, if any is."""
     if not is_float(tensor.dtype) or name.endswith(_MASKS) or all_finite(block):
         return None
-    index = np.argwhere(non_finite(block))[0]
-    value = float(widened(block)[tuple(index)])
-    index[0] += first_row
-    message = f"The value at {index.tolist()} is {'NaN' if np.isnan(value) else value}."
-    return Fault(NON_FINITE_WEIGHT, message, tensor.file, name)
+    position = np.argwhere(non_finite(block))[0].tolist()
+    value = float(widened(block)[tuple(position)])
+    position[0] += first_row
+    shown = "NaN" if np.isnan(value) else str(value)
+    message = f"The value at {position} is {shown}."
+    return Fault(NON_FINITE_WEIGHT, message, tensor.file, name, cause=shown, data={"position": position})
 
 
-def sample_codes(layer: Layer, rows: int = 256, columns: int = 1024) -> tuple[Array, Array]:
-    """A corner of the layer's codes, [n, k], and the zero point of each."""
+def sample_codes(layer: Layer, rows: int = 256, columns: int = 1024) -> CodeSample:
+    """Unpack the first rows of the layer's first columns."""
     rows = min(rows, layer.inputs)
-    codes = unpack_rows(layer.codes[: -(-rows * layer.bits // 32), :columns].T, layer.bits, rows)
-    return codes, layer.zero_points()[layer.g_idx[:rows], :columns].T
-
-
-def check_asymmetric_convention(subject: Subject) -> list[Fault]:
-    """Weights centre on zero, so codes centre on their zero points. One whole step off means the other format."""
-    model = subject.model
-    if not model.layout.is_gptq or subject.options.zero_format or subject.options.headers_only:
-        return []
-    asymmetric = [linear for linear in model.linears.values() if not linear.spec.symmetric]
-    sampled = asymmetric[:: max(len(asymmetric) // _SAMPLED_MODULES, 1)][:_SAMPLED_MODULES]
-    offsets = []
-    for linear in sampled:
-        codes, zeros = sample_codes(linear.layer())
-        steps = codes - zeros
-        # Codes that do not follow their zero points, as in random test data, show nothing.
-        if steps.size >= 4096 and steps.var() < codes.var() + 0.25 * zeros.var():
-            offsets.append((float(steps.mean()), float(steps.std()) / steps.size**0.5))
-    wrong = -1 if model.layout.name == "gptq" else 1
-    if (
-        not offsets
-        or 2 * len(offsets) <= len(sampled)
-        or any(abs(mean - wrong) > 0.35 + 4 * noise for mean, noise in offsets)
-    ):
-        return []
-    mean = float(np.mean([mean for mean, _ in offsets]))
-    if abs(mean - wrong) > 0.3:
-        return []
-    stated, other = ("v1", "v2") if model.layout.name == "gptq" else ("v2", "v1")
-    message = (
-        f"`checkpoint_format` says {stated}, but read so, the weights lie {mean:+.2f} steps from zero on average."
-        f" The zero points look like {other}."
-    )
-    fix = f"Give --zero-format {other} to read them so, or --zero-format {stated} to keep the label."
-    return [sampled[0].fault(ZERO_CONVENTION, message, "zeros", fix=fix)]
-
-
-CHECKS = (check_asymmetric_convention,)
+    words = layer.codes[: word_count(rows, layer.bits), :columns]
+    zeros = layer.zero_points()[layer.g_idx[:rows], :columns]
+    return CodeSample(unpack_rows(words.T, layer.bits, rows), zeros.T)

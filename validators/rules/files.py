@@ -1,0 +1,97 @@
+"""Check that the config and the weights are in the files where loaders look for them."""
+
+from collections.abc import Iterator
+
+from gptqkit.formats.config import CONFIG
+from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
+from gptqkit.formats.model import Model
+from gptqkit.formats.rule import FIX_BY_RELABELLING, Cure, Rule, Topic
+from gptqkit.validators.rules.subject import Subject
+
+FILE_LAYOUT = Rule(
+    "file-layout",
+    "warning",
+    Topic.FILES,
+    explanation="The weights are a pickle or have a custom name. transformers looks only for its own names.",
+    fix="`gptqkit convert SRC DST --to gptq` writes model.safetensors.",
+    cured_by=Cure.ANY_CONVERSION,
+)
+METADATA_MISSING = Rule(
+    "metadata-missing",
+    "warning",
+    Topic.FILES,
+    explanation='A safetensors header lacks `format: "pt"`, on which transformers 4 fails.',
+    fix="`gptqkit convert SRC DST --to gptq` adds it.",
+    cured_by=Cure.ANY_CONVERSION,
+)
+CONFIG_MISSING = Rule(
+    "config-missing",
+    "error",
+    Topic.CONFIG,
+    explanation="There is no config.json, so no engine knows what model the tensors belong to.",
+    fix="Copy config.json and the tokenizer from the model that was quantized.",
+)
+CONFIG_LOCATION = Rule(
+    "config-location",
+    "warning",
+    Topic.CONFIG,
+    explanation="The quantization settings are not in config.json, the only place where most engines look.",
+    fix=FIX_BY_RELABELLING,
+    cured_by=Cure.ANY_CONVERSION,
+)
+
+_STANDARD_NAMES = frozenset({"model.safetensors", "pytorch_model.bin"})
+
+
+def check_config_files(subject: Subject) -> Iterator[Fault]:
+    """Check that config.json is there, and that it has quantization settings if and only if a module is packed."""
+    model = subject.model
+    if CONFIG not in model.folder.files:
+        yield Fault(CONFIG_MISSING, "There is no config.json.", CONFIG)
+    if model.layout.is_workspace:
+        return
+
+    quantization = model.quantization
+    if model.linears and not quantization.copies:
+        message = "The tensors are packed, but no config has quantization settings."
+        yield Fault(CONFIG_TENSOR_MISMATCH, message, CONFIG, config_only=True, cause="no quantization settings")
+    elif quantization.copies and CONFIG not in quantization.copies:
+        yield Fault(CONFIG_LOCATION, "config.json has no `quantization_config`.", quantization.file)
+
+    all_dense = model.complete and not model.linears and not model.unreadable
+    if model.layout.is_packed and all_dense:
+        message = f"The config says {model.layout.name}, but no module is packed."
+        fix = "Remove the quantization settings."
+        yield Fault(CONFIG_TENSOR_MISMATCH, message, quantization.file, fix=fix, cause="nothing packed")
+
+
+def check_weight_files(subject: Subject) -> Iterator[Fault]:
+    """Check that the weights are safetensors files that transformers can find and open."""
+    model = subject.model
+    if model.layout.is_workspace:
+        return
+    for name, metadata in model.weight_files.items():
+        if name.endswith(PICKLE_SUFFIXES):
+            yield Fault(FILE_LAYOUT, "The weights are a pickle.", name, cause="pickle")
+        elif "format" not in metadata:
+            yield Fault(METADATA_MISSING, "The header has no `format` entry.", name)
+
+    # A pickle is reported above, and the same conversion cures its name.
+    pickled = any(name.endswith(PICKLE_SUFFIXES) for name in model.weight_files)
+    if not pickled and not has_standard_names(model):
+        first = next(iter(model.weight_files))
+        message = "It is not named model.safetensors, and no index names it."
+        yield Fault(FILE_LAYOUT, message, first, cause="custom name")
+
+
+def has_standard_names(model: Model) -> bool:
+    """Whether transformers finds the weights, by one of its own file names or through an index."""
+    if not model.weight_files:
+        return True
+    indexed = any(f"{name}.index.json" in model.folder.files for name in _STANDARD_NAMES)
+    return indexed or not _STANDARD_NAMES.isdisjoint(model.weight_files)
+
+
+CHECKS = (check_config_files, check_weight_files)

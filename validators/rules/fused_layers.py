@@ -1,0 +1,106 @@
+"""Check that the modules which engines join into one layer are packed alike."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.rules import G_IDX_INVALID
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.rule import FIX_FOR_ENGINE, Cure, Rule, Topic
+from gptqkit.validators.rules.subject import Subject
+
+FUSED_MIXED = Rule(
+    "fused-mixed",
+    "warning",
+    Topic.PACKED_VALUES,
+    explanation="Modules that engines join into one layer differ in bits, group size, packing or g_idx.",
+    fix=FIX_FOR_ENGINE,
+    cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
+)
+EXPERT_UNQUANTIZED = Rule(
+    "expert-unquantized",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="Some experts of a layer are dense and others packed. Fused expert kernels need them alike.",
+    fix=FIX_FOR_ENGINE,
+    cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
+)
+
+# These producers order a module's rows by its input alone, which the parts of a fused layer share.
+_PRODUCERS_THAT_ORDER_BY_INPUT = ("gptqmodel", "auto-gptq")
+# Two runs of a quantizer on one input may order near-ties differently, but no greater share of the rows.
+_NEAR_TIES_SHARE = 0.25
+
+
+class OrderClash(NamedTuple):
+    """A module whose g_idx is not that of the first part of its fused layer."""
+
+    linear: Linear
+    first: Linear
+
+
+def check_fused_packing(subject: Subject) -> Iterator[Fault]:
+    """Check that the parts of each fused layer are all packed or all dense, with one bit width and group size."""
+    model = subject.model
+    modules = [*model.linears, *dense_modules(model)]
+    for served, members in roles.group_by_served_name(modules).items():
+        packed = [model.linears[name] for name in members if name in model.linears]
+        if not packed:
+            continue
+        if len(packed) < len(members):
+            yield from _dense_parts(model, served, members)
+        first = packed[0]
+        for linear in packed[1:]:
+            if linear.spec.bits != first.spec.bits or linear.spec.group_size != first.spec.group_size:
+                yield _packed_differently(linear, first)
+
+
+def _dense_parts(model: Model, served: str, members: list[str]) -> Iterator[Fault]:
+    rule = EXPERT_UNQUANTIZED if roles.expert_of(members[0]) else FUSED_MIXED
+    message = f"It is dense, but other parts of {served} are packed."
+    for module in members:
+        if module not in model.linears:
+            name = f"{module}.weight"
+            yield Fault(rule, message, model.tensors[name].file, name, cause="partly dense", data={"served": served})
+
+
+def _packed_differently(linear: Linear, first: Linear) -> Fault:
+    own = (linear.spec.bits, linear.spec.group_size)
+    other = (first.spec.bits, first.spec.group_size)
+    message = f"Its bits and group size are {own}, but {first.name} has {other}."
+    data = {"bits": linear.spec.bits, "group_size": linear.spec.group_size, "unlike": first.name}
+    return linear.fault(FUSED_MIXED, message, cause="bits or group size", data=data)
+
+
+def check_fused_order(subject: Subject) -> Iterator[Fault]:
+    """Check that the parts of each fused layer share a g_idx. If their producer gave them one, a clash is damage."""
+    model = subject.model
+    for linear, first in orders_disagree(model):
+        share = float(np.mean(linear.groups().g_idx != first.groups().g_idx))
+        damaged = _was_written_with_shared_orders(model) and share > _NEAR_TIES_SHARE
+        rule = G_IDX_INVALID if damaged else FUSED_MIXED
+        message = f"Its g_idx differs from that of {first.name} in {share:.0%} of the rows, though they share an input."
+        data = {"unlike": first.name, "share": share}
+        yield linear.fault(rule, message, "g_idx", cause="order not shared", data=data)
+
+
+def _was_written_with_shared_orders(model: Model) -> bool:
+    # A conversion keeps the producer's name, and may have reordered rows since.
+    quantization = model.quantization
+    return quantization.producer.name in _PRODUCERS_THAT_ORDER_BY_INPUT and not quantization.written_by_us
+
+
+def orders_disagree(model: Model) -> Iterator[OrderClash]:
+    """Find the parts of fused layers that have the same inputs and group size, and another g_idx."""
+    first_parts: dict[tuple[str, int], Linear] = {}
+    for name, linear in model.linears.items():
+        first = first_parts.setdefault((roles.fused_name(name), linear.spec.group_size), linear)
+        if linear.order != first.order and linear.spec.inputs == first.spec.inputs:
+            yield OrderClash(linear, first)
+
+
+CHECKS = (check_fused_packing, check_fused_order)

@@ -1,0 +1,126 @@
+"""Report the tensors that a checkpoint lacks, and those that its architecture has no use for."""
+
+import re
+from collections.abc import Iterator
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.blueprint import Blueprint
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.rules import MISSING_TENSOR
+from gptqkit.formats.model import Model
+from gptqkit.formats.rule import Rule, Topic
+from gptqkit.validators.rules import sizes
+
+TENSOR_UNEXPECTED = Rule(
+    "tensor-unexpected",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="The architecture has no use for this tensor. Loaders skip it or fail on its name.",
+    fix="Check that config.json belongs to these weights.",
+)
+
+_HARMLESS = re.compile(
+    r"""
+    inv_freq$ | (cos|sin)_cached$            # rotary buffers that old checkpoints saved and loaders rebuild
+    | \.(attn|attention)\.(masked_)?bias$    # attention masks, likewise
+    | \.[kv]_scale$                          # scales for a quantized cache
+    | (^|\.)(mtp|score|visual|vision)[._]    # parts that are optional by design
+    """,
+    re.VERBOSE,
+)
+_LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
+# A renaming changes a name's prefix, and leaves this many parts at its end.
+_PARTS_KEPT_BY_RENAMING = 3
+
+
+class Inventory:
+    """A checkpoint's names beside those of its blueprint."""
+
+    def __init__(self, model: Model, blueprint: Blueprint) -> None:
+        self._model = model
+        self._blueprint = blueprint
+        self._listing = listing_file(model)
+        self._extras = _extra_modules(model, blueprint) + _extra_tensors(model, blueprint)
+        self._extras_by_ending = {_ending(name): name for name in self._extras}
+
+    def missing(self, name: str) -> Iterator[Fault]:
+        """The fault for an absent module or tensor, unless it is optional or may lie in a file that was not read."""
+        optional = self._blueprint.optional
+        if not self._model.complete or name in optional or f"{name}.weight" in optional:
+            return
+        message = "The architecture needs this, and no file has it."
+        if extra := self._extras_by_ending.get(_ending(name)):
+            message += f" It may have been renamed to {extra}."
+            yield Fault(MISSING_TENSOR, message, self._listing, name, cause="renamed", data={"renamed_to": extra})
+        else:
+            yield Fault(MISSING_TENSOR, message, self._listing, name, cause="absent")
+
+    def unexpected(self) -> Iterator[Fault]:
+        """The faults for names that the blueprint lacks. Whole surplus layers are one fault, of the config."""
+        layers = self._blueprint.layers
+        drafts = self._model.config.draft_layers
+        layer_numbers = _layer_numbers(self._extras)
+        surplus = self._surplus_projections(layer_numbers, layers + drafts)
+        if surplus and layers:
+            highest = max(layer_numbers[name] for name in surplus)
+            yield sizes.wrong_layer_count(layers, highest + 1 - drafts, surplus[0])
+
+        later_layers_are_explained = bool(drafts or surplus)
+        for name in self._extras:
+            in_later_layer = name in layer_numbers and layer_numbers[name] >= layers
+            if not (in_later_layer and later_layers_are_explained):
+                yield Fault(TENSOR_UNEXPECTED, "The architecture has no such tensor.", self._file_of(name), name)
+
+    def _surplus_projections(self, layer_numbers: dict[str, int], layers: int) -> list[str]:
+        """The extra names that would be the architecture's own projections if it had more layers."""
+        beyond = [name for name, number in layer_numbers.items() if number >= layers]
+        if not beyond:
+            return []
+        wildcards = {roles.wildcard(name) for name in self._blueprint.projections}
+        return [name for name in beyond if roles.wildcard(name.removesuffix(".weight")) in wildcards]
+
+    def _file_of(self, name: str) -> str | None:
+        tensor = self._model.tensors.get(name)
+        return self._listing if tensor is None else tensor.file
+
+
+def listing_file(model: Model) -> str | None:
+    """The file that lists the tensors, and so is blamed for an absent one: the one weights file, or the index."""
+    if len(model.weight_files) == 1:
+        return next(iter(model.weight_files))
+    return next((name for name in model.folder.files if name.endswith(".index.json")), None)
+
+
+def _extra_modules(model: Model, blueprint: Blueprint) -> list[str]:
+    """The packed modules that the blueprint lacks."""
+    extras = []
+    for name in model.linears:
+        if name not in blueprint.projections and f"{name}.weight" not in blueprint.tensors:
+            extras.append(name)
+    return extras
+
+
+def _extra_tensors(model: Model, blueprint: Blueprint) -> list[str]:
+    """The plain tensors that the blueprint lacks, and that are not known to be harmless."""
+    extras = []
+    for name in model.tensors:
+        if name in blueprint.tensors or name in blueprint.optional:
+            continue
+        module, _, part = name.rpartition(".")
+        of_a_projection = module in blueprint.projections and part in ("weight", "bias")
+        if not of_a_projection and module not in model.linears and not _HARMLESS.search(name):
+            extras.append(name)
+    return extras
+
+
+def _layer_numbers(names: list[str]) -> dict[str, int]:
+    """The first number in each name that has one."""
+    numbers = {}
+    for name in names:
+        if match := _LAYER_NUMBER.search(name):
+            numbers[name] = int(match[1])
+    return numbers
+
+
+def _ending(name: str) -> str:
+    return ".".join(name.split(".")[-_PARTS_KEPT_BY_RENAMING:])

@@ -1,0 +1,136 @@
+"""Compare the modules that are packed with those that the config's lists and patterns say are."""
+
+from collections.abc import Iterator, Mapping
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.base import QuantMethod
+from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.prepacked import entry_for
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import QuantizationConfig, Scheme
+from gptqkit.formats.rule import FIX_BY_RELABELLING, Cure, Rule, Topic
+
+MODULE_LIST_MISMATCH = Rule(
+    "module-list-mismatch",
+    "error",
+    Topic.CONFIG,
+    explanation="The config says that a packed module is dense, or the reverse. Loaders then skip its weights.",
+    fix=FIX_BY_RELABELLING,
+)
+MODULE_UNLISTED = Rule(
+    "module-unlisted",
+    "warning",
+    Topic.CONFIG,
+    explanation=(
+        "A kind of module is dense in every layer, and the config does not say so. Some loaders expect it packed."
+    ),
+    fix=FIX_BY_RELABELLING,
+    cured_by=Cure.ANY_CONVERSION,
+)
+DYNAMIC_RULES = Rule(
+    "dynamic-rules",
+    "warning",
+    Topic.CONFIG,
+    explanation=(
+        "`dynamic` gives a module different settings in vLLM, which matches fused names in file order, than in"
+        " GPTQModel, which matches stored names with exclusions first."
+    ),
+    fix=FIX_BY_RELABELLING,
+    cured_by=Cure.ANY_CONVERSION,
+)
+
+
+def check_prepacked_entries(model: Model) -> Iterator[Fault]:
+    """In a layout that is packed for one kernel, check that no dense module has an entry in the config."""
+    quantization = model.quantization
+    for module in dense_modules(model):
+        if entry_for(quantization.settings, module):
+            message = "The config says that this module is packed."
+            yield Fault(MODULE_LIST_MISMATCH, message, quantization.file, module, cause="dense with an entry")
+
+
+def check_packed_module(model: Model, linear: Linear, scheme: Scheme | None) -> Iterator[Fault]:
+    """Check that the config does not call a packed module dense. `scheme` is None if a pattern excludes it."""
+    quantization = model.quantization
+    if scheme is not None:
+        if quantization.listed(linear.name) is not False:
+            return
+        excluded_by = "module list"
+        cause = "not in the module list"
+    elif model.layout.method is QuantMethod.COMPRESSED_TENSORS:
+        excluded_by = "`ignore` or `targets`"
+        cause = "excluded by ignore or targets"
+    else:
+        excluded_by = "`dynamic`"
+        cause = "excluded by dynamic"
+    message = f"The module is packed, but by the {excluded_by} of {quantization.file} it is dense."
+    yield linear.fault(MODULE_LIST_MISMATCH, message, config_only=True, cause=cause)
+
+
+def check_dense_modules(model: Model) -> Iterator[Fault]:
+    """Check that the config excludes each dense module that a loader would expect to be packed."""
+    quantization = model.quantization
+    packed_wildcards = {roles.wildcard(name) for name in model.linears}
+    packed_stacks = {_stack_of(wildcard) for wildcard in packed_wildcards}
+    for module in dense_modules(model):
+        wildcard = roles.wildcard(module)
+        stack = _stack_of(wildcard)
+        # Vision towers and draft layers normally stay dense without a word.
+        if stack not in packed_stacks or _is_in_draft_layer(model, module, stack):
+            continue
+        if _is_excluded(quantization, module):
+            continue
+        name = f"{module}.weight"
+        file = model.tensors[name].file
+        if wildcard in packed_wildcards:
+            message = f"The module is dense, but by {quantization.file} it is packed like its neighbours."
+            yield Fault(MODULE_LIST_MISMATCH, message, file, name, config_only=True, cause="dense among packed")
+        elif roles.split_of(module) != "none":  # a known projection, and not a router or the like
+            message = f"The module is dense, and {quantization.file} does not exclude it."
+            yield Fault(MODULE_UNLISTED, message, file, name)
+
+
+def _stack_of(wildcard: str) -> str:
+    """The part of a name before its layer's number, such as `model.layers.`."""
+    return wildcard.partition("*")[0]
+
+
+def _is_in_draft_layer(model: Model, module: str, stack: str) -> bool:
+    layers = model.config.layers
+    if layers is None:
+        return False
+    number = module.removeprefix(stack).partition(".")[0]
+    return int(number) >= layers
+
+
+def _is_excluded(quantization: QuantizationConfig, module: str) -> bool:
+    return quantization.scheme(module) is None or quantization.listed(module) is False
+
+
+def check_dynamic_rules(model: Model, schemes: Mapping[str, Scheme | None]) -> Iterator[Fault]:
+    """Check that vLLM, which matches `dynamic` against fused names, finds the settings that the producer used."""
+    quantization = model.quantization
+    if not quantization.settings.get("dynamic"):
+        return
+    for served, members in roles.group_by_served_name(model.linears).items():
+        first = members[0]
+        in_vllm = _scheme_in_vllm(quantization, served)
+        in_producer = schemes[first]
+        if in_producer is not None and not _packed_alike(in_producer, in_vllm):
+            message = f"vLLM matches `dynamic` against {served}, and so misses this module's settings."
+            yield model.linears[first].fault(DYNAMIC_RULES, message, data={"served": served})
+
+
+def _scheme_in_vllm(quantization: QuantizationConfig, served: str) -> Scheme | None:
+    match = quantization.dynamic_rule(served, exclusions_first=False)
+    if match is None:
+        return quantization.base
+    _, scheme = match
+    return scheme
+
+
+def _packed_alike(scheme: Scheme, other: Scheme | None) -> bool:
+    if other is None:
+        return False
+    return scheme.bits == other.bits and scheme.group_size == other.group_size and scheme.sym == other.sym

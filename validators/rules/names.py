@@ -1,0 +1,82 @@
+"""What the names of the packed modules show by themselves, in any architecture."""
+
+from collections.abc import Iterator
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.containers.rules import DUPLICATE_TENSOR
+from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.rules import PACKING_MISMATCH
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.rule import FIX_FOR_ENGINE, Cure, Rule, Topic
+from gptqkit.validators.rules.subject import Subject
+
+ROUTER_QUANTIZED = Rule(
+    "router-quantized",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="A router is packed. Engines keep routers dense, and fail on its tensors.",
+    fix=FIX_FOR_ENGINE,
+    cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
+)
+MODULE_RENAMED = Rule(
+    "module-renamed",
+    "warning",
+    Topic.ARCHITECTURE,
+    explanation="The producer saved modules under names that only it knows.",
+    fix=FIX_FOR_ENGINE,
+    cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
+)
+
+
+def check_names(subject: Subject) -> Iterator[Fault]:
+    """Check that engines know each packed module by its name, and that the tensors beside it belong there."""
+    model = subject.model
+    model_type = model.model_type
+    for name, linear in model.linears.items():
+        # Some families call an MLP's gate `gate` too. A router has only one output for each expert.
+        if roles.is_router(name) and linear.spec.outputs < linear.spec.inputs:
+            yield linear.fault(ROUTER_QUANTIZED, "The router is packed.")
+        if fault := _unknown_name(model_type, linear):
+            yield fault
+        if fault := _dense_copy(model, linear):
+            yield fault
+        if fault := _misshapen_bias(model, linear):
+            yield fault
+
+
+def _unknown_name(model_type: str, linear: Linear) -> Fault | None:
+    name = linear.name
+    standard = roles.standard_name(model_type, name)
+    if standard != name:
+        message = f"Engines know this module as {standard}."
+        return linear.fault(MODULE_RENAMED, message, cause="another name", data={"standard": standard})
+    if roles.fuses_gate_up(model_type) and roles.leaf(name) == "gate_proj":
+        message = "Engines expect gate_proj and up_proj as one gate_up_proj."
+        return linear.fault(MODULE_RENAMED, message, cause="gate and up apart")
+    if roles.is_unstacked_expert(model_type, name):
+        message = "vLLM and transformers expect this family's experts stacked, and skip these, packed or dense."
+        return linear.fault(MODULE_RENAMED, message, fix="Load it with GPTQModel.", cause="experts apart")
+    return None
+
+
+def _dense_copy(model: Model, linear: Linear) -> Fault | None:
+    name = f"{linear.name}.weight"
+    dense = model.tensors.get(name)
+    if dense is None:
+        return None
+    message = "The module is stored both packed and dense."
+    return Fault(DUPLICATE_TENSOR, message, dense.file, name, fatal=True, cause="packed and dense")
+
+
+def _misshapen_bias(model: Model, linear: Linear) -> Fault | None:
+    name = f"{linear.name}.bias"
+    bias = model.tensors.get(name)
+    outputs = linear.spec.outputs
+    if bias is None or bias.shape == (outputs,):
+        return None
+    message = f"Its shape is {list(bias.shape)}, but the module has {outputs} outputs."
+    data = {"shape": bias.shape, "outputs": outputs}
+    return Fault(PACKING_MISMATCH, message, bias.file, name, fatal=True, cause="bias shape", data=data)
+
+
+CHECKS = (check_names,)
