@@ -1,98 +1,146 @@
-"""The command line: flags in, records printed."""
+"""The command line: flags in, a record out. Each command calls one library function and names its record's view."""
 
 import functools
 import gc
 import signal
 import sys
+import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from gptqkit import __version__
-from gptqkit.converter import summaries  # noqa: F401 (summaries registers the text of its reports)
-from gptqkit.converter.convert import convert
-from gptqkit.converter.demo import demo
+from gptqkit.converter.convert import ConvertReport, convert
+from gptqkit.converter.demo import DemoReport, demo
 from gptqkit.converter.plan import ACT_ORDER_MODES
 from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
 from gptqkit.converter.tuning import tune_for_streaming
-from gptqkit.converter.upload import upload
+from gptqkit.converter.upload import UploadReport, upload
+from gptqkit.converter.views import present_convert, present_demo, present_upload
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
 from gptqkit.validators.arguments import ZERO_FORMATS, system_errors
 from gptqkit.validators.engines.verdict import PROFILES
-from gptqkit.validators.explain import explain
+from gptqkit.validators.explain import ExplainReport, explain
 from gptqkit.validators.findings import Report, to_findings
-from gptqkit.validators.inspect import inspect
+from gptqkit.validators.inspect import InspectReport, inspect
 from gptqkit.validators.probe.command import DEFAULT_TIMEOUT, probe
-from gptqkit.validators.probe.records import Thresholds
+from gptqkit.validators.probe.records import ProbeReport, Thresholds
 from gptqkit.validators.project_settings import find_settings
+from gptqkit.validators.reports.document import Document
 from gptqkit.validators.reports.formats import FORMATS
 from gptqkit.validators.reports.words import printable
-from gptqkit.validators.validate import validate
-from gptqkit.validators.verify import verify
+from gptqkit.validators.validate import ValidateReport, validate
+from gptqkit.validators.verify import VerifyReport, verify
+from gptqkit.validators.views.explain import present_explain
+from gptqkit.validators.views.inspect import present_inspect
+from gptqkit.validators.views.probe import present_probe
+from gptqkit.validators.views.validate import present_validate
+from gptqkit.validators.views.verify import present_verify
 
 Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+Record = TypeVar("Record", bound=Report)
+
+_PASSED = 0
+_FAILED = 1
+_COULD_NOT_RUN = 2
+_INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
+
+_STREAMING_COMMANDS = ("convert", "verify", "validate")
 _ENGINE_HELP = f"One of {', '.join(PROFILES)}. With no version: the installed one, else the newest known."
 _GPU_HELP = "An architecture (sm80, gfx942) or a card (a100, mi300x). Default: sm80."
 
 
-def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+def _together(*flags: Decorator) -> Decorator:
+    """Join flags in one decorator. The help lists them in this order."""
+
+    def decorate(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
 
 
-reading = options(
+def _number_flag(name: str, default: float, meaning: str) -> Decorator:
+    return click.option(name, type=float, default=default, metavar="X", help=f"{meaning} Default: {default:g}.")
+
+
+_reading_flags = _together(
     click.option("--zero-rule", type=click.Choice(ZERO_RULES), help="How to read all-ones v1 zero points."),
     click.option("--zero-format", type=click.Choice(ZERO_FORMATS), help="Read zero points so, whatever the label."),
     click.option("--ignore", multiple=True, metavar="RULE", help="Pass over a rule, or all with this prefix."),
 )
-revision = click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub source.")
-jobs = click.option("--jobs", "-j", type=int, metavar="N", help="Threads. Default: the cores, up to 8.")
-one_setting = options(
+_revision_flag = click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub source.")
+_jobs_flag = click.option("--jobs", "-j", type=int, metavar="N", help="Threads. Default: the cores, up to 8.")
+_hardware_flags = _together(
     click.option("--gpu", metavar="G", help=_GPU_HELP),
     click.option("--tp", type=int, metavar="N", help="The tensor-parallel size. Default: 1."),
 )
-gate = options(
+_requirement_flags = _together(
     click.option("--for", "engine", multiple=True, metavar="ENGINE[@VERSION]", help=f"{_ENGINE_HELP} Repeatable."),
     click.option("--gpu", multiple=True, metavar="G", help=f"{_GPU_HELP} Repeatable."),
     click.option("--tp", multiple=True, type=int, metavar="N", help="The tensor-parallel size. Repeatable."),
     click.option("--strict", is_flag=True, help="Fail on warnings too."),
     click.option("--settings", metavar="FILE", help="Default: the nearest gptqkit.toml or [tool.gptqkit]."),
 )
+# `run` finds this flag in the arguments itself, so that it works before a command's name or after it.
+_debug_flag = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")
+_output_flags = _together(
+    click.option("--format", "format_name", type=click.Choice(list(FORMATS)), default="text", help="Default: text."),
+    click.option("--output", "-o", metavar="FILE", help="Write the report here, and print the text form."),
+    click.option("--quiet", "-q", is_flag=True, help="Show no progress bar."),
+    _debug_flag,
+)
 
 
-def prints_report(run: Callable[..., Report]) -> Command:
-    """Add the output flags to a command, print its report, and give its exit code."""
-
-    @click.option("--format", "style", type=click.Choice(list(FORMATS)), default="text", help="Default: text.")
-    @click.option("--output", "-o", metavar="FILE", help="Write the report here, and print the text form.")
-    @click.option("--quiet", "-q", is_flag=True, help="Show no progress bar.")
-    @click.option("--debug", is_flag=True, help="Show a traceback on failure.")
-    @functools.wraps(run)
-    def command(style: str, output: str | None, quiet: bool, debug: bool, **arguments: Any) -> int:
-        report = run(Display(style, not quiet), **arguments)
-        if output:
-            with system_errors():
-                Path(output).write_text(FORMATS[style](report), encoding="utf-8")
-        click.echo(FORMATS["text" if output else style](report), nl=False)
-        return 0 if report.ok else 1
-
-    return command
-
-
+@dataclass(frozen=True)
 class Display:
-    def __init__(self, style: str, progress: bool) -> None:
-        self.progress = progress
-        self.statistics = style == "html"
+    """What the output flags ask of a command while it runs."""
+
+    progress: bool
+    heat_maps: bool
+
+
+def _prints(view: Callable[[Record], Document]) -> Callable[[Callable[..., Record]], Command]:
+    """Give a command the output flags, print its record through `view`, and return its exit code."""
+
+    def decorate(make_record: Callable[..., Record]) -> Command:
+        @_output_flags
+        @functools.wraps(make_record)
+        def command(format_name: str, output: str | None, quiet: bool, **arguments: Any) -> int:
+            display = Display(progress=not quiet, heat_maps=format_name == "html")
+            record = make_record(display, **arguments)
+            _print_document(view(record), format_name, output)
+            return _PASSED if record.ok else _FAILED
+
+        return command
+
+    return decorate
+
+
+def _print_document(document: Document, format_name: str, output: str | None) -> None:
+    """Print the document in the format, or write it so to the file `output` and print it as text."""
+    rendered = FORMATS[format_name](document)
+    if not output:
+        click.echo(rendered, nl=False)
+        return
+    with system_errors():
+        Path(output).write_text(rendered, encoding="utf-8")
+    click.echo(FORMATS["text"](document), nl=False)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="gptqkit")
-@click.option("--debug", is_flag=True, help="Show a traceback on failure.")
-def gptqkit(debug: bool) -> None:
+@_debug_flag
+def gptqkit() -> None:
     """Validate GPTQ checkpoints, repack them, and prove that nothing changed.
 
     SRC is a folder, a weights file or a Hub id. The exit code is 0 for a pass, 1 for a fault, a difference or a
@@ -111,7 +159,7 @@ def gptqkit(debug: bool) -> None:
 @click.argument("destination", metavar="DST")
 @click.option("--to", type=click.Choice(list(LAYOUTS)), metavar="LAYOUT", help=f"One of {', '.join(LAYOUTS)}.")
 @click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=_ENGINE_HELP)
-@one_setting
+@_hardware_flags
 @click.option("--act-order", type=click.Choice(ACT_ORDER_MODES), help="What to do where the engine refuses it.")
 @click.option("--rescale-from", metavar="PROBE.json", help="Cure the kernel overflow that a probe found.")
 @click.option(
@@ -120,8 +168,11 @@ def gptqkit(debug: bool) -> None:
 @click.option("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help=f"Default: {DEFAULT_SHARD_SIZE}.")
 @click.option("--dry-run", is_flag=True, help="Show the plan and the output's size, and write nothing.")
 @click.option("--overwrite", is_flag=True, help="Replace DST, once the new output is proved.")
-@options(reading, revision, jobs, prints_report)
-def convert_command(display: Display, /, **arguments: Any) -> Report:
+@_reading_flags
+@_revision_flag
+@_jobs_flag
+@_prints(present_convert)
+def convert_command(display: Display, /, **arguments: Any) -> ConvertReport:
     """Repack SRC into DST, read DST back, and prove the two equal.
 
     --for writes an ordinary checkpoint that a stock engine serves. --to writes the layout that you name.
@@ -136,8 +187,11 @@ def convert_command(display: Display, /, **arguments: Any) -> Report:
 @gptqkit.command("verify", short_help="Prove two checkpoints equal, in any layouts.")
 @click.argument("a")
 @click.argument("b")
-@options(reading, revision, jobs, prints_report)
-def verify_command(display: Display, /, **arguments: Any) -> Report:
+@_reading_flags
+@_revision_flag
+@_jobs_flag
+@_prints(present_verify)
+def verify_command(display: Display, /, **arguments: Any) -> VerifyReport:
     """Prove that A and B hold the same model: every weight, tensor and setting.
 
     \b
@@ -148,35 +202,37 @@ def verify_command(display: Display, /, **arguments: Any) -> Report:
 
 @gptqkit.command("validate", short_help="Find faults, and say whether an engine will serve it.")
 @click.argument("source", metavar="SRC...", nargs=-1, required=True)
-@gate
+@_requirement_flags
 @click.option("--headers-only", is_flag=True, help="Read no tensor values, and download no weights.")
 @click.option("--select", multiple=True, metavar="RULE", help="Report only this rule, or those with this prefix.")
-@options(reading, revision, jobs, prints_report)
-def validate_command(display: Display, /, settings: str | None, **arguments: Any) -> Report:
+@_reading_flags
+@_revision_flag
+@_jobs_flag
+@_prints(present_validate)
+def validate_command(display: Display, /, settings: str | None, **arguments: Any) -> ValidateReport:
     """Check that each SRC is sound, and with --for, that an engine will read it correctly.
 
     \b
       gptqkit validate ./model
       gptqkit validate ./model --for vllm@0.29 --gpu mi300x --tp 4
     """
-    project = settings or find_settings(Path.cwd())
-    return validate(**arguments, settings=project, statistics=display.statistics, progress=display.progress)
+    settings_file = settings or find_settings(Path.cwd())
+    return validate(**arguments, settings=settings_file, statistics=display.heat_maps, progress=display.progress)
 
 
 @gptqkit.command("inspect", short_help="Show what a checkpoint is, and where it runs.")
 @click.argument("source", metavar="SRC")
-@options(one_setting, reading, revision, prints_report)
-def inspect_command(display: Display, /, **arguments: Any) -> Report:
+@_hardware_flags
+@_reading_flags
+@_revision_flag
+@_prints(present_inspect)
+def inspect_command(display: Display, /, **arguments: Any) -> InspectReport:
     """Show SRC's producer, architecture and real settings, and each engine's verdict.
 
     \b
       gptqkit inspect ./model --gpu mi300x --tp 2
     """
     return inspect(**arguments, progress=display.progress)
-
-
-def number(flag: str, default: float, text: str) -> Callable[[Command], Command]:
-    return click.option(flag, type=float, default=default, metavar="X", help=f"{text} Default: {default:g}.")
 
 
 @gptqkit.command("probe", short_help="Run it on the CPU: is it the checkpoint or the engine?")
@@ -186,17 +242,19 @@ def number(flag: str, default: float, text: str) -> Callable[[Command], Command]
 @click.option("--length", multiple=True, type=int, metavar="N", help="Tokens. Repeatable. Default: 8, 50, 51, 1024.")
 @click.option("--max-perplexity", type=float, metavar="X", help="Fail above this. Default: only a broken model fails.")
 @click.option("--against", metavar="BASE", help="Compare weights and predictions with this model.")
-@number("--max-error-ratio", Thresholds.max_error_ratio, "Fail a module at this many times its expected error.")
-@number("--max-kl", Thresholds.max_kl, "Fail above this KL divergence from BASE, in nats a token.")
-@number("--min-agreement", Thresholds.min_agreement, "Fail below this top-1 agreement with BASE, from 0 to 1.")
+@_number_flag("--max-error-ratio", Thresholds.max_error_ratio, "Fail a module at this many times its expected error.")
+@_number_flag("--max-kl", Thresholds.max_kl, "Fail above this KL divergence from BASE, in nats a token.")
+@_number_flag("--min-agreement", Thresholds.min_agreement, "Fail below this top-1 agreement with BASE, from 0 to 1.")
 @click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=f"Emulate its kernel. {_ENGINE_HELP}")
-@one_setting
+@_hardware_flags
 @click.option("--endpoint", metavar="URL", help="Compare an OpenAI-compatible server. Key: $GPTQKIT_API_KEY.")
 @click.option("--served-model", metavar="NAME", help="The model's name there. Default: the only one listed.")
 @click.option("--server-tolerance", type=float, metavar="X", help="Fail above this gap, in nats. Default: up to 0.3.")
-@number("--timeout", DEFAULT_TIMEOUT, "Seconds to wait for each reply.")
-@options(reading, revision, prints_report)
-def probe_command(display: Display, /, **arguments: Any) -> Report:
+@_number_flag("--timeout", DEFAULT_TIMEOUT, "Seconds to wait for each reply.")
+@_reading_flags
+@_revision_flag
+@_prints(present_probe)
+def probe_command(display: Display, /, **arguments: Any) -> ProbeReport:
     """Run SRC on the CPU, one layer at a time, and say whether the checkpoint or the engine is at fault.
 
     \b
@@ -210,24 +268,27 @@ def probe_command(display: Display, /, **arguments: Any) -> Report:
 @gptqkit.command("upload", short_help="Validate, then push to the Hub.")
 @click.argument("source", metavar="SRC")
 @click.argument("repo_id")
-@gate
+@_requirement_flags
 @click.option("--private", is_flag=True, help="Make the repository private, if it is new.")
 @click.option("--create-pr", is_flag=True, help="Open a pull request in place of a commit to main.")
 @click.option("--dry-run", is_flag=True, help="Check and list the files, and contact nobody.")
-@options(reading, jobs, prints_report)
-def upload_command(display: Display, /, settings: str | None, **arguments: Any) -> Report:
+@_reading_flags
+@_jobs_flag
+@_prints(present_upload)
+def upload_command(display: Display, /, settings: str | None, **arguments: Any) -> UploadReport:
     """Validate the folder SRC, check it for publishing, push it on a pass, and compare the Hub's copy with it.
 
     \b
       gptqkit upload ./model my-org/my-model-GPTQ --for vllm --dry-run
     """
-    return upload(**arguments, settings=settings or find_settings(Path.cwd()), progress=display.progress)
+    settings_file = settings or find_settings(Path.cwd())
+    return upload(**arguments, settings=settings_file, progress=display.progress)
 
 
 @gptqkit.command("explain", short_help="Say what a rule checks, and what to do about it.")
 @click.argument("rule", required=False)
-@prints_report
-def explain_command(display: Display, /, rule: str | None) -> Report:
+@_prints(present_explain)
+def explain_command(display: Display, /, rule: str | None) -> ExplainReport:
     """Explain RULE, or every rule.
 
     \b
@@ -237,46 +298,73 @@ def explain_command(display: Display, /, rule: str | None) -> Report:
 
 
 @gptqkit.command("demo", short_help="Try it on a small made-up checkpoint, offline.")
-@prints_report
-def demo_command(display: Display, /) -> Report:
+@_prints(present_demo)
+def demo_command(display: Display, /) -> DemoReport:
     """Make a small checkpoint, convert it to four layouts with proofs, then damage one and catch it."""
     return demo()
 
 
 def run(arguments: list[str]) -> int:
-    """The exit code. Whatever goes wrong, --format json still prints one object."""
+    """Run one command line and return its exit code. Whatever goes wrong, --format json still prints one object."""
     try:
-        return int(gptqkit.main(arguments, "gptqkit", standalone_mode=False) or 0)
+        return int(gptqkit.main(arguments, "gptqkit", standalone_mode=False) or _PASSED)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        return 2
+        return _COULD_NOT_RUN
     except click.Abort:
-        failure, code = (
-            CannotRunError("Interrupted.", "Run it again. A conversion goes on from its proved shards."),
-            130,
-        )
+        interruption = CannotRunError("Interrupted.", "Run it again. A conversion goes on from its proved shards.")
+        _print_failure(interruption, arguments)
+        return _INTERRUPTED
     except click.ClickException as error:
-        path = error.ctx.command_path if isinstance(error, click.UsageError) and error.ctx else "gptqkit"
-        failure, code = CannotRunError(error.format_message(), f"See `{path} --help`."), 2
+        _print_failure(_usage_failure(error), arguments)
+        return _COULD_NOT_RUN
     except Exception as error:
         if "--debug" in arguments:
-            sys.excepthook(type(error), error, error.__traceback__)
-        bug = CannotRunError(f"Internal error: {error!r}.", "Please report it, with the output of --debug.")
-        failure, code = error if isinstance(error, CannotRunError) else bug, 2
+            traceback.print_exception(error)
+        _print_failure(_as_failure(error), arguments)
+        return _COULD_NOT_RUN
+
+
+def _usage_failure(error: click.ClickException) -> CannotRunError:
+    """Click's complaint, with the help to read next."""
+    command = "gptqkit"
+    if isinstance(error, click.UsageError) and error.ctx:
+        command = error.ctx.command_path
+    return CannotRunError(error.format_message(), f"See `{command} --help`.")
+
+
+def _as_failure(error: Exception) -> CannotRunError:
+    """The library raises only CannotRunError on purpose. Anything else is a bug."""
+    if isinstance(error, CannotRunError):
+        return error
+    return CannotRunError(f"Internal error: {error!r}.", "Please report it, with the output of --debug.")
+
+
+def _print_failure(failure: CannotRunError, arguments: list[str]) -> None:
+    """Say on stderr why the command could not run, and on stdout too if JSON is expected there."""
     click.echo(f"gptqkit: {printable(failure.message)}\n  {printable(failure.fix)}", err=True)
-    if "--format=json" in arguments or ("--format", "json") in zip(arguments, arguments[1:], strict=False):
-        findings = to_findings([Fault(CANNOT_RUN, failure.message, failure.file, fix=failure.fix)])
-        click.echo(FORMATS["json"](Report(ok=False, findings=findings)), nl=False)
-    return code
+    if _asks_for_json(arguments):
+        fault = Fault(CANNOT_RUN, failure.message, failure.file, fix=failure.fix)
+        record = Report(ok=False, findings=to_findings([fault]))
+        click.echo(FORMATS["json"](Document(record, sections=())), nl=False)
+
+
+def _asks_for_json(arguments: list[str]) -> bool:
+    """Read from the raw arguments, since parsing them may be what failed."""
+    return "--format=json" in arguments or ("--format", "json") in pairwise(arguments)
 
 
 def main() -> None:
+    """Set up the process, run its command line, and exit."""
+    # Being terminated then cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A name in a checkpoint may hold characters that the terminal's encoding lacks.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    if sys.argv[1:2] in (["convert"], ["verify"], ["validate"]):
+    arguments = sys.argv[1:]
+    if arguments and arguments[0] in _STREAMING_COMMANDS:
         tune_for_streaming()
-    code = run(sys.argv[1:])
+    exit_code = run(arguments)
     gc.freeze()  # or the exit would spend a quarter of a second collecting Numba's objects
-    sys.exit(code)
+    sys.exit(exit_code)

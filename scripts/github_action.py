@@ -6,41 +6,66 @@ from pathlib import Path
 
 import gptqkit
 from gptqkit.validators.project_settings import find_settings
-from gptqkit.validators.reports import ci
-from gptqkit.validators.reports.words import printable
+from gptqkit.validators.reports import github, markdown, sarif
+from gptqkit.validators.views.validate import present_validate
 
 
-def given(name: str) -> str:
+def text_input(name: str) -> str:
+    """One of the inputs that action.yml passes in the environment."""
     return os.environ.get(f"INPUT_{name}", "").strip()
 
 
-def words(name: str) -> list[str]:
-    return given(name).replace(",", " ").split()
+def list_input(name: str) -> list[str]:
+    """An input whose items are separated by commas or spaces."""
+    return text_input(name).replace(",", " ").split()
+
+
+def boolean_input(name: str) -> bool:
+    return text_input(name).lower() == "true"
+
+
+def checkpoints() -> list[str]:
+    """The checkpoints, which come one on each line because a path may hold commas and spaces."""
+    lines = [line.strip() for line in text_input("CHECKPOINTS").splitlines()]
+    return [line for line in lines if line]
+
+
+def tp_sizes() -> list[int]:
+    """The tensor-parallel sizes. Raises CannotRunError for one that is no number."""
+    sizes = list_input("TP")
+    if not all(size.isdecimal() for size in sizes):
+        raise gptqkit.CannotRunError(f"`tp` is {text_input('TP')!r}.", "Give whole numbers.")
+    return [int(size) for size in sizes]
+
+
+def validate_inputs() -> gptqkit.ValidateReport:
+    """Validate as the inputs and the repository's own settings ask."""
+    return gptqkit.validate(
+        checkpoints(),
+        engine=list_input("FOR"),
+        gpu=list_input("GPU"),
+        tp=tp_sizes(),
+        ignore=list_input("IGNORE"),
+        strict=boolean_input("STRICT"),
+        headers_only=boolean_input("HEADERS_ONLY"),
+        settings=find_settings(Path.cwd()),
+    )
 
 
 def main() -> int:
+    """Run the step, and return the exit code that `gptqkit validate` would."""
     try:
-        if not all(size.isdecimal() for size in words("TP")):
-            raise gptqkit.CannotRunError(f"`tp` is {given('TP')!r}.", "Give whole numbers.")
-        report = gptqkit.validate(
-            [line.strip() for line in given("CHECKPOINTS").splitlines() if line.strip()],
-            engine=words("FOR"),
-            gpu=words("GPU"),
-            tp=[int(size) for size in words("TP")],
-            ignore=words("IGNORE"),
-            strict=given("STRICT").lower() == "true",
-            headers_only=given("HEADERS_ONLY").lower() == "true",
-            settings=find_settings(Path.cwd()),
-        )
+        report = validate_inputs()
     except gptqkit.CannotRunError as error:
-        print(f"::error title=cannot-run::{printable(error).replace('%', '%25')}")
+        print(f"::error title=cannot-run::{github.escape_message(str(error))}")
         return 2
-    print(ci.github(report), end="")
-    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with open(summary, "a", encoding="utf-8") as file:
-            file.write(ci.markdown(report))
-    if given("SARIF"):
-        Path(given("SARIF")).write_text(ci.sarif(report), encoding="utf-8")
+    document = present_validate(report)
+    print(github.render(document), end="")
+    if summary_path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(summary_path, "a", encoding="utf-8") as summary:
+            summary.write(markdown.render(document))
+    if sarif_path := text_input("SARIF"):
+        Path(sarif_path).write_text(sarif.render(document), encoding="utf-8")
     return 0 if report.ok else 1
 
 

@@ -1,127 +1,127 @@
-"""The command line's contract: exit codes, JSON, and what a newcomer reads."""
+"""The command line's contract: exit codes, JSON, and which stream says what."""
 
 import hashlib
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
-import damage as d
 import jsonschema
-import numpy as np
 import pytest
-from support import Q_PROJ, ROOT, make_checkpoint, read_json, run_process
+from command_line import COMMAND_LINES, make_checkpoints, run_line
+from support import ROOT, read_json, run_process
 
 from gptqkit import cli
-from gptqkit.validators import validate as checks
 
-REPORT, RECEIPT = (read_json(ROOT / "docs" / "schemas" / f"{name}.schema.json") for name in ("report", "receipt"))
+REPORT_SCHEMA = read_json(ROOT / "docs" / "schemas" / "report.schema.json")
+RECEIPT_SCHEMA = read_json(ROOT / "docs" / "schemas" / "receipt.schema.json")
 
 
 @pytest.fixture(autouse=True)
-def models(away_from_user_settings):
-    make_checkpoint(Path("sound"))
-    make_checkpoint(Path("shuffled"), act_order=True)
-    d.assign(f"{Q_PROJ}.scales", (0, 0), np.nan)(make_checkpoint(Path("broken")))
+def checkpoints(away_from_user_settings):
+    make_checkpoints()
 
 
-@pytest.fixture
-def run(capsys):
-    def invoke(line):
-        code = cli.run(shlex.split(line))
-        return code, *capsys.readouterr()
-
-    return invoke
-
-
-CONTRACT = [
-    ("convert sound out --to marlin", 0, "Proved equal: compared 14 modules (1,179,648 weights)"),
-    ("convert sound out --for vllm --tp 2", 0, "vllm serve out --tensor-parallel-size 2"),
-    ("convert sound out --to rocm --dry-run", 0, "nothing was written"),
-    ("convert shuffled out --for vllm --act-order requantize", 0, "Lossy: 12 modules"),
-    ("convert shuffled out --for vllm", 1, "--act-order dense"),
-    (
-        "convert broken out --to marlin",
-        1,
-        "error[bad-scales] model.safetensors: model.layers.0.self_attn.q_proj.scales",
-    ),
-    ("convert sound broken --to marlin", 2, "broken exists"),
-    ("convert sound out", 2, "--to and --for"),
-    ("convert sound out --to gguf", 2, "marlin"),
-    ("convert sound out --to marlin --max-shard-size big", 2, "not a size"),
-    ("verify sound sound", 0, "Proved equal"),
-    ("verify sound broken", 1, "first at [k, n] = [0, 0]"),
-    ("validate sound --for vllm --for lmdeploy --tp 1 --tp 2", 0, "sound: passed"),
-    ("validate sound broken", 1, "broken: failed (1 error)"),
-    ("validate sound --for vllm@0.6.4 --gpu v100 --strict", 1, "warning[fp16-overflow]"),
-    ("validate nowhere", 2, "does not exist"),
-    ("validate sound --for tgi", 2, "no engine"),
-    ("validate sound --for vllm --gpu tpu", 2, "unknown"),
-    ("validate sound --no-such-flag", 2, "--help"),
-    ("inspect shuffled", 0, "act-order"),
-    ("upload sound org/model --dry-run", 1, "Nothing was uploaded"),
-    ("explain zero-convention", 0, "fix:"),
-    ("explain nonsense", 2, "no rule"),
-    ("demo", 0, "The damage was caught"),
-]
+def check_receipt(folder):
+    """The receipt fits its schema, and has the checksum of every other file."""
+    receipt = read_json(folder / "gptqkit.json")
+    jsonschema.validate(receipt, RECEIPT_SCHEMA)
+    listed = {name: entry["sha256"] for name, entry in receipt["files"].items()}
+    files = [path for path in folder.iterdir() if path.name != "gptqkit.json"]
+    assert listed == {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
-@pytest.mark.parametrize(("line", "code", "words"), CONTRACT, ids=[case[0] for case in CONTRACT])
-def test_exit_code_text_and_json(run, line, code, words):
-    found, out, err = run(line)
-    assert (found, words in (err if code == 2 else out)) == (code, True), out + err
-    found, out, _ = run(f"{line.replace(' out', ' out2')} --format json")
-    report = json.loads(out)
-    jsonschema.validate(report, REPORT)
-    assert (found, report["ok"], list(report)[:3]) == (code, code == 0, ["schema_version", "ok", "findings"])
+def raise_in_validate(monkeypatch, error):
+    def fail(**_):
+        raise error
+
+    monkeypatch.setattr(cli, "validate", fail)
+
+
+@pytest.mark.parametrize("case", COMMAND_LINES, ids=lambda case: case.line)
+def test_exit_code_and_json(case):
+    result = run_line(f"{case.line} --format json")
+    assert result.exit_code == case.exit_code, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    jsonschema.validate(report, REPORT_SCHEMA)
+    assert list(report)[:3] == ["schema_version", "ok", "findings"]
+    assert report["ok"] == (case.exit_code == 0)
+    if case.exit_code == 2:
+        assert [finding["rule"] for finding in report["findings"]] == ["cannot-run"]
     if report.get("written"):
-        receipt = read_json(Path("out2/gptqkit.json"))
-        jsonschema.validate(receipt, RECEIPT)
-        files = [path for path in Path("out2").iterdir() if path.name != "gptqkit.json"]
-        assert {name: entry["sha256"] for name, entry in receipt["files"].items()} == {
-            path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files
-        }
+        check_receipt(Path("out"))
 
 
-def test_schema_rejects_a_report_that_lacks_a_key(run):
-    report = json.loads(run("validate broken --format json")[1])
+def test_schema_rejects_a_report_that_lacks_a_key():
+    report = json.loads(run_line("validate broken --format json").stdout)
     del report["checkpoints"]
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(report, REPORT)
+        jsonschema.validate(report, REPORT_SCHEMA)
 
 
-def test_traceback_only_with_debug(run, monkeypatch):
-    monkeypatch.setattr(checks, "resolve", lambda *_: 1 / 0)
-    for flag, traced in (("", False), ("--debug", True)):
-        code, _, err = run(f"validate sound {flag}")
-        assert (code, "Traceback" in err) == (2, traced)
+@pytest.mark.parametrize(
+    ("line", "traced"), [("validate sound", False), ("validate sound --debug", True), ("--debug validate sound", True)]
+)
+def test_traceback_only_with_debug(monkeypatch, line, traced):
+    raise_in_validate(monkeypatch, ZeroDivisionError())
+    result = run_line(line)
+    assert result.exit_code == 2
+    assert result.stdout == ""
+    assert ("Traceback" in result.stderr) == traced
 
 
-def test_weights_file_as_the_source(run):
-    assert run("convert sound/model.safetensors out --to exllama")[0] == 0
-    assert run("verify sound out")[0] == 0
+def test_interruption_still_prints_json(monkeypatch):
+    raise_in_validate(monkeypatch, KeyboardInterrupt())
+    result = run_line("validate sound --format=json")
+    assert result.exit_code == 130
+    assert not json.loads(result.stdout)["ok"]
 
 
-def test_printed_command_quotes_the_path(run):
-    command = json.loads(run("convert sound 'a b; $(x)' --for vllm --format json")[1])["command"]
-    assert shlex.split(command) == ["vllm", "serve", "a b; $(x)"]
+def test_weights_file_as_the_source():
+    assert run_line("convert sound/model.safetensors out --to exllama").exit_code == 0
+    assert run_line("verify sound out").exit_code == 0
 
 
-def test_output_flag_writes_the_file_and_prints_text(run):
-    code, out, _ = run("validate broken --format json --output report.json")
-    assert (code, read_json(Path("report.json"))["ok"], "failed" in out) == (1, False, True)
+def test_printed_command_quotes_the_path():
+    report = json.loads(run_line("convert sound 'a b; $(x)' --for vllm --format json").stdout)
+    assert shlex.split(report["command"]) == ["vllm", "serve", "a b; $(x)"]
 
 
-@pytest.mark.parametrize(("file", "head"), [("gptqkit.toml", ""), ("pyproject.toml", "[tool.gptqkit]\n")])
-def test_project_settings(run, file, head):
-    Path(file).write_text(f'{head}targets = ["lmdeploy", {{engine = "vllm", tp = 2}}]\nignore = ["bad-scales"]\n')
-    code, out, _ = run("validate broken shuffled --format json")
-    broken, shuffled = json.loads(out)["checkpoints"]
-    assert (code, broken["ok"], shuffled["ok"]) == (1, True, False)
+def test_output_flag_writes_the_file_and_prints_text():
+    result = run_line("validate broken --format json --output report.json")
+    assert result.exit_code == 1
+    assert read_json(Path("report.json"))["ok"] is False
+    assert "bad-scales" in result.stdout
+    assert result.stdout == run_line("validate broken").stdout
+
+
+def test_html_asks_for_the_figures_of_its_heat_maps():
+    assert 'class="map"' in run_line("validate sound --format html").stdout
+
+
+@pytest.mark.parametrize(("file", "heading"), [("gptqkit.toml", ""), ("pyproject.toml", "[tool.gptqkit]\n")])
+def test_project_settings(file, heading):
+    Path(file).write_text(heading + 'targets = ["lmdeploy", {engine = "vllm", tp = 2}]\nignore = ["bad-scales"]\n')
+    result = run_line("validate broken shuffled --format json")
+    broken, shuffled = json.loads(result.stdout)["checkpoints"]
+    assert result.exit_code == 1
+    assert broken["ok"]
+    assert not shuffled["ok"]
     assert [(verdict["engine"], verdict["tp"]) for verdict in broken["verdicts"]] == [("lmdeploy", 1), ("vllm", 2)]
-    Path(file).write_text(f"{head}ignored = []\n")
-    assert run("validate sound")[0] == 2
+
+    Path(file).write_text(heading + "ignored = []\n")
+    assert run_line("validate sound").exit_code == 2
 
 
 def test_help_names_every_command():
-    listed = run_process("--help").stdout.partition("Commands:")[2].split()
-    assert {"convert", "verify", "validate", "inspect", "probe", "upload", "explain", "demo"} <= set(listed)
+    _, _, commands = run_process("--help").stdout.partition("Commands:")
+    assert {"convert", "verify", "validate", "inspect", "probe", "upload", "explain", "demo"} <= set(commands.split())
+
+
+@pytest.mark.parametrize(("format_name", "imported"), [("text", False), ("html", True)])
+def test_only_html_imports_jinja(format_name, imported):
+    script = "import sys; from gptqkit import cli; cli.run(sys.argv[1:]); print('jinja2' in sys.modules)"
+    command = [sys.executable, "-c", script, "validate", "sound", "--headers-only", "--format", format_name]
+    process = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert process.stdout.splitlines()[-1] == str(imported)

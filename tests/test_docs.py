@@ -7,23 +7,34 @@ import pytest
 from support import ROOT
 
 PAGES = runpy.run_path(str(ROOT / "scripts" / "generate_docs.py"))["PAGES"]
+LINK_TO_A_FILE = re.compile(r"\]\((?!http|#)([^)#]+)")
+NAME_OF_A_PAGE = re.compile(r"docs/\w+\.md")
+
+
+def missing(paths):
+    return [path for path in paths if not path.exists()]
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_generated_page_is_current(request, name):
     if name == "rescues.md":
         request.getfixturevalue("shared")
-    assert (ROOT / "docs" / name).read_text(encoding="utf-8") == PAGES[name](), "run scripts/generate_docs.py"
+    committed = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    assert committed == PAGES[name](), "run scripts/generate_docs.py"
 
 
-def test_links_and_named_pages_exist():
-    targets = [
-        page.parent / link
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    ]
+def test_links_lead_to_files():
+    targets = []
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        targets += [page.parent / link for link in LINK_TO_A_FILE.findall(page.read_text(encoding="utf-8"))]
+    assert targets
+    assert missing(targets) == []
+
+
+def test_pages_that_the_source_names_exist():
+    targets = []
     for folder in ("converter", "formats", "validators", "serving"):
         for source in (ROOT / folder).rglob("*.py"):
-            targets += [ROOT / name for name in re.findall(r"docs/\w+\.md", source.read_text(encoding="utf-8"))]
+            targets += [ROOT / name for name in NAME_OF_A_PAGE.findall(source.read_text(encoding="utf-8"))]
     assert targets
-    assert [target for target in targets if not target.exists()] == []
+    assert missing(targets) == []

@@ -1,1 +1,1 @@
-"""A report as text, JSON and the formats that CI systems read."""
+"""A document, and one file for each format that it prints in. Nothing here knows a command."""

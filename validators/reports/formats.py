@@ -1,22 +1,16 @@
-"""Every output format, by name."""
+"""Every output format, by the name that --format takes."""
 
-import json
 from collections.abc import Callable
 
-from gptqkit.validators.findings import Report
-from gptqkit.validators.reports import ci, html, text
+from gptqkit.validators.reports import github, html, json, junit, markdown, sarif, text
+from gptqkit.validators.reports.document import Document
 
-
-def _json(report: Report) -> str:
-    return json.dumps(report.to_json(), indent=2, allow_nan=False) + "\n"
-
-
-FORMATS: dict[str, Callable[[Report], str]] = {
+FORMATS: dict[str, Callable[[Document], str]] = {
     "text": text.render,
-    "json": _json,
-    "sarif": ci.sarif,
-    "junit": ci.junit,
-    "github": ci.github,
-    "markdown": ci.markdown,
+    "json": json.render,
+    "sarif": sarif.render,
+    "junit": junit.render,
+    "github": github.render,
+    "markdown": markdown.render,
     "html": html.render,
 }

@@ -1,84 +1,86 @@
-"""Per-module figures arranged by layer and kind of module."""
+"""Arrange one figure for each module in a grid: a row for each layer, and a column for each projection."""
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gptqkit.validators.findings import Report
-from gptqkit.validators.validate import ValidateReport
+_LAYER_DIGITS = 9
+# In "model.layers.3.mlp.experts.7.up_proj", the layer is "3", the block "mlp" and the projection "experts.7.up_proj".
+_MODULE_IN_A_LAYER = re.compile(rf".*?\.(?P<layer>\d{{1,{_LAYER_DIGITS}}})\.(?P<block>\w+\.)?(?P<projection>.*)")
+_EXPERT_NUMBER = re.compile(r"\d+\.")
+_NO_LAYER = "other"
 
 
 @dataclass(frozen=True)
 class Measure:
+    """What a heat map shows, and how a value is written and shaded."""
+
     title: str
     meaning: str
-    shown: Callable[[float], str]
-    heat: Callable[[float], float]  # 0 is ordinary and 1 alarming, on a scale fixed for every report
+    write: Callable[[float], str]
+    # 0 is ordinary and 1 alarming. The scale is the same in every report, so that two can be compared.
+    heat: Callable[[float], float]
 
 
-_SCALE_RANGE = Measure(
-    "Scale range",
-    "The largest scale over the smallest. Darker is wider, up to 100,000.",
-    lambda value: f"{value:,.0f}×" if value >= 10 else f"{value:.1f}×",
-    lambda value: math.log10(max(value, 1)) / 5,
-)
-_CODE_USAGE = Measure(
-    "Code usage",
-    "The entropy of the codes, as a share of their bits. Darker is lower; sound layers lie near 85%.",
-    "{:.0%}".format,
-    lambda value: (1 - value) / 0.7,
-)
-_ERROR = Measure(
-    "Weight error",
-    "Relative to the base model. Darker is larger; scrambled weights give about 140%.",
-    "{:.1%}".format,
-    lambda value: value,
-)
-_HEADROOM = Measure(
-    "fp16 headroom",
-    "How far the kernel's float16 sums could grow. Darker is less; under 1 they overflow.",
-    lambda value: f"{value:,.0f}×" if value >= 10 else f"{value:.2g}×",
-    lambda value: 1 - math.log10(max(value, 1)) / 3,
-)
+class Position(NamedTuple):
+    """A cell's row and column."""
+
+    layer: str
+    projection: str
+
+
+class Cell(NamedTuple):
+    """One module's figure. `heat` is from 0 to 1."""
+
+    module: str
+    text: str
+    heat: float
 
 
 @dataclass(frozen=True)
 class HeatMap:
-    """A cell holds a module and its value. Where experts share a cell, it holds the worst."""
+    """A measure over a model. A layer's experts share their cells, each of which shows the worst of them."""
 
     measure: Measure
-    layers: list[str]
-    kinds: list[str]
-    cells: dict[tuple[str, str], tuple[str, float]]
+    layers: Sequence[str]
+    projections: Sequence[str]
+    cells: Mapping[Position, Cell]
+
+    def row(self, layer: str) -> list[Cell | None]:
+        """The layer's cell for each projection, or None where it has no such module."""
+        return [self.cells.get(Position(layer, projection)) for projection in self.projections]
 
 
-def heat_maps(report: Report, section: int) -> list[HeatMap]:
-    figures: dict[Measure, list[tuple[str, float | None]]]
-    if isinstance(report, ValidateReport):
-        modules = report.checkpoints[section].statistics
-        figures = {
-            _SCALE_RANGE: [
-                (x.module, x.largest_scale / x.smallest_scale if x.smallest_scale else math.inf) for x in modules
-            ],
-            _CODE_USAGE: [(x.module, x.code_usage) for x in modules],
-        }
-    else:
-        probed = getattr(report, "modules", ())
-        figures = {_ERROR: [(x.module, x.error) for x in probed], _HEADROOM: [(x.module, x.headroom) for x in probed]}
-    return [found for measure, values in figures.items() if (found := _arrange(measure, values)).cells]
+def arrange(measure: Measure, values: Mapping[str, float | None]) -> HeatMap:
+    """Make a heat map of values by module name. None stands for a module that was not measured."""
+    cells: dict[Position, Cell] = {}
+    for module, value in values.items():
+        if value is None:
+            continue
+        position = _position_of(module)
+        heat = _heat_of(measure, value)
+        if position not in cells or heat > cells[position].heat:
+            cells[position] = Cell(module, measure.write(value), heat)
+    layers = sorted({position.layer for position in cells}, key=_layer_order)
+    projections = list(dict.fromkeys(position.projection for position in cells))
+    return HeatMap(measure, layers, projections, cells)
 
 
-def heat_of(measure: Measure, value: float) -> float:
-    return 1.0 if math.isnan(value) else min(max(measure.heat(value), 0.0), 1.0)
+def _position_of(module: str) -> Position:
+    match = _MODULE_IN_A_LAYER.fullmatch(module)
+    if not match:
+        return Position(_NO_LAYER, module)
+    return Position(match["layer"], _EXPERT_NUMBER.sub("", match["projection"]))
 
 
-def _arrange(measure: Measure, values: Iterable[tuple[str, float | None]]) -> HeatMap:
-    cells: dict[tuple[str, str], tuple[str, float]] = {}
-    for module, value in values:
-        match = re.fullmatch(r".*?\.(\d{1,9})\.(?:\w+\.)?(.*)", module)
-        key = (match[1], re.sub(r"\d+\.", "", match[2])) if match else ("other", module)
-        if value is not None and (key not in cells or heat_of(measure, value) > heat_of(measure, cells[key][1])):
-            cells[key] = module, value
-    layers = sorted({layer for layer, _ in cells}, key=lambda layer: (not layer.isdigit(), layer.zfill(9)))
-    return HeatMap(measure, layers, list(dict.fromkeys(kind for _, kind in cells)), cells)
+def _heat_of(measure: Measure, value: float) -> float:
+    if math.isnan(value):
+        return 1.0
+    return min(max(measure.heat(value), 0.0), 1.0)
+
+
+def _layer_order(layer: str) -> tuple[bool, str]:
+    """Sort layer 2 before layer 10, and the modules outside any layer last."""
+    return layer == _NO_LAYER, layer.zfill(_LAYER_DIGITS)

@@ -1,58 +1,64 @@
-"""Wording that every format shares."""
+"""Wording that the formats and the commands' views share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.findings import Finding
-from gptqkit.validators.proof.prover import Proof
-
-VERDICT_COLUMNS = ("engine", "GPU", "TP", "verdict", "kernel", "TP sizes that work", "reason")
 
 
-def printable(text: object) -> str:
+def printable(value: object) -> str:
     """Text from a checkpoint, with anything that a terminal, a log or XML would act on spelled out."""
-    spelled = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
-    return spelled.replace("##[", "##\\[")  # a command to CI runners, wherever it stands in a line
+    text = str(value)
+    if not text.isprintable():
+        text = "".join(_spell_out(character) for character in text)
+    # CI runners take "##[" for a command, wherever it stands in a line.
+    return text.replace("##[", "##\\[")
+
+
+def _spell_out(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """As in "1 module" and "1,024 modules"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
-def size(number: float) -> str:
-    unit, name = next(((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB")) if number >= unit), (1e3, "kB"))
-    return f"{number / unit:,.1f} {name}"
+def size(byte_count: float) -> str:
+    """As in "1.5 GB", in decimal units."""
+    if byte_count >= 1e9:
+        return f"{byte_count / 1e9:,.1f} GB"
+    if byte_count >= 1e6:
+        return f"{byte_count / 1e6:,.1f} MB"
+    return f"{byte_count / 1e3:,.1f} kB"
 
 
 def place(finding: Finding) -> str:
-    return ": ".join(filter(None, (finding.file, finding.tensor)))
+    """The file and the tensor, as far as the finding has them."""
+    return ": ".join(part for part in (finding.file, finding.tensor) if part)
+
+
+def one_line(finding: Finding) -> str:
+    """The finding's tensor, message and fix, for formats that give its file and rule in fields of their own."""
+    line = f"{finding.message} Fix: {finding.fix}"
+    if finding.tensor:
+        line = f"{finding.tensor}: {line}"
+    return printable(line)
 
 
 def outcome(ok: bool, findings: Iterable[Finding]) -> str:
+    """As in "passed" and "failed (1 error, 2 warnings)"."""
     severities = [finding.severity for finding in findings]
-    tally = ", ".join(count(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities)
-    word = "failed" if not ok else "passed with warnings" if "warning" in severities else "passed"
-    return f"{word} ({tally})" if tally else word
-
-
-def proof_summary(proof: Proof) -> str:
-    scope = (
-        f"{count(proof.modules, 'module')} ({count(proof.weights, 'weight')}), {count(proof.tensors, 'other tensor')}"
-    )
-    scope += f" and {count(proof.settings, 'setting')}"
-    if proof.verdict == "lossy":
-        return f"Lossy: {count(len(proof.losses), 'module')} requantized, the rest unchanged. Compared {scope}."
-    error = f" (largest error {proof.largest_error:.3g})" if proof.verdict == "equal after one rounding" else ""
-    return f"{'Different' if proof.verdict == 'different' else f'Proved {proof.verdict}'}{error}: compared {scope}."
-
-
-def verdict_row(verdict: Verdict) -> Sequence[str]:
-    return (
-        f"{verdict.engine} {verdict.version} ({verdict.version_from})",
-        verdict.gpu,
-        str(verdict.tp),
-        verdict.status,
-        ", ".join(verdict.kernels) or "-",
-        ", ".join(map(str, verdict.working_tp)) or "none",
-        verdict.reason or "",
-    )
+    if not ok:
+        result = "failed"
+    elif "warning" in severities:
+        result = "passed with warnings"
+    else:
+        result = "passed"
+    tally = [count(severities.count(severity), severity) for severity in ("error", "warning") if severity in severities]
+    if not tally:
+        return result
+    return f"{result} ({', '.join(tally)})"

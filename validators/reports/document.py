@@ -1,0 +1,88 @@
+"""What a command has to say, in terms that every format can print."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from gptqkit.validators.findings import Finding, Report
+from gptqkit.validators.reports import words
+from gptqkit.validators.reports.heat_maps import HeatMap
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text, all of one length. A list of facts needs no header."""
+
+    rows: Sequence[Sequence[str]]
+    header: Sequence[str] = ()
+
+
+class VerdictRow(NamedTuple):
+    """One engine's verdict, as the cells of a table."""
+
+    engine: str
+    gpu: str
+    tp: str
+    status: str
+    kernels: str
+    working_tp: str
+    reason: str
+
+    @property
+    def is_served(self) -> bool:
+        return self.status == "served"
+
+
+VERDICT_HEADER = VerdictRow("engine", "GPU", "TP", "verdict", "kernel", "TP sizes that work", "reason")
+
+
+@dataclass(frozen=True)
+class VerdictTable:
+    """The engines' verdicts. With no rows, it prints nothing."""
+
+    rows: Sequence[VerdictRow]
+
+
+# A string is one line.
+Block: TypeAlias = str | Table | VerdictTable
+BLANK_LINE = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """One result, usually one checkpoint's. Its text may come from a checkpoint, so each format escapes all of it."""
+
+    title: str
+    ok: bool
+    findings: Sequence[Finding]
+    # The full account, which the terminal prints after the findings. The other formats print the other fields.
+    body: Sequence[Block]
+    # The path that the findings' files are relative to. Empty if each gives its whole path.
+    root: str = ""
+    # One sentence that sums up the result.
+    note: str = ""
+    verdicts: Sequence[VerdictRow] = ()
+    heat_maps: Sequence[HeatMap] = ()
+
+    @property
+    def outcome(self) -> str:
+        return words.outcome(self.ok, self.findings)
+
+    def path_of(self, finding: Finding) -> str:
+        """The path that a CI system should attach the finding to."""
+        if not finding.file:
+            return self.root or self.title
+        if not self.root:
+            return finding.file
+        root_is_the_file = self.root == finding.file or self.root.endswith(f"/{finding.file}")
+        if root_is_the_file:
+            return self.root
+        return f"{self.root.rstrip('/')}/{finding.file}"
+
+
+@dataclass(frozen=True)
+class Document:
+    """A command's result twice over: the record, which JSON prints whole, and the sections for every other format."""
+
+    record: Report
+    sections: Sequence[Section]

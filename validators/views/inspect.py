@@ -1,0 +1,68 @@
+"""Present the result of `inspect`."""
+
+from collections.abc import Iterator
+
+from gptqkit.validators.inspect import InspectReport, ModuleGroup
+from gptqkit.validators.reports.document import BLANK_LINE, Block, Document, Section, Table, VerdictTable
+from gptqkit.validators.reports.words import size
+from gptqkit.validators.views.parts import layout_as_read, verdict_rows
+
+_GROUP_HEADER = ("modules", "bits", "group", "zero points", "rows", "scales", "names")
+
+
+def present_inspect(report: InspectReport) -> Document:
+    """One section: what the checkpoint is, its modules' settings, and each engine's verdict."""
+    section = Section(
+        title=report.source,
+        root=report.source,
+        ok=report.ok,
+        findings=report.findings,
+        verdicts=verdict_rows(report.verdicts),
+        body=list(_body(report)),
+    )
+    return Document(report, [section])
+
+
+def _body(report: InspectReport) -> Iterator[Block]:
+    if report.layout is None:
+        yield f"{report.source}: cannot be read."
+        return
+    yield report.source
+    yield _facts(report)
+    yield BLANK_LINE
+    if report.groups:
+        yield Table([_group_row(group) for group in report.groups], header=_GROUP_HEADER)
+        yield BLANK_LINE
+    yield VerdictTable(verdict_rows(report.verdicts))
+    for verdict in report.verdicts:
+        if verdict.reason:
+            yield f"  {verdict.engine}: {verdict.reason}"
+    yield "The codes were not read: `gptqkit validate` checks them. `gptqkit convert --for ENGINE` rewrites for one."
+
+
+def _facts(report: InspectReport) -> Table:
+    weights = f"{report.weights:,}"
+    if report.weights:
+        weights += f" at {report.bits_per_weight} bits each"
+    return Table(
+        [
+            ("layout", layout_as_read(report.layout, report.zero_rule)),
+            ("producer", report.producer or "unknown"),
+            ("architecture", report.architecture or "unknown"),
+            ("size", size(report.bytes)),
+            ("packed weights", weights),
+        ]
+    )
+
+
+def _group_row(group: ModuleGroup) -> list[str]:
+    projections = dict.fromkeys(name.split(".")[-1] for name in group.names)
+    return [
+        str(group.modules),
+        str(group.bits),
+        str(group.group_size),
+        "symmetric" if group.symmetric else "asymmetric",
+        "act-order" if group.act_order else "in order",
+        group.scale_dtype,
+        ", ".join(projections),
+    ]

@@ -1,0 +1,49 @@
+"""The parts that several commands' documents share: verdicts, a layout's name and the summary of a proof."""
+
+from collections.abc import Iterable
+
+from gptqkit.validators.engines.verdict import Verdict
+from gptqkit.validators.proof.records import Proof
+from gptqkit.validators.reports.document import VerdictRow
+from gptqkit.validators.reports.words import count
+
+
+def verdict_rows(verdicts: Iterable[Verdict]) -> list[VerdictRow]:
+    """The verdicts, as the rows of a table."""
+    return [_verdict_row(verdict) for verdict in verdicts]
+
+
+def _verdict_row(verdict: Verdict) -> VerdictRow:
+    return VerdictRow(
+        engine=f"{verdict.engine} {verdict.version} ({verdict.version_from})",
+        gpu=verdict.gpu,
+        tp=str(verdict.tp),
+        status=verdict.status,
+        kernels=", ".join(verdict.kernels) or "-",
+        working_tp=", ".join(str(tp) for tp in verdict.working_tp) or "none",
+        reason=verdict.reason or "",
+    )
+
+
+def layout_as_read(layout: str | None, zero_rule: str | None) -> str:
+    """The layout's name, with the zero rule if reading it took one."""
+    if zero_rule:
+        return f"{layout}, zero rule {zero_rule}"
+    return f"{layout}"
+
+
+def proof_summary(proof: Proof) -> str:
+    """What the proof found, and how much it compared."""
+    scope = (
+        f"{count(proof.modules, 'module')} ({count(proof.weights, 'weight')}),"
+        f" {count(proof.tensors, 'other tensor')} and {count(proof.settings, 'setting')}"
+    )
+    match proof.verdict:
+        case "equal":
+            return f"Proved equal: compared {scope}."
+        case "equal after one rounding":
+            return f"Proved equal after one rounding (largest error {proof.largest_error:.3g}): compared {scope}."
+        case "lossy":
+            return f"Lossy: {count(len(proof.losses), 'module')} requantized, the rest unchanged. Compared {scope}."
+        case "different":
+            return f"Different: compared {scope}."

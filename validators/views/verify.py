@@ -1,0 +1,36 @@
+"""Present the result of `verify`."""
+
+from collections.abc import Iterator
+
+from gptqkit.validators.reports.document import Block, Document, Section
+from gptqkit.validators.verify import VerifyReport
+from gptqkit.validators.views.parts import layout_as_read, proof_summary
+
+
+def present_verify(report: VerifyReport) -> Document:
+    """One section for the pair."""
+    section = Section(
+        title=f"{report.a} and {report.b}",
+        ok=report.ok,
+        findings=report.findings,
+        note=proof_summary(report.proof) if report.proof else "",
+        body=list(_body(report)),
+    )
+    return Document(report, [section])
+
+
+def _body(report: VerifyReport) -> Iterator[Block]:
+    # There are no layouts if either side could not be opened.
+    for source, layout, zero_rule in zip((report.a, report.b), report.layouts, report.zero_rules, strict=False):
+        yield f"{source}: {layout_as_read(layout, zero_rule)}"
+    proof = report.proof
+    if proof is None:
+        yield "Not compared: a checkpoint cannot be read."
+        return
+    if proof.rewrites:
+        rewrites = ", ".join(f"{kind} ({number:,})" for kind, number in proof.rewrites.items())
+        yield f"Rewrites found and checked: {rewrites}"
+    if report.ok or proof.verdict == "different":
+        yield proof_summary(proof)
+    else:
+        yield "Failed: the tensors match, but an engine would not read them so, or a receipt is untrue."
