@@ -10,6 +10,8 @@ from typing import Any
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import settings
+from gptqkit.formats.architectures.family import Family
+from gptqkit.formats.architectures.registry import family_of
 from gptqkit.formats.containers.json_file import Json, as_bool, as_int, as_object
 from gptqkit.formats.dtypes import FLOAT16, FLOATS, DType, name_of
 from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointError, unreadable
@@ -39,6 +41,10 @@ class ModelConfig:
     @cached_property
     def model_type(self) -> str:
         return str(self._stated.get("model_type", ""))
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.model_type)
 
     @property
     def architecture(self) -> str | None:
@@ -99,20 +105,27 @@ class ModelConfig:
         return key in self._stated
 
     def size(self, key: str, default: int | None = None, limit: int = limits.DIMENSION) -> int:
-        """A count or a width. Without a default it must be stated, and above zero."""
+        """A count or a width. The family's default comes before `default`; with neither, it must be above zero."""
         stated = self._stated.get(key, self._stated.get(_SYNONYMS.get(key, key)))
+        default = self.family.defaults.get(key, default)
         if stated is None and default is None:
             raise UnstatedError(key)
         value = default if stated is None else as_int(stated)
         if value is None or value < 0 or (value == 0 and default is None):
             raise _invalid(key, stated, "a size")
         if value > limit:
-            raise unreadable(LIMIT_EXCEEDED, f"`{key}` is {value:,}; the limit is {limit:,}.", CONFIG)
+            raise unreadable(LIMIT_EXCEEDED, f"`{key}` is {value:,}; the limit is {limit:,}.", CONFIG, cause=key)
         return value
 
-    def switch(self, key: str, default: bool = False) -> bool:
-        """A setting that is on or off. null is off."""
-        return bool(as_bool(self._stated.get(key, default)))
+    def size_or_none(self, key: str) -> int | None:
+        """The size of a part that null or 0 turns off."""
+        if key not in self._stated:
+            raise UnstatedError(key)
+        return self.size(key, 0) or None
+
+    def switch(self, key: str) -> bool:
+        """A setting that is on or off. null is off, and so is an absent one unless the family's default is on."""
+        return bool(as_bool(self._stated.get(key, self.family.defaults.get(key))))
 
     def number(self, key: str, default: float) -> float:
         return number_in(self._stated, key, default)
@@ -203,7 +216,8 @@ def number_in(holder: Json, key: str, default: float) -> float:
 
 
 def _invalid(key: str, stated: object, wanted: str) -> CheckpointError:
-    return unreadable(CONFIG_INVALID, f"`{key}` is {str(stated)[:_SHOWN_CHARACTERS]!r}, not {wanted}.", CONFIG)
+    message = f"`{key}` is {str(stated)[:_SHOWN_CHARACTERS]!r}, not {wanted}."
+    return unreadable(CONFIG_INVALID, message, CONFIG, cause=key, data={"key": key})
 
 
 def _every_setting(holder: Json) -> Iterator[tuple[str, Any]]:

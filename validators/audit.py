@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gptqkit.formats.architectures.blueprint import Blueprint
-from gptqkit.formats.architectures.meta_model import fallback_blueprint
 from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.architectures.unlisted import fallback_blueprint
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.model import Linear, Model

@@ -37,10 +37,10 @@ class Mlp(NamedTuple):
 
 @dataclass
 class Blueprint:
-    """Names are spelled as the checkpoint spells them."""
+    """A model's modules and tensors, under the names that its checkpoint uses."""
 
     embedding: str = "model.embed_tokens.weight"
-    head: str | None = "lm_head"
+    head: str | None = None
     tied: bool = False
     layers: int = 0
     projections: dict[str, Projection] = field(default_factory=dict)
@@ -49,5 +49,6 @@ class Blueprint:
     mlps: list[Mlp] = field(default_factory=list)
 
     def lacks_bias(self, module: str) -> bool:
+        """Whether the module is known, and has no bias."""
         projection = self.projections.get(module)
         return projection is not None and not projection.bias

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from gptqkit.formats.architectures.registry import family_of
+
+# The layer that engines join each of these modules into.
 FUSED_INTO = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
@@ -16,47 +19,39 @@ _COLUMN_SPLIT = {
 }
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _HEADS = ("lm_head", "embed_out", "output", "output_layer")
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
-_MIXTRAL_FAMILIES = ("mixtral", "minimax", "minimax_m2", "phimoe")
-_MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_MIXTRAL_ALIAS = re.compile(r"\.mlp\.(?:gate|router|(experts\.\d+\.)(gate_proj|up_proj|down_proj))(?=\.|$)")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 class Expert(NamedTuple):
+    """The parts of a name such as `layers.0.mlp.experts`.`3`.`up_proj`."""
+
     block: str
     number: int
     projection: str
 
 
 def leaf(module: str) -> str:
+    """The last part of the name."""
     return module.rpartition(".")[2]
 
 
 def sibling(module: str, name: str) -> str:
+    """The name with another last part."""
     return module.removesuffix(leaf(module)) + name
 
 
+def wildcard(module: str) -> str:
+    """The name with `*` for every layer and expert number."""
+    return ".".join("*" if part.isdigit() else part for part in module.split("."))
+
+
 def expert_of(module: str) -> Expert | None:
-    match = _EXPERT.fullmatch(module) if ".experts." in module else None
+    """The expert that the module belongs to, if it does."""
+    if ".experts." not in module:  # far quicker than the pattern
+        return None
+    match = _EXPERT.fullmatch(module)
     return Expert(match[1], int(match[2]), match[3]) if match else None
-
-
-def split_of(module: str) -> Literal["row", "column", "none"]:
-    """How tensor parallelism divides the module."""
-    name = leaf(module)
-    return "row" if name in _ROW_SPLIT else "column" if name in _COLUMN_SPLIT else "none"
-
-
-def is_unstacked_expert(model_type: str, module: str) -> bool:
-    """GPT-OSS keeps a layer's experts in one tensor. GPTQModel takes them apart, and only it reads them so."""
-    return model_type == "gpt_oss" and expert_of(module) is not None
-
-
-def fuses_gate_up(model_type: str) -> bool:
-    """Whether the family has one gate_up_proj, which GPTQModel saves as gate_proj and up_proj."""
-    return model_type == "phi3"
 
 
 def is_router(module: str) -> bool:
@@ -64,23 +59,23 @@ def is_router(module: str) -> bool:
 
 
 def is_head(module: str) -> bool:
-    return leaf(module) in _HEADS and not re.search(r"\.\d+\.", module)
+    return leaf(module) in _HEADS and not _IN_A_LAYER.search(module)
 
 
-def stores_inputs_first(model_type: str, module: str) -> bool:
-    """Whether the dense weight is [K, N], as GPT-2's Conv1D keeps it."""
-    return model_type in _CONV1D_FAMILIES and leaf(module) in _CONV1D_MODULES
+def split_of(module: str) -> Literal["row", "column", "none"]:
+    """How tensor parallelism divides the module: by its inputs (row), by its outputs (column), or not at all."""
+    name = leaf(module)
+    if name in _ROW_SPLIT:
+        return "row"
+    if name in _COLUMN_SPLIT:
+        return "column"
+    return "none"
 
 
 def fused_name(module: str) -> str:
     """The layer that engines join this module into, or its own name."""
     name = FUSED_INTO.get(leaf(module))
     return sibling(module, name) if name else module
-
-
-def copies_in(feeder: str) -> int:
-    """How many times the module's outputs hold the MLP's hidden channels."""
-    return 2 if leaf(feeder) == "gate_up_proj" else 1
 
 
 def served_name(module: str) -> str:
@@ -90,21 +85,37 @@ def served_name(module: str) -> str:
 
 
 def group_by_served_name(modules: Iterable[str]) -> dict[str, list[str]]:
-    sets: dict[str, list[str]] = {}
+    """The modules behind each layer that an engine builds."""
+    members: dict[str, list[str]] = {}
     for module in modules:
-        sets.setdefault(served_name(module), []).append(module)
-    return sets
+        members.setdefault(served_name(module), []).append(module)
+    return members
+
+
+def copies_in(feeder: str) -> int:
+    """How many times the module's outputs hold the MLP's hidden channels."""
+    return 2 if leaf(feeder) == "gate_up_proj" else 1
+
+
+# The rest depends on the family's Naming.
 
 
 def standard_name(model_type: str, name: str) -> str:
-    """Undo GPTQModel's renaming of Mixtral's experts and router, in a module's or a tensor's name."""
-    if model_type not in _MIXTRAL_FAMILIES:
-        return name
-    return _MIXTRAL_ALIAS.sub(
-        lambda match: ".block_sparse_moe." + (match[1] + _MIXTRAL_PROJECTIONS[match[2]] if match[1] else "gate"), name
-    )
+    """The name that engines know for a module or a tensor, which its producer may have changed."""
+    restore = family_of(model_type).naming.standard_name
+    return restore(name) if restore else name
 
 
-def wildcard(module: str) -> str:
-    """The name with `*` for every layer and expert number."""
-    return ".".join("*" if part.isdigit() else part for part in module.split("."))
+def stores_inputs_first(model_type: str, module: str) -> bool:
+    """Whether the dense weight is [K, N], as GPT-2's Conv1D keeps it."""
+    return leaf(module) in family_of(model_type).naming.inputs_first
+
+
+def fuses_gate_up(model_type: str) -> bool:
+    """Whether the family has one gate_up_proj, which GPTQModel saves as gate_proj and up_proj."""
+    return family_of(model_type).naming.fuses_gate_up
+
+
+def is_unstacked_expert(model_type: str, module: str) -> bool:
+    """Whether it is an expert on its own, in a family whose loaders expect them stacked."""
+    return family_of(model_type).naming.stacks_experts and expert_of(module) is not None

@@ -9,8 +9,9 @@ import pytest
 from support import LLAMA, make_checkpoint, quantize, rules, write_checkpoint
 
 import gptqkit
-from gptqkit.formats.architectures.meta_model import meta_blueprints
-from gptqkit.formats.architectures.table import FAMILIES, build_blueprint
+from gptqkit.formats.architectures.registry import FAMILIES
+from gptqkit.formats.architectures.table import build_blueprint
+from gptqkit.formats.architectures.unlisted import meta_blueprints
 from gptqkit.formats.config import ModelConfig
 
 SIZES = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type", "rope_theta")}
@@ -47,10 +48,12 @@ def outline(blueprint):
     return shapes, blueprint.embedding, blueprint.head, blueprint.tied
 
 
-@pytest.mark.parametrize(("family", "options"), [*((family, {}) for family in FAMILIES), *OPTIONS])
+@pytest.mark.parametrize(
+    ("family", "options"), [*((family, {}) for family in FAMILIES if FAMILIES[family].build), *OPTIONS]
+)
 def test_table_agrees_with_transformers(family, options):
     config = SIZES | {"model_type": family} | NEEDED.get(family, {}) | options
-    assert outline(build_blueprint(ModelConfig(config))) == outline(meta_blueprints(config)[0])
+    assert outline(build_blueprint(ModelConfig(config))) == outline(meta_blueprints(ModelConfig(config))[0])
 
 
 def quantized_by_transformers_names(path, model_type, **settings):

@@ -1,0 +1,1 @@
+"""One module for each family, or for a few close ones."""

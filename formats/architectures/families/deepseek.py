@@ -1,0 +1,67 @@
+"""DeepSeek V2 and V3: latent attention, a few dense layers, then routed and shared experts."""
+
+from gptqkit.formats.architectures import parts
+from gptqkit.formats.architectures.builder import Builder, Size
+from gptqkit.formats.architectures.family import Family
+
+_BY_HEADS = "num_attention_heads x head sizes"
+
+
+def _latent_attention(model: Builder, block: str) -> None:
+    """Attention whose keys and values, and perhaps its queries, pass through a narrow latent."""
+    config = model.config
+    bias = config.switch("attention_bias")
+    heads = config.size("num_attention_heads")
+    rotated = config.size("qk_rope_head_dim")
+    unrotated = config.size("qk_nope_head_dim")
+    value = config.size("v_head_dim")
+    queries = Size(heads * (rotated + unrotated), _BY_HEADS)
+    if config.size_or_none("q_lora_rank"):
+        query_rank = model.size("q_lora_rank")
+        model.projection(f"{block}.q_a_proj", model.hidden, query_rank, bias)
+        model.projection(f"{block}.q_b_proj", query_rank, queries)
+        model.norm(f"{block}.q_a_layernorm", query_rank.value)
+    else:
+        model.projection(f"{block}.q_proj", model.hidden, queries)
+
+    kv_rank = model.size("kv_lora_rank")
+    latent_and_key = Size(kv_rank.value + rotated, "kv_lora_rank + qk_rope_head_dim")
+    model.projection(f"{block}.kv_a_proj_with_mqa", model.hidden, latent_and_key, bias)
+    model.projection(f"{block}.kv_b_proj", kv_rank, Size(heads * (unrotated + value), _BY_HEADS))
+    model.projection(f"{block}.o_proj", Size(heads * value, _BY_HEADS), model.hidden, bias)
+    model.norm(f"{block}.kv_a_layernorm", kv_rank.value)
+
+
+def _has_experts(model: Builder, number: int) -> bool:
+    step = max(model.config.size("moe_layer_freq", 1), 1)
+    return number >= model.config.size("first_k_dense_replace", 0) and number % step == 0
+
+
+def _layer(model: Builder, layer: str, number: int, mlp_bias: bool) -> None:
+    parts.two_norms(model, layer)
+    _latent_attention(model, f"{layer}.self_attn")
+    block = f"{layer}.mlp"
+    if not _has_experts(model, number):
+        parts.mlp(model, block, bias=mlp_bias)
+        return
+    width = model.size("moe_intermediate_size")
+    parts.experts(model, block, "n_routed_experts", width)
+    if shared := model.config.size("n_shared_experts", 0):
+        shared_width = Size(shared * width.value, "n_shared_experts x moe_intermediate_size")
+        parts.mlp(model, f"{block}.shared_experts", shared_width, bias=mlp_bias)
+
+
+def _v2_layer(model: Builder, layer: str, number: int) -> None:
+    _layer(model, layer, number, mlp_bias=model.config.switch("mlp_bias"))
+
+
+def _v3_layer(model: Builder, layer: str, number: int) -> None:
+    _layer(model, layer, number, mlp_bias=False)
+    if _has_experts(model, number):
+        model.tensor(f"{layer}.mlp.gate.e_score_correction_bias", model.config.size("n_routed_experts"))
+
+
+FAMILIES = (
+    Family("deepseek_v2", "DeepseekV2", parts.decoder(_v2_layer)),
+    Family("deepseek_v3", "DeepseekV3", parts.decoder(_v3_layer), {"first_k_dense_replace": 3}),
+)

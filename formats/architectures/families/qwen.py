@@ -1,0 +1,55 @@
+"""Qwen2 and Qwen3, dense and MoE."""
+
+from gptqkit.formats.architectures import parts
+from gptqkit.formats.architectures.builder import Builder, Size
+from gptqkit.formats.architectures.family import Family
+
+
+def _qwen2_layer(model: Builder, layer: str, number: int) -> None:
+    parts.two_norms(model, layer)
+    parts.attention(model, f"{layer}.self_attn", qkv_bias=True)
+    parts.mlp(model, f"{layer}.mlp")
+
+
+def _qwen2_moe_layer(model: Builder, layer: str, number: int) -> None:
+    parts.two_norms(model, layer)
+    parts.attention(model, f"{layer}.self_attn", qkv_bias=model.config.switch("qkv_bias"))
+    block = f"{layer}.mlp"
+    if not _has_experts(model, number):
+        parts.mlp(model, block)
+        return
+    parts.experts(model, block, "num_experts", model.size("moe_intermediate_size"))
+    parts.mlp(model, f"{block}.shared_expert", model.size("shared_expert_intermediate_size"))
+    model.projection(f"{block}.shared_expert_gate", model.hidden, Size(1, "one gate"))
+
+
+def _qwen3_attention(model: Builder, layer: str) -> None:
+    parts.two_norms(model, layer)
+    parts.attention_with_optional_bias(model, f"{layer}.self_attn")
+    parts.head_norms(model, f"{layer}.self_attn")
+
+
+def _qwen3_layer(model: Builder, layer: str, number: int) -> None:
+    _qwen3_attention(model, layer)
+    parts.mlp(model, f"{layer}.mlp")
+
+
+def _qwen3_moe_layer(model: Builder, layer: str, number: int) -> None:
+    _qwen3_attention(model, layer)
+    if _has_experts(model, number):
+        parts.experts(model, f"{layer}.mlp", "num_experts", model.size("moe_intermediate_size"))
+    else:
+        parts.mlp(model, f"{layer}.mlp")
+
+
+def _has_experts(model: Builder, number: int) -> bool:
+    step = max(model.config.size("decoder_sparse_step", 1), 1)
+    return number not in model.config.layer_numbers("mlp_only_layers") and (number + 1) % step == 0
+
+
+FAMILIES = (
+    Family("qwen2", "Qwen2", parts.decoder(_qwen2_layer)),
+    Family("qwen2_moe", "Qwen2Moe", parts.decoder(_qwen2_moe_layer), {"qkv_bias": True}),
+    Family("qwen3", "Qwen3", parts.decoder(_qwen3_layer), {"head_dim": 128}),
+    Family("qwen3_moe", "Qwen3Moe", parts.decoder(_qwen3_moe_layer)),
+)

@@ -1,0 +1,34 @@
+"""All that is known of one model_type. Each file in families/ defines one family, or a few close ones."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gptqkit.formats.architectures.builder import Builder
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Where a family's checkpoints depart from the usual names and forms."""
+
+    # Gives the name that engines know for one that a producer changed. It leaves any other name as it is.
+    standard_name: Callable[[str], str] | None = None
+    # Modules whose dense weight is [K, N], as transformers' Conv1D keeps it.
+    inputs_first: tuple[str, ...] = ()
+    # It has one gate_up_proj, which GPTQModel saves as gate_proj and up_proj.
+    fuses_gate_up: bool = False
+    # It keeps a layer's experts in one tensor. GPTQModel takes them apart, and only it reads them so.
+    stacks_experts: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    """A model_type, with the tensors that its config calls for."""
+
+    model_type: str
+    class_prefix: str  # "Llama", for LlamaForCausalLM
+    # Adds every tensor to the builder. Without it, transformers is asked for them.
+    build: Callable[[Builder], None] | None
+    # What the family's loader takes for a setting that the config leaves out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    naming: Naming = Naming()
