@@ -6,40 +6,57 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize, pad
 
-_MATCHED_COLUMNS, _MATCHED_ROWS = 256, 2048
+_MATCHED_COLUMNS = 256  # of each matrix; enough to tell channels apart
+_ROWS_AT_ONCE = 2048  # bounds the memory of the table of likenesses
+_UNMATCHED = -1
 
 
-def by_channel(ours: list[Any], theirs: list[Any]) -> list[list[Any]]:
-    """Both MLPs with a row for each hidden channel in every matrix, and padded with zeros to one width.
+def by_channel(mlp: list[Any], width: int) -> list[Any]:
+    """An MLP's matrices with a row for each hidden channel, padded with zeros to `width` rows.
 
-    Each is given as its [N, K] matrices, the down projection last. A fused gate and up comes back as two.
+    They are given as [N, K], the down projection last. A fused gate and up comes back as two.
     """
-    width, sides = max(ours[-1].shape[1], theirs[-1].shape[1]), []
-    for *feeders, down in (ours, theirs):
-        matrices = [*(part for feeder in feeders for part in feeder.split(down.shape[1])), down.T]
-        sides.append([x if len(x) == width else pad(x, (0, 0, 0, width - len(x))) for x in matrices])
-    return sides
+    *feeders, down = mlp
+    channels = down.shape[1]
+    matrices = []
+    for feeder in feeders:
+        matrices += feeder.split(channels)
+    matrices.append(down.T)
+    return [_padded(matrix, width) for matrix in matrices]
 
 
-def matching(ours: list[Any], theirs: list[Any]) -> Any:
+def match_channels(ours: list[Any], theirs: list[Any]) -> Any:
     """For each of our hidden channels, the base's most like it, as a folded act-order needs.
 
     The result is always a permutation and applies to the whole MLP, so it cannot excuse a change of function.
     """
-    left, right = (
-        torch.cat([normalize(x[:, :_MATCHED_COLUMNS].nan_to_num(0, 0, 0)) for x in side], dim=1)
-        for side in (ours, theirs)
-    )
-    nearest = [(rows @ right.T).max(dim=1) for rows in left.split(_MATCHED_ROWS)]
-    likeness, best = (torch.cat(parts).numpy() for parts in zip(*nearest, strict=True))
+    base_directions = _directions(theirs)
+    nearest = [(rows @ base_directions.T).max(dim=1) for rows in _directions(ours).split(_ROWS_AT_ONCE)]
+    likeness = torch.cat([block.values for block in nearest]).numpy()
+    choices = torch.cat([block.indices for block in nearest]).numpy()
+
+    # Where several of ours choose one channel, the most like it gets it. The rest share out what is left.
     surest_first = np.argsort(-likeness, kind="stable")
-    taken, claimants = np.unique(best[surest_first], return_index=True)
-    order = np.full(len(best), -1)
-    order[surest_first[claimants]] = taken
-    order[order < 0] = np.setdiff1d(np.arange(len(best)), taken)
+    taken, first_to_choose = np.unique(choices[surest_first], return_index=True)
+    order = np.full(len(choices), _UNMATCHED)
+    order[surest_first[first_to_choose]] = taken
+    order[order == _UNMATCHED] = np.setdiff1d(np.arange(len(choices)), taken)
     return torch.from_numpy(order)
 
 
 def powers_of_two(ours: Any, theirs: Any) -> Any:
     """As a column: the power of two nearest to each row's size over the base's."""
-    return (ours.norm(dim=1) / theirs.norm(dim=1)).log2().round().nan_to_num(0, 0, 0).exp2()[:, None]
+    exponents = (ours.norm(dim=1) / theirs.norm(dim=1)).log2().round()
+    return exponents.nan_to_num(0, 0, 0).exp2().unsqueeze(1)
+
+
+def _padded(matrix: Any, rows: int) -> Any:
+    if len(matrix) == rows:
+        return matrix
+    return pad(matrix, (0, 0, 0, rows - len(matrix)))
+
+
+def _directions(matrices: list[Any]) -> Any:
+    """A row for each channel that no rescale changes: the start of its row in each matrix, at unit length."""
+    starts = [matrix[:, :_MATCHED_COLUMNS].nan_to_num(0, 0, 0) for matrix in matrices]
+    return torch.cat([normalize(start) for start in starts], dim=1)

@@ -7,6 +7,9 @@ coroutine: only one thread is ever awake, and nothing needs a lock.
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class _Abandoned(BaseException):
@@ -14,16 +17,19 @@ class _Abandoned(BaseException):
 
 
 class _Call:
-    def __init__(self, job: Callable[[], None], paused: threading.Semaphore) -> None:
-        self.stage: str | None = None
+    """One job on its own thread. It releases `paused` when it ends."""
+
+    def __init__(self, job: Callable[[], Any], paused: threading.Semaphore) -> None:
+        self.stage: str | None = None  # the one that it waits for
+        self.result: Any = None
         self.failure: BaseException | None = None
         self.done = False
         self.resume = threading.Semaphore(0)
         self.thread = threading.Thread(target=self._run, args=(job, paused), daemon=True)
 
-    def _run(self, job: Callable[[], None], paused: threading.Semaphore) -> None:
+    def _run(self, job: Callable[[], Any], paused: threading.Semaphore) -> None:
         try:
-            job()
+            self.result = job()
         except BaseException as failure:
             self.failure = failure
         self.done = True
@@ -31,7 +37,7 @@ class _Call:
 
 
 class Lockstep:
-    """`current` is the index of the job that is awake."""
+    """Runs jobs one at a time, each as far as its next stage. `current` is the index of the job that is awake."""
 
     def __init__(self) -> None:
         self.current = 0
@@ -40,7 +46,7 @@ class Lockstep:
         self._abandoned = False
 
     def wait_for(self, stage: str) -> None:
-        """For a job to call. Returns once `stage` is open."""
+        """Pause the calling job until `stage` is open."""
         call = self._calls[self.current]
         call.stage = stage
         if not self._abandoned:
@@ -49,27 +55,44 @@ class Lockstep:
         if self._abandoned:
             raise _Abandoned
 
-    def run(self, jobs: Sequence[Callable[[], None]], opened: Callable[[str], AbstractContextManager[object]]) -> None:
-        """Open one stage at a time, and let every job that waits for it go on to its next."""
+    def run(
+        self, jobs: Sequence[Callable[[], Result]], open_stage: Callable[[str], AbstractContextManager[object]]
+    ) -> list[Result]:
+        """Open one stage at a time, and let every job that waits for it go on to its next. Returns their results."""
         self._calls = [_Call(job, self._paused) for job in jobs]
         try:
             for index, call in enumerate(self._calls):
                 self._step(index, call.thread.start)
-            while stage := next((call.stage for call in self._calls if not call.done), None):
-                with opened(stage):
-                    for index, call in enumerate(self._calls):
-                        if call.stage == stage and not call.done:
-                            self._step(index, call.resume.release)
+            while stage := self._next_stage():
+                with open_stage(stage):
+                    self._pass_through(stage)
         finally:
-            self._abandoned = True
-            for call in self._calls:
-                call.resume.release()
-                if call.thread.ident:
-                    call.thread.join()
+            self._end_threads()
+        results = [call.result for call in self._calls]
+        self._calls = []  # results may be large, and are now the caller's to free
+        return results
+
+    def _next_stage(self) -> str | None:
+        """The stage that the first unfinished job waits for."""
+        return next((call.stage for call in self._calls if not call.done), None)
+
+    def _pass_through(self, stage: str) -> None:
+        for index, call in enumerate(self._calls):
+            if call.stage == stage and not call.done:
+                self._step(index, call.resume.release)
 
     def _step(self, index: int, wake: Callable[[], None]) -> None:
+        """Wake a job, and wait until it pauses or ends. Its failure is raised here."""
         self.current = index
         wake()
         self._paused.acquire()
         if failure := self._calls[index].failure:
             raise failure
+
+    def _end_threads(self) -> None:
+        """Unwind the jobs that are still paused."""
+        self._abandoned = True
+        for call in self._calls:
+            call.resume.release()
+            if call.thread.ident:  # it was started
+                call.thread.join()

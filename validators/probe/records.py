@@ -9,6 +9,8 @@ from gptqkit.validators.findings import Report
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The limits that a probe holds its figures to. Where one is None, the limit follows from the model."""
+
     max_perplexity: float | None = None
     max_error_ratio: float = 4.0
     max_kl: float = 2.0
@@ -18,9 +20,10 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class PromptResult:
-    """`repetition` is the share of positions that predict the commonest prediction.
+    """The figures of one prompt, cut from the text named `text`. What was not measured is None.
 
-    `server_check` is "logprobs" or "greedy", and `server_gap` is in nats. What was not measured is None.
+    `repetition` is the share of positions that predict the commonest prediction.
+    `server_check` is "logprobs" or "greedy", and `server_gap` is in nats.
     """
 
     text: str
@@ -38,8 +41,9 @@ class PromptResult:
 
 @dataclass(frozen=True)
 class ModuleResult:
-    """`error` is relative to the base's weights, and `expected_error` is what rounding to the codes explains.
+    """The figures of one module. What was not measured is None.
 
+    `error` is relative to the base's weights, and `expected_error` is what rounding to the codes explains.
     `headroom` is 65504 over the kernel's largest unscaled float16 sum. Unless `emulated`, it is a lower bound.
     """
 
@@ -61,7 +65,10 @@ class Rescale:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeReport(Report):
-    """`verdict` is a sentence for people. `prompts` is empty if the checkpoint was too damaged to run."""
+    """The result of `probe`.
+
+    `verdict` is a sentence for people. `prompts` is empty if the checkpoint was too damaged to run.
+    """
 
     source: str
     verdict: str
@@ -76,16 +83,27 @@ class ProbeReport(Report):
 
     @property
     def verdicts(self) -> tuple[Verdict, ...]:
-        """As the other reports name them, for the formats that they share."""
+        """The engine's verdict as the other reports name it, for the formats that they share."""
         return (self.engine,) if self.engine else ()
 
 
 def large(value: float) -> str:
-    """A figure that may have any size."""
-    return f"{value:,.1f}" if value < 1000 else f"{value:,.0f}" if value < 1e9 else f"{value:.1e}"
+    """Format a figure that may have any size."""
+    if value < 1000:
+        return f"{value:,.1f}"
+    if value < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.1e}"
+
+
+def in_words(numbers: Iterable[int]) -> str:
+    """List numbers in order, as in "8, 50 and 51"."""
+    *others, last = map(str, sorted(set(numbers)))
+    if not others:
+        return last
+    return f"{', '.join(others)} and {last}"
 
 
 def at_lengths(lengths: Iterable[int]) -> str:
-    """As in "at 8, 50 and 51 tokens"."""
-    *others, last = map(str, sorted(set(lengths)))
-    return f"at {', '.join(others)}{' and ' if others else ''}{last} tokens"
+    """Name the lengths of some prompts, as in "at 8, 50 and 51 tokens"."""
+    return f"at {in_words(lengths)} tokens"

@@ -15,7 +15,7 @@ from probe_support import OLD_VLLM, finding, multiply, scramble
 from support import copy_of, edit_json, rules, set_config, set_label
 
 from gptqkit import convert, probe
-from gptqkit.validators.probe.server import Server
+from gptqkit.validators.probe.completions import Server
 
 pytestmark = [pytest.mark.engines, pytest.mark.xdist_group("probe")]
 

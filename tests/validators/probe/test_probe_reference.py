@@ -12,7 +12,7 @@ from support import DAMAGED, dequantize, load, quantize, read_json, rules, share
 from gptqkit import convert, probe
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.validators.probe.lockstep import Lockstep
-from gptqkit.validators.probe.weights import Weights
+from gptqkit.validators.probe.streamed_model import StreamedModel
 
 TEXT = "The baker lets the dough rise twice, and then puts it in a very hot oven. 月亮本身并不发光。"
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -87,19 +87,19 @@ def test_random_models_of_real_producers_raise_no_alarm(name, shared):
 
 
 def test_each_layer_is_read_once_and_freed_before_the_next(sound, monkeypatch):
-    read, seen = Weights.read, {}
+    read, seen = StreamedModel.read, {}
 
-    def watched(self, slot):
-        values = read(self, slot)
-        if ".layers." in slot.parameter:
-            assert slot.parameter not in seen
+    def watched(self, region):
+        values = read(self, region)
+        if ".layers." in region.parameter:
+            assert region.parameter not in seen
             alive = {name.split(".")[2] for name, storage in seen.items() if storage() is not None}
-            assert alive <= {slot.parameter.split(".")[2]}
-            seen[slot.parameter] = weakref.ref(values.untyped_storage())
-            assert seen[slot.parameter]() is not None
+            assert alive <= {region.parameter.split(".")[2]}
+            seen[region.parameter] = weakref.ref(values.untyped_storage())
+            assert seen[region.parameter]() is not None
         return values
 
-    monkeypatch.setattr(Weights, "read", watched)
+    monkeypatch.setattr(StreamedModel, "read", watched)
     assert len(probe(sound, length=[8, 40]).prompts) == 4
     assert len(seen) == 2 * 9
 

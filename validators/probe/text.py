@@ -1,1 +1,0 @@
-"""TRANSITIONAL: command.py imports this. The text of a probe is in validators/views/probe.py."""
