@@ -48,9 +48,10 @@ def outline(blueprint):
     return shapes, blueprint.embedding, blueprint.head, blueprint.tied
 
 
-@pytest.mark.parametrize(
-    ("family", "options"), [*((family, {}) for family in FAMILIES if FAMILIES[family].build), *OPTIONS]
-)
+WITH_DEFAULTS = [(name, {}) for name, family in FAMILIES.items() if family.build]
+
+
+@pytest.mark.parametrize(("family", "options"), WITH_DEFAULTS + OPTIONS)
 def test_table_agrees_with_transformers(family, options):
     config = SIZES | {"model_type": family} | NEEDED.get(family, {}) | options
     assert outline(build_blueprint(ModelConfig(config))) == outline(meta_blueprints(ModelConfig(config))[0])
