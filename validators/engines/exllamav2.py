@@ -4,77 +4,106 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
-from gptqkit.formats.kernels.reasons import SpecCheck
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.reasons import Limit, Reason, SpecCheck
 from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.exllama import exllamav2_reads_groups
-from gptqkit.validators.engines.profile import Objection, Profile, exllama_overflow, quoted, refused, wrong
+from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.validators.engines.objections import (
+    Objection,
+    check_exllama_overflow,
+    check_unwrapped_zeros,
+    check_words,
+    refused,
+    refused_for,
+    wrong,
+)
+from gptqkit.validators.engines.profile import Profile, quoted
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
 
 # It takes any architecture that it does not know for Llama, and then misses these models' tensors.
 _UNLIKE_LLAMA = ("qwen2_moe", "deepseek_v2", "deepseek_v3", "opt", "phi", "gemma3_text")
 _FUSED = ("qkv_proj", "gate_up_proj", "c_attn")
+_BLOCK = 32  # of inputs and of outputs, in the kernel
+_MOST_INPUTS = 1 << 16  # its permutation has 16-bit entries
 
 
 class Exllamav2(Profile):
+    """exllamav2, which runs each stored module by itself on its one GPTQ kernel."""
+
+    name = "exllamav2"
     package = "exllamav2"
-    oldest = (0, 3)
-    newest = (0, 3, 2)
+    oldest = "0.3"
+    newest = "0.3.2"
     fuses = False
-    layouts = ("gptq",)
-    knows_rope_parameters = False
+    exllama_tokens = 32
+
+    @property
+    def output_layouts(self) -> tuple[Layout, ...]:
+        return (GPTQ,)
+
+    @property
+    def knows_rope_parameters(self) -> bool:
+        return False
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
-        return roles.is_router(name) or (roles.is_head(name) and (spec.bits == 8 or spec.outputs % 32 != 0))
+        if roles.is_head(name):
+            return spec.bits == 8 or spec.outputs % _BLOCK != 0
+        return roles.is_router(name)
 
     def cannot_open(self) -> Objection | None:
-        if self.layout not in ("gptq", "gptq-v2", "dense"):
+        if self.layout not in (GPTQ, GPTQ_V2, DENSE):
             return self.unknown_layout()
         if any(name.endswith(PICKLE_SUFFIXES) for name in self.model.weight_files):
             return refused(ENGINE_CANNOT_LOAD, "it reads only .safetensors files", "config.py")
         if self.model.model_type in _UNLIKE_LLAMA:
-            return refused(ENGINE_CANNOT_LOAD, f"it has no {self.summary.architecture} model", "architecture.py")
+            return refused(ENGINE_CANNOT_LOAD, f"it has no {self.model.config.architecture} model", "architecture.py")
         return None
 
     def check_model(self) -> Iterator[Objection]:
         yield from self.check_common()
         if self.target.tp > 1 and self.model.linears:
             yield refused(TP_MISALIGNED, "it has no tensor parallelism for GPTQ", "linear.py")
-        if (self.layout == "gptq-v2") != (self.summary.written_label.get("checkpoint_format") == "gptq_v2"):
-            yield wrong(
-                SCHEME_UNSUPPORTED, "it trusts `checkpoint_format`, so every weight is one step off", "config.py"
-            )
-        for name in self.summary.biased_modules(zero=True, declared=True):
+        stored_v2 = self.layout is GPTQ_V2
+        declared_v2 = self.summary.written_settings.get("checkpoint_format") == "gptq_v2"
+        if stored_v2 != declared_v2:
+            reason = "it trusts `checkpoint_format`, so every weight is one step off"
+            yield wrong(SCHEME_UNSUPPORTED, reason, "config.py")
+        for name in self.summary.zero_biases(in_architecture=True):
             reason = "it discards a bias of zeros, and then fails because the architecture has one"
             yield refused(ENGINE_CANNOT_LOAD, reason, "linear.py", name)
 
-    def check_kind(self, kind: LikeModules) -> Iterator[Objection]:
-        name, spec = kind.first.name, kind.first.spec
-        if roles.is_router(name):
+    def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
+        linear = modules.first
+        if roles.is_router(linear.name):
             yield refused(ENGINE_CANNOT_LOAD, "it keeps routers dense", "moe_mlp.py")
-        yield from self.check_layer(name, spec)
+        yield from self.check_layer(linear.name, linear.spec)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
-        yield from self.check_words(spec)
+        yield from check_words(spec)
         if roles.leaf(name) in _FUSED:
             yield refused(ENGINE_CANNOT_LOAD, "it cannot split a fused GPTQ module", "module.py")
-        for reason in SpecCheck(spec).bits(4).reasons:
-            yield refused(SCHEME_UNSUPPORTED, f"it does not take this layer: {reason}", "ext_qmatrix.cpp")
-        limits = (
-            SpecCheck(spec).multiples(32, 32).full_groups().require(spec.inputs <= 65536, "it has over 65536 inputs")
-        )
-        limits.require(
-            exllamav2_reads_groups(spec),
-            f"its group size {spec.group_size} is not the power of two from 32 up that the kernel assumes",
-        )
-        for reason in limits.reasons:
-            yield wrong(SCHEME_UNSUPPORTED, f"it misreads this layer without checking: {reason}", "q_matrix.cu")
-        yield from self.check_unwrapped_zeros(spec, "q_matrix.cu")
+        yield from refused_for(SpecCheck(spec).bits(4).reasons, "it does not take this layer", "ext_qmatrix.cpp")
+        for broken in _broken_assumptions(spec):
+            reason = f"it misreads this layer without checking: {broken}"
+            yield wrong(SCHEME_UNSUPPORTED, reason, "q_matrix.cu", limit=broken.limit)
+        yield from check_unwrapped_zeros(spec, "q_matrix.cu")
         yield from self.check_float16(spec)
-        yield from exllama_overflow(spec, 32)
+        yield from check_exllama_overflow(spec, self.exllama_tokens)
 
-    def kernel(self, name: str, spec: Spec) -> str | None:
-        return "Exllama"
+    def kernel(self, name: str, spec: Spec) -> Kernel | None:
+        return Kernel.EXLLAMA
 
     def command(self, path: str) -> str:
         return f"python test_inference.py -m {quoted(path)} -p Hello  # in exllamav2's repository"
+
+
+def _broken_assumptions(spec: Spec) -> list[Reason]:
+    """What the kernel takes for granted, and this layer does not have."""
+    check = SpecCheck(spec).multiples(_BLOCK, _BLOCK).full_groups()
+    check.require(spec.inputs <= _MOST_INPUTS, f"it has over {_MOST_INPUTS} inputs", Limit.INPUTS)
+    text = f"its group size {spec.group_size} is not the power of two from 32 up that the kernel assumes"
+    return check.require(exllamav2_reads_groups(spec), text, Limit.GROUP_SIZE).reasons

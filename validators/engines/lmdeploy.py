@@ -4,11 +4,25 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import as_object
-from gptqkit.formats.kernels.reasons import SpecCheck
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.awq import AWQ
+from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
+from gptqkit.formats.layouts.dense import DENSE
+from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.layouts.turbomind.reader import stated_tp
 from gptqkit.formats.quantization_config import Scheme
-from gptqkit.validators.engines.profile import Objection, Profile, quoted, refused, wrong
+from gptqkit.validators.engines.objections import (
+    Objection,
+    check_unwrapped_zeros,
+    check_words,
+    refused,
+    refused_for,
+    wrong,
+)
+from gptqkit.validators.engines.profile import Profile, quoted
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
     ENGINE_CANNOT_LOAD,
@@ -18,6 +32,8 @@ from gptqkit.validators.engines.rules import (
 )
 from gptqkit.validators.engines.summary import LikeModules
 
+_OLDEST_CAPABILITY = 70
+# The architectures that TurboMind has, without their endings.
 _EVERY_RELEASE = (
     "Llama",
     "Qwen2",
@@ -35,17 +51,23 @@ _ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Model")
 
 
 class Lmdeploy(Profile):
+    """lmdeploy, with `--backend turbomind`."""
+
+    name = "lmdeploy"
     package = "lmdeploy"
-    oldest = (0, 7, 3)
-    newest = (0, 18, 0)
+    oldest = "0.7.3"
+    newest = "0.18.0"
 
     @property
-    def _current(self) -> bool:
-        return self.target.since(0, 10)
+    def _has_new_loader(self) -> bool:
+        """Whether the facts of 0.18 apply, or those of 0.7.3."""
+        return self.target.since("0.10")
 
     @property
-    def layouts(self) -> tuple[str, ...]:
-        return ("gptq", "awq", "compressed-tensors") if self._current else ("gptq", "awq")
+    def output_layouts(self) -> tuple[Layout, ...]:
+        if self._has_new_loader:
+            return (GPTQ, AWQ, COMPRESSED_TENSORS)
+        return (GPTQ, AWQ)
 
     @property
     def uniform(self) -> bool:
@@ -53,94 +75,121 @@ class Lmdeploy(Profile):
 
     @property
     def knows_rope_parameters(self) -> bool:
-        return self.target.since(0, 12, 3) or self.layout == "turbomind"
+        return self.target.since("0.12.3") or self.layout.is_workspace
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         return roles.is_router(name) or roles.is_head(name)
 
-    def declared(self, kind: LikeModules) -> Scheme | None:
+    def declared(self, modules: LikeModules) -> Scheme | None:
         """It has no per-module settings, and never looks at `bits`."""
-        if self.layout == "turbomind":
+        if self.layout.is_workspace:
             return Scheme()
-        if self.layout == "compressed-tensors":
-            weights = as_object(
-                as_object(as_object(self.summary.written_label.get("config_groups")).get("group_0")).get("weights")
-            )
+        if self.layout is COMPRESSED_TENSORS:
+            groups = as_object(self.summary.written_settings.get("config_groups"))
+            weights = as_object(as_object(groups.get("group_0")).get("weights"))
             return Scheme(group_size=weights.get("group_size") or -1)
         return self.model.quantization.base._replace(bits=None)
 
-    def as_labelled(self, spec: Spec, scheme: Scheme) -> Spec:
-        seen = super().as_labelled(spec, scheme)
-        return seen._replace(act_order=bool(scheme.desc_act)) if self.layout.startswith("gptq") else seen
+    def as_declared(self, spec: Spec, scheme: Scheme) -> Spec:
+        """It believes `desc_act` even of a layer with one group."""
+        believed = super().as_declared(spec, scheme)
+        if self.layout.is_gptq:
+            return believed._replace(act_order=bool(scheme.desc_act))
+        return believed
 
     def reads_zeros(self, name: str, spec: Spec) -> bool:
         return True
 
     def cannot_open(self) -> Objection | None:
-        target, architecture = self.target, self.summary.architecture or ""
-        if target.gpu.capability < 70:
+        if self.target.gpu.capability < _OLDEST_CAPABILITY:
             return refused(ENGINE_CANNOT_LOAD, "TurboMind needs an NVIDIA GPU of sm70 or later", "gemm kernels")
-        known = _EVERY_RELEASE + (() if target.since(0, 14) else _OLD_ONLY) + (_NEW_ONLY if self._current else ())
-        if architecture not in {family + ending for family in known for ending in _ENDINGS}:
-            return refused(
-                ENGINE_CANNOT_LOAD, f"TurboMind has no {architecture or 'unnamed'} model", "supported_models.py"
-            )
-        if self.layout == "turbomind":
-            return self._check_workspace()
-        return self.lacks_label() if self.layout in (*self.layouts, "gptq-v2", "dense") else self.unknown_layout()
+        architecture = self.model.config.architecture or "unnamed"
+        if architecture not in self._architectures():
+            return refused(ENGINE_CANNOT_LOAD, f"TurboMind has no {architecture} model", "supported_models.py")
+        if self.layout.is_workspace:
+            return self._cannot_open_workspace()
+        if self.layout not in (*self.output_layouts, GPTQ_V2, DENSE):
+            return self.unknown_layout()
+        return self.lacks_quantization_config()
 
-    def _check_workspace(self) -> Objection | None:
-        if self._current:
+    def _architectures(self) -> set[str]:
+        """The model classes that this release has."""
+        families = list(_EVERY_RELEASE)
+        if not self.target.since("0.14"):
+            families += _OLD_ONLY
+        if self._has_new_loader:
+            families += _NEW_ONLY
+        return {family + ending for family in families for ending in _ENDINGS}
+
+    def _cannot_open_workspace(self) -> Objection | None:
+        if self._has_new_loader:
             return refused(ENGINE_CANNOT_LOAD, "it has read no workspace since 0.10", "turbomind.py")
-        if self.target.since(0, 8):
+        if self.target.since("0.8"):
             return wrong(ENGINE_DEFECT, "0.8 and 0.9 accept a workspace and never load its weights", "commit c6e7fd579")
-        if (tp := stated_tp(self.model)) != self.target.tp:
+        tp = stated_tp(self.model)
+        if tp != self.target.tp:
             return refused(TP_MISALIGNED, f"the workspace was split for --tp {tp}", "config.yaml")
         return None
 
     def check_model(self) -> Iterator[Objection]:
-        summary, tp = self.summary, self.target.tp
-        if self.layout == "turbomind":
+        if self.layout.is_workspace:
             return
         yield from self.check_heads()
         yield from self.check_common()
-        if summary.kv_heads and tp > summary.kv_heads and self.target.since(0, 7) and not self.target.since(0, 9, 2):
-            yield refused(TP_MISALIGNED, "before 0.9.2 it cannot repeat quantized kv heads across ranks", "module.py")
-        for name in () if self._current or self.layout == "dense" else summary.dense_modules:
-            yield refused(ENGINE_CANNOT_LOAD, "it expects every projection to be packed", "policy.py", name)
-        for name in summary.biased_modules(zero=False):
-            is_llama_attention = self.model.model_type == "llama" and not self._current
-            if ".self_attn." not in name and self.model.model_type != "gpt_oss" or is_llama_attention:
+        yield from self._check_repeated_kv_heads()
+        if self.layout.is_packed and not self._has_new_loader:
+            for name in self.summary.dense_modules:
+                yield refused(ENGINE_CANNOT_LOAD, "it expects every projection to be packed", "policy.py", name)
+        for name in self.summary.nonzero_biases():
+            if not self._adds_bias(name):
                 yield wrong(ENGINE_DEFECT, "it never adds this bias", "the engine's layers", name)
 
+    def _check_repeated_kv_heads(self) -> Iterator[Objection]:
+        kv_heads = self.model.config.text.kv_heads
+        cannot_repeat = self.target.since("0.7") and not self.target.since("0.9.2")
+        if cannot_repeat and kv_heads and self.target.tp > kv_heads:
+            yield refused(TP_MISALIGNED, "before 0.9.2 it cannot repeat quantized kv heads across ranks", "module.py")
+
+    def _adds_bias(self, module: str) -> bool:
+        """It has biases in attention, though not in the old loader's Llama, and everywhere in GPT-OSS."""
+        if self.model.model_type == "llama" and not self._has_new_loader:
+            return False
+        return ".self_attn." in module or self.model.model_type == "gpt_oss"
+
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
-        if self.layout == "turbomind":
+        if self.layout.is_workspace:
             return
-        yield from self.check_words(spec)
-        gptq = self.layout.startswith("gptq")
+        yield from check_words(spec)
         if spec.act_order:
             yield refused(ACT_ORDER_UNSUPPORTED, "TurboMind has no act-order (`desc_act`)", "converter.py")
-        limits = (
-            SpecCheck(spec).group_size(*((32, 128) if self.layout == "compressed-tensors" else (128,))).whole_groups()
-        )
-        for reason in (limits.symmetric() if gptq else limits.bits(4)).reasons:
-            yield refused(SCHEME_UNSUPPORTED, f"it does not take this layer: {reason}", "converter.py")
-        if gptq and spec.bits != 4:
-            yield wrong(SCHEME_UNSUPPORTED, f"it unpacks these {spec.bits}-bit codes as 4-bit ones", "weight_format.py")
-        if self.layout == "gptq-v2":
-            yield wrong(
-                SCHEME_UNSUPPORTED,
-                "it reads v2 zero points as v1, so every weight is one step off",
-                "weight_format.py",
-            )
-        elif gptq:
-            yield from self.check_unwrapped_zeros(spec, "weight_format.py")
-        # It pads the MLP for itself.
-        if roles.leaf(name) in ("o_proj", "wo") and not spec.short_last_group and self.cuts_group(name, spec):
-            yield refused(*self.cut_group(name, spec), "attention.py")
+        yield from refused_for(self._scheme_refusals(spec), "it does not take this layer", "converter.py")
+        if self.layout.is_gptq:
+            yield from self._check_gptq_unpacking(spec)
+        # It pads the MLP for itself, so the ranks can cut a group only in attention.
+        is_attention_output = roles.leaf(name) in ("o_proj", "wo")
+        cut = self.refuse_partial_group(name, spec, "attention.py")
+        if is_attention_output and cut and not spec.short_last_group:
+            yield cut
 
-    def kernel(self, name: str, spec: Spec) -> str | None:
-        return "TurboMind"
+    def _scheme_refusals(self, spec: Spec) -> list[Reason]:
+        sizes = (32, 128) if self.layout is COMPRESSED_TENSORS else (128,)
+        check = SpecCheck(spec).group_size(*sizes).whole_groups()
+        if self.layout.is_gptq:
+            return check.symmetric().reasons
+        return check.bits(4).reasons
+
+    def _check_gptq_unpacking(self, spec: Spec) -> Iterator[Objection]:
+        """It unpacks every GPTQ layer as 4-bit v1, without checking."""
+        source = "weight_format.py"
+        if spec.bits != 4:
+            yield wrong(SCHEME_UNSUPPORTED, f"it unpacks these {spec.bits}-bit codes as 4-bit ones", source)
+        if self.layout is GPTQ_V2:
+            yield wrong(SCHEME_UNSUPPORTED, "it reads v2 zero points as v1, so every weight is one step off", source)
+        else:
+            yield from check_unwrapped_zeros(spec, source)
+
+    def kernel(self, name: str, spec: Spec) -> Kernel | None:
+        return Kernel.TURBOMIND
 
     def command(self, path: str) -> str:
         return f"lmdeploy serve api_server {quoted(path)} --backend turbomind{self.tp_flag('--tp')}"

@@ -1,19 +1,19 @@
-"""vLLM with our plugin. It restates the choices made in serving/, and tests/serving holds the two together."""
+"""vLLM with our plugin, whose choices are stated in formats/kernels/plugin.py."""
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.containers.json_file import as_object
 from gptqkit.formats.dtypes import BFLOAT16
+from gptqkit.formats.kernels import plugin, plugin_claims
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.linear import EXLLAMA_CAPABILITY
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts import exllama, marlin, prepacked, rocm
-from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.layouts.codec import Codec
-from gptqkit.formats.layouts.registry import LAYOUTS
-from gptqkit.validators.engines.profile import Objection, exllama_overflow, refused
-from gptqkit.validators.engines.releases import model_type_objection
+from gptqkit.formats.layouts.base import Layout, QuantMethod
+from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.validators.engines.objections import Objection, check_exllama_overflow, has_all_ones_zeros, refused
+from gptqkit.validators.engines.plugin_layer import plugin_kernel
+from gptqkit.validators.engines.profile import KEPT_DENSE
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
     ENGINE_CANNOT_LOAD,
@@ -24,190 +24,154 @@ from gptqkit.validators.engines.rules import (
 )
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.vllm import Vllm
-from gptqkit.validators.engines.vllm_kernels import MARLIN_GROUP_SIZES, Shard, choose_kernel
+from gptqkit.validators.engines.vllm import PLUGIN_ENGINE, Vllm
 
 _SOURCE = "gptqkit's plugin"
-_DENSE_ONLY = {"llama4": "qkv_proj", "llama4_text": "qkv_proj"}
-
-
-def _split_size(spec: Spec, inputs: int) -> int | None:
-    """The largest usual group size that divides both the stored groups and a rank's inputs."""
-    common = math.gcd(max(spec.group_size, 0), inputs)
-    return next((size for size in (128, 64, 32) if common % size == 0), None)
-
-
-def _has_asymmetric_bytes(name: str, spec: Spec) -> bool:
-    return spec.bits == 8 and not spec.symmetric and not roles.expert_of(name)
 
 
 class VllmWithPlugin(Vllm):
-    """A checkpoint that the plugin does not claim is judged as stock vLLM's."""
+    """vLLM with gptqkit installed. A checkpoint that the plugin does not claim is judged as stock vLLM's."""
 
-    oldest = (0, 35)
+    name = PLUGIN_ENGINE
+    oldest = "0.35"
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
         super().__init__(summary, target, layout)
         self._planned = layout is not None
 
-    @property
-    def _prepacked(self) -> bool:
-        return isinstance(LAYOUTS.get(self.layout), prepacked.Prepacked)
-
     @cached_property
     def claimed(self) -> bool:
-        if self._prepacked:
-            return self.model.quantization.method == prepacked.METHOD or self.target.since(0, 10, 2)
-        if self.has_act_order or not self.layout.startswith("gptq"):
+        """Whether the plugin takes the checkpoint, which it does only where stock vLLM cannot."""
+        if self.layout.method is QuantMethod.GPTQKIT:
+            return True
+        if self.layout.method is QuantMethod.MARLIN:
+            return self.cannot_open_original_marlin() is not None
+        if self.features.act_order or not self.layout.is_gptq:
             return False
-        if self._planned:
-            return any(kind.first.spec.act_order for kind in self.summary.kinds)
-        label = self.summary.written_label
-        rules = [as_object(rule) for key, rule in as_object(label.get("dynamic")).items() if key[:2] != "-:"]
-        return str(label.get("quant_method")).lower() == "gptq" and any(
-            scheme.get("desc_act") and scheme.get("group_size") != -1 for scheme in (label, *(label | x for x in rules))
-        )
+        if self._planned:  # its config is not written yet
+            return any(linear.spec.act_order for linear in self.summary.samples)
+        return plugin_claims.declares_act_order(self.summary.written_settings)
+
+    @property
+    def knows_gptqmodel_names(self) -> bool:
+        """The plugin undoes GPTQModel's renaming, but does not join a gate and up that it took apart."""
+        if self.claimed and not roles.fuses_gate_up(self.model.model_type):
+            return True
+        return super().knows_gptqmodel_names
 
     def cannot_open(self) -> Objection | None:
         if not self.claimed:
             return super().cannot_open()
-        if not self.target.since(*self.oldest):
-            return refused(ENGINE_TOO_OLD, "the plugin needs the internals of 0.35", _SOURCE)
-        if not self.target.gpu.rocm and self.target.gpu.capability < 60:
-            return refused(ENGINE_CANNOT_LOAD, f"it has no kernel on {self.target.gpu.name}", _SOURCE)
-        return self.lacks_label()
+        gpu = self.target.gpu
+        if not self.target.since(self.oldest):
+            return refused(ENGINE_TOO_OLD, f"the plugin needs the internals of {self.oldest}", _SOURCE)
+        if not gpu.rocm and gpu.capability < EXLLAMA_CAPABILITY:
+            return refused(ENGINE_CANNOT_LOAD, f"it has no kernel on {gpu.name}", _SOURCE)
+        return self.lacks_quantization_config()
+
+    def check_model_type(self) -> Iterator[Objection]:
+        """The oldest vLLM that the plugin runs on knows every model_type whose first release is listed."""
+        yield from ()
 
     def check_model(self) -> Iterator[Objection]:
         if not self.claimed:
             yield from super().check_model()
             return
-        summary, model = self.summary, self.model
         yield from self.check_heads()
-        # It undoes GPTQModel's renaming of Mixtral's experts.
-        restored = summary.renamed if model.model_type != "phi3" else None
-        yield from (x for x in self.check_common() if x.rule != ENGINE_CANNOT_LOAD or x.module != restored)
-        yield from model_type_objection(model, self.target)
-        for linear in summary.disagreeing_orders:
+        yield from self.check_common()
+        for linear in self.summary.disagreeing_orders:
             reason = "it keeps one input order for a fused layer, and the parts disagree"
             yield refused(ACT_ORDER_UNSUPPORTED, reason, _SOURCE, linear.name)
-        for name in summary.biased_modules(zero=False) if summary.has_experts else ():
-            if roles.expert_of(name) and self.kernel(name, model.linears[name].spec) == "Triton MoE":
-                yield refused(ENGINE_DEFECT, "its Triton expert kernel would drop the experts' biases", _SOURCE, name)
+        for name in self.biased_triton_experts():
+            yield refused(ENGINE_DEFECT, "its Triton expert kernel would drop the experts' biases", _SOURCE, name)
 
-    def check_kind(self, kind: LikeModules) -> Iterator[Objection]:
-        """The plugin goes by the tensors. Only a block of experts has its kernel chosen from the config."""
+    def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
+        """Judge stored modules by their tensors, as the plugin does."""
+        linear = modules.first
         if not self.claimed:
-            yield from super().check_kind(kind)
+            yield from super().check_modules(modules)
+        elif self.must_be_dense(linear.name, linear.spec):
+            yield KEPT_DENSE
+        else:
+            yield from self._check_declared(modules)
+            yield from self.check_layer(linear.name, linear.spec)
+
+    def _check_declared(self, modules: LikeModules) -> Iterator[Objection]:
+        """Judge the little that the plugin takes from a GPTQ config."""
+        scheme = modules.stored_scheme
+        if scheme is None or not self.layout.is_gptq:
             return
-        name, spec, scheme = kind.first.name, kind.first.spec, kind.stored_scheme
-        if self.must_be_dense(name, spec):
-            reason = "it keeps this module dense, and has no place for its tensors"
-            yield refused(ENGINE_CANNOT_LOAD, reason, "model code")
-            return
-        if scheme and not self._prepacked:
-            if (
-                scheme.desc_act
-                and spec.groups > 1
-                and not (kind.first.places("g_idx") or self.model.quantization.static_groups)
-            ):
-                yield refused(ACT_ORDER_UNSUPPORTED, "`desc_act` is true, but there is no g_idx", _SOURCE)
-            if roles.expert_of(name) and spec.bits >= 4 and scheme.sym is not False and not spec.symmetric:
-                yield refused(SCHEME_UNSUPPORTED, "`sym` is true, but the experts are asymmetric", _SOURCE)
-        yield from self.check_layer(name, spec)
+        linear = modules.first
+        spec = linear.spec
+        order_is_known = linear.places("g_idx") or self.model.quantization.static_groups
+        if scheme.desc_act and spec.groups > 1 and not order_is_known:
+            yield refused(ACT_ORDER_UNSUPPORTED, "`desc_act` is true, but there is no g_idx", _SOURCE)
+        # A block of experts has its kernel chosen before any tensor is seen.
+        if roles.expert_of(linear.name) and scheme.sym is not False and not plugin.expert_coding(spec).symmetric:
+            yield refused(SCHEME_UNSUPPORTED, "`sym` is true, but the experts are asymmetric", _SOURCE)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         if not self.claimed:
             yield from super().check_layer(name, spec)
             return
         yield from self._check_values(spec)
-        family, leaf = self.model.model_type, roles.leaf(roles.fused_name(name))
-        if leaf == _DENSE_ONLY.get(family) and not name.startswith("vision"):
+        model_type = self.model.model_type
+        if plugin.must_stay_dense(model_type, roles.fused_name(name)):
             yield refused(ENGINE_CANNOT_LOAD, "it reorders this module's outputs wrongly if packed", "model code")
-        elif (family, leaf) == ("falcon", "query_key_value") and self._prepacked:
+        elif model_type == "falcon" and roles.leaf(name) == "query_key_value" and not self.layout.is_gptq:
             yield refused(ENGINE_CANNOT_LOAD, "it rearranges this module, which needs plain GPTQ", "model code")
         elif not spec.full_groups:
             yield refused(SCHEME_UNSUPPORTED, "its g_idx makes groups of unequal size", _SOURCE)
-        elif (kernel := self.kernel(name, spec)) is None:
-            form = f"{spec.inputs} x {spec.outputs}, {spec.bits} bits, group size {spec.group_size}"
-            split = f", split among {self.target.tp} ranks" if self.target.tp > 1 else ""
-            zeros = " and these zero points" if spec.zero_past_top or _has_asymmetric_bytes(name, spec) else ""
-            reason = f"no kernel on {self.target.gpu.name} takes a layer of {form}{zeros}{split}"
-            yield refused(TP_MISALIGNED if split and not zeros else SCHEME_UNSUPPORTED, reason, _SOURCE)
-        elif kernel == "Exllama":
-            yield from exllama_overflow(spec, 50)
-            yield from (x for x in self.check_float16(spec) if x.status == "served")
+        else:
+            yield from self._check_kernel(name, spec)
 
     def _check_values(self, spec: Spec) -> Iterator[Objection]:
-        all_ones = self.layout == "gptq" and (spec.zero_at_floor or spec.zero_past_top)
-        if all_ones and self.model.quantization.producer.name not in ("gptqmodel", "auto-round"):
+        all_ones = self.layout is GPTQ and has_all_ones_zeros(spec)
+        if all_ones and not plugin.reads_all_ones_zeros(self.model.quantization):
             yield refused(SCHEME_UNSUPPORTED, "its all-ones zero points have several readings", _SOURCE)
-        if not spec.scales_fit_fp16 and self._float16:
+        if not spec.scales_fit_fp16 and self._computes_in_float16:
             yield refused(SCHEME_UNSUPPORTED, "the scales do not survive float16", _SOURCE)
+
+    def _check_kernel(self, name: str, spec: Spec) -> Iterator[Objection]:
+        kernel = self.kernel(name, spec)
+        if kernel is None:
+            yield self._no_kernel(name, spec)
+        elif kernel is Kernel.EXLLAMA:
+            yield from check_exllama_overflow(spec, self.exllama_tokens)
+            if spec.scales_fit_fp16:  # otherwise they are refused already
+                yield from self.check_float16(spec)
+
+    def _no_kernel(self, name: str, spec: Spec) -> Objection:
+        """The refusal of a layer that no kernel takes. It blames the ranks unless the zero points may be the cause."""
+        form = f"{spec.inputs} x {spec.outputs}, {spec.bits} bits, group size {spec.group_size}"
+        reason = f"no kernel on {self.target.gpu.name} takes a layer of {form}"
+        rule = SCHEME_UNSUPPORTED
+        has_awkward_zeros = spec.zero_past_top or _needs_exllama(name, spec)
+        if has_awkward_zeros:
+            reason += " and these zero points"
+        if self.target.tp > 1:
+            reason += f", split among {self.target.tp} ranks"
+            if not has_awkward_zeros:
+                rule = TP_MISALIGNED
+        return refused(rule, reason, _SOURCE)
+
+    def kernel(self, name: str, spec: Spec) -> Kernel | None:
+        if not self.claimed:
+            return super().kernel(name, spec)
+        return plugin_kernel(self.layer(name, spec), self._computes_in_float16)
 
     def needs_float16(self) -> bool:
         if not self.claimed:
             return super().needs_float16()
-        return self.model.dtype == BFLOAT16 and self._float16
+        return self.model.dtype == BFLOAT16 and self._computes_in_float16
 
     @cached_property
-    def _float16(self) -> bool:
+    def _computes_in_float16(self) -> bool:
         """Whether it computes in float16 when started by `command`."""
-        kinds = self.summary.kinds
-        return self.model.dtype != BFLOAT16 or any(_has_asymmetric_bytes(x.first.name, x.first.spec) for x in kinds)
+        if self.model.dtype != BFLOAT16:
+            return True
+        return any(_needs_exllama(linear.name, linear.spec) for linear in self.summary.samples)
 
-    def kernel(self, name: str, spec: Spec) -> str | None:
-        if not self.claimed:
-            return super().kernel(name, spec)
-        codec = LAYOUTS[self.layout].codec(name, spec) if self._prepacked else None
-        if roles.expert_of(name):
-            return self._stacked_kernel(name, spec, codec)
-        shard = self._shard(name, spec._replace(act_order=False))._replace(float16=self._float16)
-        return (codec and self._own_kernel(name, shard, codec)) or self._chosen_kernel(shard)
 
-    def _own_kernel(self, name: str, shard: Shard, codec: Codec) -> str | None:
-        """The layout's kernel, if this GPU has it and a rank's share can be sliced from the packed tensors."""
-        spec, gpu = shard.spec, self.target.gpu
-        rows, columns = (16, 64) if codec is marlin.LINEAR else (8 if codec is rocm.TRITON else 32, 32 // spec.bits)
-        outputs = self.summary.rank_outputs(name, spec.outputs, self.target.tp)
-        ends_layer = outputs == spec.outputs and roles.leaf(name) not in ("q_proj", "k_proj", "gate_proj")
-        if self.cuts_group(name, spec) or (shard.inputs != spec.inputs and shard.inputs % rows):
-            return None
-        if outputs % columns and not ends_layer:
-            return None
-        runs: dict[Codec, tuple[str, bool]] = {
-            marlin.LINEAR: ("Marlin", gpu.capability >= 75),
-            exllama.CODEC: ("Exllama", shard.float16 and spec.bits >= 4 and exllama.vllm_reads_groups(spec)),
-            rocm.TRITON: ("TritonW4A16", gpu.rocm or (spec.bits == 4 and spec.group_size != 16)),
-            rocm.RDNA3: ("RDNA3W4A16", gpu.name == "gfx1100"),
-            rocm.HYBRID: ("RDNAHybridW4A16", gpu.name[:5] in ("gfx11", "gfx12") and gpu.name != "gfx1250"),
-        }
-        kernel, present = runs.get(codec, ("", False))
-        return kernel if present else None
-
-    def _chosen_kernel(self, shard: Shard) -> str | None:
-        """vLLM's choice once the layer is plain and in order, with its groups split and its codes widened to suit."""
-        spec, inputs, outputs, float16 = shard
-        one_group = spec.groups == 1 and (spec.group_size == -1 or inputs % spec.group_size)
-        size = -1 if one_group else _split_size(spec, inputs) or -(spec.groups == 1)
-        if not size or inputs % 8 or outputs % (4 if spec.bits == 8 else 8):
-            return None
-        if spec.bits == 8 and not spec.symmetric:
-            return "Exllama" if float16 and inputs % 32 == 0 and not spec.zero_at_floor else None
-        for bits in (4, 8) if spec.bits <= 4 else (8,):
-            form = spec._replace(bits=bits, group_size=size, symmetric=spec.symmetric or bits > spec.bits)
-            fits = form.symmetric or not spec.zero_past_top
-            if fits and (kernel := choose_kernel(shard._replace(spec=form), self.target.gpu, self.pads_tiles)):
-                return kernel
-        return None
-
-    def _stacked_kernel(self, name: str, spec: Spec, codec: Codec | None) -> str | None:
-        (hidden, width), size = self._expert_sizes(name, spec), spec.group_size
-        common = math.gcd(hidden, width)
-        if spec.zero_past_top and spec.bits >= 4:
-            return None
-        if codec is rocm.MOE:
-            return "Triton MoE" if common % size == 0 or _split_size(spec, common) else None
-        takes_scheme = size in MARLIN_GROUP_SIZES and (spec.symmetric or spec.bits <= 4)
-        if self.target.gpu.capability >= 75 and takes_scheme and hidden % 128 == width % size == 0:
-            return "Marlin MoE"
-        return "Triton MoE" if _split_size(spec, common) else None
+def _needs_exllama(name: str, spec: Spec) -> bool:
+    return plugin.needs_exllama(spec) and not roles.expert_of(name)

@@ -1,106 +1,99 @@
-"""What every engine profile has, and the facts that several engines share."""
+"""What every engine's profile answers, and the behaviour that most engines have in common."""
 
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import BFLOAT16
-from gptqkit.formats.kernels.reasons import Limit, Reason
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.quantization_config import Scheme
-from gptqkit.formats.rule import Rule
+from gptqkit.validators.engines.objections import Objection, caution, refused, wrong
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
     ENGINE_CANNOT_LOAD,
     ENGINE_TOO_OLD,
-    FP16_OVERFLOW,
     SCHEME_UNSUPPORTED,
     TP_MISALIGNED,
 )
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
-from gptqkit.validators.engines.target import Target, Version
+from gptqkit.validators.engines.target import Target
 from gptqkit.validators.rules.groups import DTYPE_MISMATCH
 
-Status: TypeAlias = Literal["served", "refused", "silently wrong"]
-
-
-class Objection(NamedTuple):
-    """`source` is where in the engine the fact comes from. With the status "served" it is only a caution."""
-
-    status: Status
-    rule: Rule
-    reason: str
-    source: str
-    module: str | None = None
-    limit: Limit = Limit.OTHER  # the property of the layer that stands in the way, for the planner
-
-
-def refused(rule: Rule, reason: str, source: str, module: str | None = None) -> Objection:
-    return Objection("refused", rule, reason, source, module)
-
-
-def wrong(rule: Rule, reason: str, source: str, module: str | None = None) -> Objection:
-    return Objection("silently wrong", rule, reason, source, module)
+KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "it keeps this module dense, and has no place for its tensors", "model code")
 
 
 class Profile(ABC):
     """Judges a checkpoint for one target. `layout` is the checkpoint's, or the one that a plan would write."""
 
-    package: ClassVar[str]
-    oldest: ClassVar[Version]
-    newest: ClassVar[Version]
+    name: ClassVar[str]  # as --for takes it
+    package: ClassVar[str]  # whose installed version is the default
+    # The releases that the profile has facts for.
+    oldest: ClassVar[str]
+    newest: ClassVar[str]
     fuses: ClassVar[bool] = True  # joins q/k/v, gate/up and experts, which must then be alike
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
     dense_by_kind: ClassVar[bool] = False  # a kind of module is packed in every layer or in none
+    exllama_tokens: ClassVar[int] = 50  # its exllama kernel sums unscaled products for up to so many tokens
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
-        self.summary, self.target, self.model = summary, target, summary.model
-        self.layout = (layout or summary.model.layout).name
+        self.summary = summary
+        self.model = summary.model
+        self.target = target
+        self.layout = layout or summary.model.layout
+
+    # What each engine states
 
     @property
     @abstractmethod
-    def layouts(self) -> tuple[str, ...]:
+    def output_layouts(self) -> tuple[Layout, ...]:
         """The layouts that `convert --for` may write, best first."""
 
     @property
-    def output_layouts(self) -> tuple[Layout, ...]:
-        """The layouts that `convert --for` may write, best first."""
-        return tuple(LAYOUTS[name] for name in self.layouts)
+    def layouts(self) -> tuple[str, ...]:  # TRANSITIONAL
+        return tuple(layout.name for layout in self.output_layouts)
 
     @abstractmethod
     def cannot_open(self) -> Objection | None:
         """Why it would not get as far as the layers."""
 
     @abstractmethod
-    def check_model(self) -> Iterator[Objection]: ...
+    def check_model(self) -> Iterator[Objection]:
+        """Judge what concerns more than one module."""
 
     @abstractmethod
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
-        """For a layer that is truthfully labelled. The planner asks this about layers that it could write."""
+        """Judge a layer that the config describes truly. The planner asks this about layers that it could write."""
 
     @abstractmethod
-    def kernel(self, name: str, spec: Spec) -> str | None: ...
+    def kernel(self, name: str, spec: Spec) -> Kernel | None:
+        """The kernel that would run this layer."""
 
     @abstractmethod
     def command(self, path: str) -> str:
         """How to serve the checkpoint."""
 
+    # What an engine may state differently
+
     @property
     def uniform(self) -> bool:
         """Whether it takes one bit width and group size for the whole model."""
-        return self.layout == "awq"
+        return self.layout is AWQ
 
     @property
     def knows_rope_parameters(self) -> bool:
+        """Whether it reads `rope_parameters`, the rotary settings as transformers 5 writes them."""
         return True
 
     @property
     def knows_gptqmodel_names(self) -> bool:
+        """Whether it finds this model's MLP under the names that GPTQModel saves."""
         return False
 
     def avoids(self, name: str, spec: Spec) -> list[Reason]:
@@ -108,73 +101,98 @@ class Profile(ABC):
         return []
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
-        return roles.is_router(name) or (roles.is_head(name) and self.layout == "awq")
+        """Whether it has no packed form of this module."""
+        return roles.is_router(name) or (roles.is_head(name) and self.layout is AWQ)
 
-    def declared(self, kind: LikeModules) -> Scheme | None:
-        return kind.stored_scheme
+    def declared(self, modules: LikeModules) -> Scheme | None:
+        """The settings that it reads from the config for these modules. None if it takes them to be dense."""
+        return modules.stored_scheme
 
-    def check_kind(self, kind: LikeModules) -> Iterator[Objection]:
-        """Judge a stored layer as its label presents it, and then what the label hides."""
-        name, spec, scheme = kind.first.name, kind.first.spec, self.declared(kind)
+    def as_declared(self, spec: Spec, scheme: Scheme) -> Spec:
+        """The layer that it believes it has. Only GPTQ's tensors leave symmetry and order to the config."""
+        if not self.layout.is_gptq:
+            return spec
+        act_order = bool(scheme.desc_act) and spec.group_size != -1
+        return spec._replace(symmetric=scheme.sym is not False, act_order=act_order)
+
+    def reads_zeros(self, name: str, spec: Spec) -> bool:
+        """Whether it reads the stored zero points of a layer that it believes to have this spec."""
+        return not spec.symmetric
+
+    def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
+        """Judge stored modules as the config presents them, and then what the config hides."""
+        name = modules.first.name
+        spec = modules.first.spec
+        scheme = self.declared(modules)
         if self.must_be_dense(name, spec):
-            yield refused(
-                ENGINE_CANNOT_LOAD, "it keeps this module dense, and has no place for its tensors", "model code"
-            )
-        elif scheme is None or (
-            roles.is_head(name) and self.layout[:4] == "gptq" and not self.model.quantization.settings.get("lm_head")
-        ):
+            yield KEPT_DENSE
+        elif scheme is None or self._is_undeclared_head(name):
             yield refused(ENGINE_CANNOT_LOAD, "the config tells it that this packed module is dense", "config")
         elif scheme.bits not in (None, spec.bits) or scheme.group_size not in (None, spec.group_size):
             claim = f"{scheme.bits} bits and group size {scheme.group_size}"
-            yield refused(
-                SCHEME_UNSUPPORTED, f"it takes this module to have {claim}, and fails on the shapes", "config"
-            )
+            reason = f"it takes this module to have {claim}, and fails on the shapes"
+            yield refused(SCHEME_UNSUPPORTED, reason, "config")
         else:
-            seen = self.as_labelled(spec, scheme)
-            yield from self.check_layer(name, seen)
-            yield from self.check_hidden(name, spec, seen)
+            believed = self.as_declared(spec, scheme)
+            yield from self.check_layer(name, believed)
+            yield from self._check_hidden(name, spec, believed)
 
-    def as_labelled(self, spec: Spec, scheme: Scheme) -> Spec:
-        if not self.layout.startswith("gptq"):
-            return spec
-        return spec._replace(
-            symmetric=scheme.sym is not False, act_order=bool(scheme.desc_act) and spec.group_size != -1
-        )
+    def _is_undeclared_head(self, name: str) -> bool:
+        return roles.is_head(name) and self.layout.is_gptq and not self.model.quantization.settings.get("lm_head")
 
-    def check_hidden(self, name: str, spec: Spec, seen: Spec) -> Iterator[Objection]:
-        if spec.act_order and not seen.act_order:
+    def _check_hidden(self, name: str, stored: Spec, believed: Spec) -> Iterator[Objection]:
+        """Find the stored values that the config makes it ignore."""
+        if stored.act_order and not believed.act_order:
             yield wrong(ACT_ORDER_UNSUPPORTED, "`desc_act` is false, so it ignores a g_idx that is shuffled", "config")
-        if seen.symmetric and not spec.symmetric and not self.reads_zeros(name, seen):
-            yield wrong(
-                SCHEME_UNSUPPORTED, "`sym` is true, so it ignores zero points that are not the midpoint", "config"
-            )
+        if believed.symmetric and not stored.symmetric and not self.reads_zeros(name, believed):
+            reason = "`sym` is true, so it ignores zero points that are not the midpoint"
+            yield wrong(SCHEME_UNSUPPORTED, reason, "config")
 
-    def reads_zeros(self, name: str, spec: Spec) -> bool:
-        return not spec.symmetric
+    # Tensor parallelism
 
     def rank_inputs(self, name: str, spec: Spec) -> float:
-        return spec.inputs / self.target.tp if roles.split_of(name) == "row" else spec.inputs
+        """A module's inputs on one rank. It is a fraction where they do not divide."""
+        if roles.split_of(name) == "row":
+            return spec.inputs / self.target.tp
+        return spec.inputs
+
+    def rank_outputs(self, name: str, spec: Spec) -> float:
+        """A module's outputs on one rank. It is a fraction where they do not divide."""
+        return self.summary.rank_outputs(name, spec.outputs, self.target.tp)
 
     def cuts_group(self, name: str, spec: Spec) -> bool:
+        """Whether a rank's inputs end inside one of several groups."""
         return 0 < spec.group_size < spec.inputs and self.rank_inputs(name, spec) % spec.group_size != 0
 
-    def cut_group(self, name: str, spec: Spec) -> tuple[Rule, str]:
-        """The rule and the reason, for a layer that `cuts_group`."""
+    def refuse_partial_group(self, name: str, spec: Spec, source: str) -> Objection | None:
+        """The refusal of a layer whose last group is short, or whose groups the ranks cut."""
         if spec.short_last_group:
-            return SCHEME_UNSUPPORTED, f"{spec.inputs} inputs are not whole groups of {spec.group_size}"
-        share = f"{self.rank_inputs(name, spec):g} of {spec.inputs} inputs"
-        return TP_MISALIGNED, f"each rank gets {share}, which cuts a group of {spec.group_size}"
+            reason = f"{spec.inputs} inputs are not whole groups of {spec.group_size}"
+            return refused(SCHEME_UNSUPPORTED, reason, source)
+        if self.cuts_group(name, spec):
+            share = f"{self.rank_inputs(name, spec):g} of {spec.inputs} inputs"
+            return refused(TP_MISALIGNED, f"each rank gets {share}, which cuts a group of {spec.group_size}", source)
+        return None
 
     def check_heads(self) -> Iterator[Objection]:
-        tp, heads, kv_heads = self.target.tp, self.summary.heads, self.summary.kv_heads
+        """Require that the attention heads can be shared among the ranks."""
+        tp = self.target.tp
+        heads = self.model.config.text.heads
+        kv_heads = self.model.config.text.kv_heads
         if heads and heads % tp:
             yield refused(TP_MISALIGNED, f"{heads} attention heads do not divide among {tp} ranks", "model code")
         elif kv_heads and kv_heads % tp and tp % kv_heads:
-            yield refused(
-                TP_MISALIGNED, f"{kv_heads} kv heads neither divide nor repeat among {tp} ranks", "model code"
-            )
+            reason = f"{kv_heads} kv heads neither divide nor repeat among {tp} ranks"
+            yield refused(TP_MISALIGNED, reason, "model code")
+
+    def tp_flag(self, flag: str) -> str:
+        """The end of a command that sets the TP size, if one is needed."""
+        return f" {flag} {self.target.tp}" if self.target.tp > 1 else ""
+
+    # Checks that profiles call
 
     def check_common(self) -> Iterator[Objection]:
+        """Judge the modules' names, the rotary settings and the fused layers."""
         summary = self.summary
         if summary.renamed and not self.knows_gptqmodel_names:
             reason = "it does not know the names under which GPTQModel saved this model's MLP"
@@ -182,50 +200,30 @@ class Profile(ABC):
         if summary.needs_rope_parameters and not self.knows_rope_parameters:
             reason = "it predates `rope_parameters`, and falls back to the default rotary settings"
             yield wrong(ENGINE_TOO_OLD, reason, "config reader")
-        for served, members in summary.mixed_sets if self.fuses else ():
-            reason = f"it joins these modules as {served}, but they differ in bits, group size or packing"
-            yield refused(SCHEME_UNSUPPORTED, reason, "weight loader", members[0])
+        if self.fuses:
+            for served, members in summary.mixed_layers.items():
+                reason = f"it joins these modules as {served}, but they differ in bits, group size or packing"
+                yield refused(SCHEME_UNSUPPORTED, reason, "weight loader", members[0])
 
-    def lacks_label(self) -> Objection | None:
-        if self.model.linears and not self.summary.written_label:
-            return refused(
-                ENGINE_CANNOT_LOAD, f"it looks for `quantization_config` in {CONFIG}, which has none", "config reader"
-            )
+    def lacks_quantization_config(self) -> Objection | None:
+        """The refusal of packed modules that config.json says nothing about."""
+        if self.model.linears and not self.summary.written_settings:
+            reason = f"it looks for `quantization_config` in {CONFIG}, which has none"
+            return refused(ENGINE_CANNOT_LOAD, reason, "config reader")
         return None
 
     def unknown_layout(self) -> Objection:
-        return refused(ENGINE_CANNOT_LOAD, f"it does not load the {self.layout} layout from disk", "config reader")
-
-    def check_words(self, spec: Spec) -> Iterator[Objection]:
-        if spec.word_bits != 32:
-            yield refused(
-                SCHEME_UNSUPPORTED, f"it reads only int32 words, and these are int{spec.word_bits}", "weight loader"
-            )
+        return refused(ENGINE_CANNOT_LOAD, f"it does not load the {self.layout.name} layout from disk", "config reader")
 
     def check_float16(self, spec: Spec) -> Iterator[Objection]:
         """For a kernel that computes only in float16."""
         if not spec.scales_fit_fp16:
-            yield wrong(
-                SCHEME_UNSUPPORTED, "it casts the scales to float16, which they do not survive", "weight loader"
-            )
+            reason = "it casts the scales to float16, which they do not survive"
+            yield wrong(SCHEME_UNSUPPORTED, reason, "weight loader")
         elif self.model.dtype == BFLOAT16:
-            yield Objection("served", DTYPE_MISMATCH, "it runs this bfloat16 model in float16", "kernel")
-
-    def check_unwrapped_zeros(self, spec: Spec, source: str) -> Iterator[Objection]:
-        """For a kernel that adds one to each v1 field, with no wrap and no carry."""
-        if spec.zero_at_floor:
-            yield wrong(SCHEME_UNSUPPORTED, f"it reads a stored zero point of 0 as {1 << spec.bits}", source)
-
-    def tp_flag(self, flag: str) -> str:
-        return f" {flag} {self.target.tp}" if self.target.tp > 1 else ""
-
-
-def exllama_overflow(spec: Spec, rows: int) -> Iterator[Objection]:
-    if spec.bits != 8:
-        reason = f"its exllama kernel sums in float16 for up to {rows} tokens, where large activations overflow"
-        yield Objection("served", FP16_OVERFLOW, reason, "q_gemm.cu")
+            yield caution(DTYPE_MISMATCH, "it runs this bfloat16 model in float16", "kernel")
 
 
 def quoted(path: str) -> str:
-    """As one shell word that no program takes for a flag."""
+    """The path as one shell word that no program takes for a flag."""
     return shlex.quote(f"./{path}" if path.startswith("-") else path)

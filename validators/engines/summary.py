@@ -1,5 +1,6 @@
-"""A checkpoint reduced to what engines judge it by. Ten thousand experts become a few kinds of layer."""
+"""A checkpoint reduced to what engines judge it by. Ten thousand experts become a few sets of like modules."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -25,100 +26,139 @@ class LikeModules(NamedTuple):
 
 
 class ModelSummary:
+    """What profiles ask about a model, each worked out once for all targets."""
+
     def __init__(self, model: Model, blueprint: Blueprint | None, headers_only: bool = False) -> None:
-        self.model, self.blueprint, self._headers_only = model, blueprint, headers_only
+        self.model = model
+        self.blueprint = blueprint
+        self._headers_only = headers_only
+
+    # The config
 
     @cached_property
-    def kinds(self) -> list[LikeModules]:
-        label, found = self.model.quantization, dict[object, LikeModules]()
-        for name, linear in self.model.linears.items():
-            stored = fused = label.scheme(name)
-            if label.settings.get("dynamic"):
-                rule = label.dynamic_rule(roles.served_name(name), exclusions_first=False)
-                fused = rule[1] if rule else label.base
-            if label.listed(name) is False and not roles.is_head(name):
-                stored = fused = None
-            key = roles.wildcard(name), linear.spec, stored, fused, linear.places("g_idx") is None
-            kind = found.get(key)
-            found[key] = LikeModules(linear, 1, stored, fused) if kind is None else kind._replace(size=kind.size + 1)
-        return list(found.values())
-
-    @cached_property
-    def written_label(self) -> Json:
-        """The settings in config.json, exactly as spelled there."""
+    def written_settings(self) -> Json:
+        """The quantization settings in config.json, exactly as spelled there."""
         return self.model.quantization.copies.get(CONFIG, {})
 
     @property
-    def heads(self) -> int | None:
-        return self.model.config.text.heads
+    def needs_rope_parameters(self) -> bool:
+        return self.model.config.needs_rope_parameters
 
-    @property
-    def kv_heads(self) -> int | None:
-        return self.model.config.text.kv_heads
+    def fused_scheme(self, module: str) -> Scheme | None:
+        """A module's settings by the first `dynamic` rule that matches its fused name. None if that excludes it."""
+        quantization = self.model.quantization
+        rule = quantization.dynamic_rule(roles.served_name(module), exclusions_first=False)
+        if rule is None:
+            return quantization.base
+        _, scheme = rule
+        return scheme
 
-    @property
-    def architecture(self) -> str | None:
-        return self.model.config.architecture
+    # The modules
+
+    @cached_property
+    def like_modules(self) -> list[LikeModules]:
+        """The packed modules, in sets that any engine treats alike."""
+        quantization = self.model.quantization
+        has_dynamic_rules = bool(quantization.settings.get("dynamic"))
+        firsts: dict[object, LikeModules] = {}
+        sizes: Counter[object] = Counter()
+        for name, linear in self.model.linears.items():
+            stored = quantization.scheme(name)
+            fused = self.fused_scheme(name) if has_dynamic_rules else stored
+            if quantization.listed(name) is False and not roles.is_head(name):
+                stored = None
+                fused = None
+            key = (roles.wildcard(name), linear.spec, stored, fused, linear.places("g_idx") is None)
+            sizes[key] += 1
+            if sizes[key] == 1:
+                firsts[key] = LikeModules(linear, 1, stored, fused)
+        return [modules._replace(size=sizes[key]) for key, modules in firsts.items()]
+
+    @cached_property
+    def samples(self) -> list[Linear]:
+        """One of each set of like modules."""
+        return [modules.first for modules in self.like_modules]
 
     @cached_property
     def has_experts(self) -> bool:
-        return any(roles.expert_of(kind.first.name) for kind in self.kinds)
+        return any(roles.expert_of(linear.name) for linear in self.samples)
 
     @cached_property
     def dense_modules(self) -> list[str]:
         return dense_modules(self.model)
 
     @cached_property
-    def mixed_sets(self) -> list[tuple[str, list[str]]]:
-        """Fused layers and expert blocks whose parts differ in bits, group size or being packed at all."""
-        linears, mixed = self.model.linears, []
-        for served, members in roles.group_by_served_name([*linears, *self.dense_modules]).items():
-            schemes = {(x.spec.bits, x.spec.group_size) if (x := linears.get(name)) else None for name in members}
-            if len(schemes) > 1:
-                mixed.append((served, members))
-        return mixed
+    def mixed_layers(self) -> dict[str, list[str]]:
+        """The fused layers and expert blocks whose members differ in bits, group size or being packed at all."""
+        layers = roles.group_by_served_name([*self.model.linears, *self.dense_modules])
+        return {served: members for served, members in layers.items() if len(set(map(self._packing, members))) > 1}
+
+    def _packing(self, module: str) -> tuple[int, int] | None:
+        linear = self.model.linears.get(module)
+        if linear is None:
+            return None
+        return linear.spec.bits, linear.spec.group_size
 
     @cached_property
     def disagreeing_orders(self) -> list[Linear]:
+        """The modules whose g_idx differs from that of another part of their fused layer."""
         return [linear for linear, _ in orders_disagree(self.model)]
 
     @cached_property
     def renamed(self) -> str | None:
         """A module that GPTQModel saved under a name of its own."""
-        model = self.model
-        for name in [*(kind.first.name for kind in self.kinds), *self.dense_modules]:
-            split_phi3 = model.model_type == "phi3" and roles.leaf(name) == "gate_proj"
-            if split_phi3 or roles.standard_name(model.model_type, name) != name:
+        model_type = self.model.model_type
+        for name in [*(linear.name for linear in self.samples), *self.dense_modules]:
+            taken_apart = roles.fuses_gate_up(model_type) and roles.leaf(name) == "gate_proj"
+            if taken_apart or roles.standard_name(model_type, name) != name:
                 return name
         return None
 
-    @cached_property
-    def _biases(self) -> dict[str, bool]:
-        """For each packed module with a bias: whether it is all zero. Taken to be so if values are not read."""
-        biases = ((name, self.model.tensors.get(f"{name}.bias")) for name in self.model.linears)
-        return {name: self._headers_only or all_zero(bias.read()) for name, bias in biases if bias}
+    # Biases
 
-    def biased_modules(self, *, zero: bool, declared: bool | None = None) -> Iterator[str]:
-        for name, is_zero in self._biases.items():
+    def nonzero_biases(self) -> list[str]:
+        """The packed modules that have a bias with any effect."""
+        return [name for name, is_zero in self._bias_is_zero.items() if not is_zero]
+
+    def zero_biases(self, *, in_architecture: bool) -> Iterator[str]:
+        """The packed modules that have a bias of zeros, where the architecture has a bias or where it has none."""
+        # Without its values, only a bias that the architecture lacks can be taken for zeros.
+        if in_architecture and self._headers_only:
+            return
+        for name, is_zero in self._bias_is_zero.items():
             projection = self.blueprint.projections.get(name) if self.blueprint else None
-            known = not (self._headers_only and projection and projection.bias)
-            if known and is_zero == zero and (declared is None or (projection and projection.bias == declared)):
+            if is_zero and projection and projection.bias == in_architecture:
                 yield name
 
-    @property
-    def needs_rope_parameters(self) -> bool:
-        return self.model.config.needs_rope_parameters
+    @cached_property
+    def _bias_is_zero(self) -> dict[str, bool]:
+        """For each packed module with a bias: whether it is all zero. Taken to be so if values are not read."""
+        found = {}
+        for name in self.model.linears:
+            if bias := self.model.tensors.get(f"{name}.bias"):
+                found[name] = self._headers_only or all_zero(bias.read())
+        return found
+
+    # Tensor parallelism
 
     def rank_outputs(self, name: str, outputs: int, tp: int) -> float:
         """A module's outputs on one rank. With fewer kv heads than ranks, each rank has a copy of one."""
         if roles.split_of(name) != "column":
             return outputs
-        return outputs / (min(tp, self.kv_heads or tp) if roles.leaf(name) in ("k_proj", "v_proj") else tp)
+        if roles.leaf(name) in ("k_proj", "v_proj"):
+            return outputs / min(tp, self.model.config.text.kv_heads or tp)
+        return outputs / tp
 
     def fused_rank_outputs(self, name: str, outputs: int, tp: int) -> float:
+        """The outputs on one rank of the fused layer that this module is part of."""
+        own = self.rank_outputs(name, outputs, tp)
         fused = roles.FUSED_INTO.get(roles.leaf(name))
+        if fused is None:
+            return own
         if fused == "gate_up_proj":
-            return 2 * self.rank_outputs(name, outputs, tp)
-        parts = [self.model.linears.get(roles.sibling(name, f"{x}_proj")) for x in "qkv"] if fused else []
-        total = sum(self.rank_outputs(part.name, part.spec.outputs, tp) for part in parts if part)
-        return total or self.rank_outputs(name, outputs, tp)
+            return 2 * own
+        total = 0.0
+        for leaf in ("q_proj", "k_proj", "v_proj"):
+            if part := self.model.linears.get(roles.sibling(name, leaf)):
+                total += self.rank_outputs(part.name, part.spec.outputs, tp)
+        return total or own

@@ -1,15 +1,23 @@
 """Ask a profile about a checkpoint."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from packaging.version import Version
 
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
+from gptqkit.formats.kernels.gpu import parse_gpu
+from gptqkit.formats.kernels.reasons import Limit
+from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines, Rule
 from gptqkit.validators.engines.exllamav2 import Exllamav2
 from gptqkit.validators.engines.lmdeploy import Lmdeploy
+from gptqkit.validators.engines.objections import Objection, Status
 from gptqkit.validators.engines.plugin import VllmWithPlugin
-from gptqkit.validators.engines.profile import Objection, Profile, Status
+from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import (
     ENGINE_CANNOT_LOAD,
     ENGINE_DEFECT,
@@ -19,25 +27,21 @@ from gptqkit.validators.engines.rules import (
 )
 from gptqkit.validators.engines.sglang import Sglang
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.target import Target, dotted, parse_gpu, parse_version
+from gptqkit.validators.engines.target import Target, parse_version
 from gptqkit.validators.engines.transformers import Transformers
 from gptqkit.validators.engines.vllm import Vllm
 from gptqkit.validators.rules.subject import Subject
 
 PROFILES: dict[str, type[Profile]] = {
-    "vllm": Vllm,
-    "vllm+gptqkit": VllmWithPlugin,
-    "lmdeploy": Lmdeploy,
-    "exllamav2": Exllamav2,
-    "transformers": Transformers,
-    "sglang": Sglang,
+    profile.name: profile for profile in (Vllm, VllmWithPlugin, Lmdeploy, Exllamav2, Transformers, Sglang)
 }
 _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
+_VERBS: dict[Status, str] = {"refused": " refuses it", "silently wrong": " loads it and answers wrongly", "served": ""}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`version_from` is "named", "installed" or "newest known"."""
+    """What one engine does with a checkpoint. `version_from` is "named", "installed" or "newest known"."""
 
     engine: str
     version: str
@@ -50,16 +54,38 @@ class Verdict:
     working_tp: tuple[int, ...]
 
 
+class CountedObjection(NamedTuple):
+    """An objection, with the number of modules that it concerns."""
+
+    objection: Objection
+    modules: int
+
+
+class _Outcome(NamedTuple):
+    status: Status
+    reason: str | None
+
+
+# Targets
+
+
 def parse_target(engine: str, gpu: str | None = None, tp: int | None = None) -> Target:
-    name, at, named = engine.strip().lower().partition("@")
+    """Read ENGINE or ENGINE@VERSION. With no version it is the installed one, or else the newest known."""
+    name, at, named_version = engine.strip().lower().partition("@")
     if name not in PROFILES:
         raise CannotRunError(f"There is no engine {name!r}.", f"Choose from {', '.join(PROFILES)}.")
     if tp is not None and tp < 1:
         raise CannotRunError(f"--tp is {tp}.", "Give 1 or more.")
-    profile = PROFILES[name]
-    stated = named if at else _installed_version(profile.package)
-    origin = "named" if at else "installed" if stated else "newest known"
-    return Target(name, profile.newest if stated is None else parse_version(stated), origin, parse_gpu(gpu), tp or 1)
+    if at:
+        version = named_version
+        version_from = "named"
+    elif installed := _installed_version(PROFILES[name].package):
+        version = installed
+        version_from = "installed"
+    else:
+        version = PROFILES[name].newest
+        version_from = "newest known"
+    return Target(name, parse_version(version), version_from, parse_gpu(gpu), tp or 1)
 
 
 def with_plugin(target: Target) -> Target | None:
@@ -71,7 +97,7 @@ def with_plugin(target: Target) -> Target | None:
 
 
 def _installed_version(package: str) -> str | None:
-    from importlib import metadata
+    from importlib import metadata  # slow to import, and needed only when no version is named
 
     try:
         return metadata.version(package)
@@ -79,58 +105,7 @@ def _installed_version(package: str) -> str | None:
         return None
 
 
-def objections_to(summary: ModelSummary, target: Target) -> Iterator[tuple[Objection, int]]:
-    """Each with the number of modules that it concerns."""
-    profile = PROFILES[target.engine](summary, target)
-    if closed := profile.cannot_open():
-        yield closed, 1
-        return
-    yield from ((objection, 1) for objection in profile.check_model())
-    for kind in summary.kinds:
-        yield from ((objection._replace(module=kind.first.name), kind.size) for objection in profile.check_kind(kind))
-
-
-def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
-    """`errors` are those that the checkpoint has whatever the engine."""
-    found = list(objections_to(summary, target))
-    damage = [
-        fault
-        for fault in errors
-        if not fault.config_only or fault.rule.in_engines is InEngines.REFUSED_EVEN_IF_CONFIG_ONLY
-    ]
-    damage = [fault for fault in damage if fault.rule.in_engines is not InEngines.NO_EFFECT]
-    outcomes: list[tuple[Status, str | None]] = [
-        (objection.status, objection.reason) for objection, _ in found if objection.status != "served"
-    ]
-    outcomes[:0] = [
-        (
-            "silently wrong" if fault.rule.in_engines is InEngines.MISREAD else "refused",
-            f"the checkpoint has an error ({fault.rule})",
-        )
-        for fault in damage[:100]
-    ]
-    # A load that fails never gets as far as answering wrongly.
-    status, reason = min(outcomes, key=lambda outcome: outcome[0] != "refused", default=("served", None))
-    working = [
-        size
-        for size in sorted({*_TP_SIZES, target.tp})
-        if not damage
-        and all(objection.status == "served" for objection, _ in objections_to(summary, replace(target, tp=size)))
-    ]
-    profile = PROFILES[target.engine](summary, target)
-    kernels = [profile.kernel(kind.first.name, kind.first.spec) for kind in summary.kinds if status != "refused"]
-    verdict = Verdict(
-        target.engine,
-        dotted(target.version),
-        target.version_from,
-        target.gpu.name,
-        target.tp,
-        status,
-        reason,
-        tuple(dict.fromkeys(filter(None, kernels))),
-        tuple(working),
-    )
-    return verdict, [*_version_notes(target), *_as_faults(summary, target, found, status, working)]
+# Verdicts
 
 
 def judge_all(
@@ -139,43 +114,150 @@ def judge_all(
     """Each target's verdict on a checkpoint that has these faults, and the faults that the engines add."""
     summary = ModelSummary(subject.model, subject.blueprint, subject.options.headers_only)
     errors = errors_among(faults)
-    try:
-        judged = [judge(summary, target, errors) for target in targets]
-    except CheckpointError as error:
-        return (), list(error.faults)
-    return tuple(verdict for verdict, _ in judged), [fault for _, found in judged for fault in found]
+    verdicts = []
+    added = []
+    for target in targets:
+        try:
+            verdict, found = judge(summary, target, errors)
+        except CheckpointError as error:
+            return (), list(error.faults)
+        verdicts.append(verdict)
+        added += found
+    return tuple(verdicts), added
+
+
+def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
+    """One target's verdict and the faults behind it. `errors` are those that the checkpoint has in any engine."""
+    found = list(objections_to(summary, target))
+    damage = [fault for fault in errors if _stops_every_engine(fault)]
+    outcome = _outcome(damage, [counted.objection for counted in found])
+    verdict = Verdict(
+        engine=target.engine,
+        version=str(target.version),
+        version_from=target.version_from,
+        gpu=target.gpu.name,
+        tp=target.tp,
+        status=outcome.status,
+        reason=outcome.reason,
+        kernels=() if outcome.status == "refused" else _kernels(summary, target),
+        working_tp=() if damage else _working_tp(summary, target),
+    )
+    faults = list(_version_notes(target))
+    for counted in _merged(found):
+        # The risks of serving do not matter where nothing is served.
+        if not (counted.objection.is_caution and verdict.status == "refused"):
+            faults.append(_as_fault(counted, summary.model, target, verdict.working_tp))
+    return verdict, faults
+
+
+def objections_to(summary: ModelSummary, target: Target) -> Iterator[CountedObjection]:
+    """Everything that the target's profile holds against the checkpoint."""
+    profile = PROFILES[target.engine](summary, target)
+    if objection := profile.cannot_open():
+        yield CountedObjection(objection, 1)
+        return
+    for objection in profile.check_model():
+        yield CountedObjection(objection, 1)
+    for modules in summary.like_modules:
+        for objection in profile.check_modules(modules):
+            yield CountedObjection(objection._replace(module=modules.first.name), modules.size)
+
+
+def _stops_every_engine(error: Fault) -> bool:
+    """Whether no engine serves a checkpoint with this error. Each profile judges a faulty config for itself."""
+    if error.config_only:
+        return error.rule.in_engines is InEngines.REFUSED_EVEN_IF_CONFIG_ONLY
+    return error.rule.in_engines is not InEngines.NO_EFFECT
+
+
+def _outcome(damage: list[Fault], objections: list[Objection]) -> _Outcome:
+    """The first refusal, or else the first misreading: a load that fails never gets as far as answering wrongly."""
+    outcomes = []
+    for fault in damage:
+        status: Status = "silently wrong" if fault.rule.in_engines is InEngines.MISREAD else "refused"
+        outcomes.append(_Outcome(status, f"the checkpoint has an error ({fault.rule})"))
+    outcomes += [_Outcome(objection.status, objection.reason) for objection in objections if not objection.is_caution]
+    for outcome in outcomes:
+        if outcome.status == "refused":
+            return outcome
+    return outcomes[0] if outcomes else _Outcome("served", None)
+
+
+def _kernels(summary: ModelSummary, target: Target) -> tuple[str, ...]:
+    """The names of the kernels that would run, in the order of their first layers."""
+    profile = PROFILES[target.engine](summary, target)
+    kernels = [profile.kernel(linear.name, linear.spec) for linear in summary.samples]
+    return tuple(kernel.value for kernel in dict.fromkeys(kernels) if kernel)
+
+
+def _working_tp(summary: ModelSummary, target: Target) -> tuple[int, ...]:
+    """Those of the usual TP sizes, and the target's own, at which the checkpoint is served."""
+    working = []
+    for size in sorted({*_TP_SIZES, target.tp}):
+        found = objections_to(summary, replace(target, tp=size))
+        if all(counted.objection.is_caution for counted in found):
+            working.append(size)
+    return tuple(working)
+
+
+# Faults
 
 
 def _version_notes(target: Target) -> Iterator[Fault]:
+    """Warn of a version outside the profile's. A later patch of the newest series counts as known."""
     profile = PROFILES[target.engine]
-    if target.version[:2] > profile.newest[:2]:
-        yield Fault(ENGINE_VERSION_UNKNOWN, f"{target} is newer than {dotted(profile.newest)}, the newest known.")
-    elif not target.since(*profile.oldest):
-        yield Fault(ENGINE_VERSION_UNKNOWN, f"{target} is older than {dotted(profile.oldest)}, the oldest known.")
+    newest = Version(profile.newest)
+    if (target.version.major, target.version.minor) > (newest.major, newest.minor):
+        message = f"{target} is newer than {profile.newest}, the newest known."
+        yield Fault(ENGINE_VERSION_UNKNOWN, message, cause=f"{target}: newer", data={"nearest": profile.newest})
+    elif not target.since(profile.oldest):
+        message = f"{target} is older than {profile.oldest}, the oldest known."
+        yield Fault(ENGINE_VERSION_UNKNOWN, message, cause=f"{target}: older", data={"nearest": profile.oldest})
 
 
-def _as_faults(
-    summary: ModelSummary, target: Target, found: list[tuple[Objection, int]], status: Status, working: list[int]
-) -> Iterator[Fault]:
-    """One fault for each reason, however many modules it concerns."""
-    counts: dict[tuple[str, Rule, str, str], tuple[str | None, int]] = {}
-    for objection, size in found:
-        first, count = counts.get(objection[:4], (objection.module, 0))
-        counts[objection[:4]] = first, count + size
-    flags = f"--for {target.engine}@{dotted(target.version)} --gpu {target.gpu.name}" + f" --tp {target.tp}" * (
-        target.tp > 1
-    )
-    for (own_status, rule, reason, source), (module, count) in counts.items():
-        if own_status == "served" and status == "refused":
-            continue
-        verb = {"refused": " refuses it", "silently wrong": " loads it and answers wrongly", "served": ""}[own_status]
-        extent = f" That holds for {count:,} modules." if count > 1 else ""
-        linear = summary.model.linears.get(module or "")
-        file, tensor = (linear and linear.places("codes")) or (CONFIG, module)
-        fix = None
-        if rule == TP_MISALIGNED:
-            sizes = f"Use --tp {' or '.join(map(str, working))}, or run" if working else "Run"
-            fix = f"{sizes} `gptqkit convert SRC DST {flags}` to split groups or pad where that helps."
-        elif rule in (SCHEME_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT):
-            fix = f"`gptqkit convert SRC DST {flags}` rewrites it exactly, where that is possible."
-        yield Fault(rule, f"{target}{verb}: {reason} ({source}).{extent}", file, tensor, fix)
+def _merged(found: list[CountedObjection]) -> list[CountedObjection]:
+    """One objection for each reason, placed at its first module and counting them all."""
+    firsts: dict[Objection, Objection] = {}
+    counts: Counter[Objection] = Counter()
+    for objection, modules in found:
+        anywhere = objection._replace(module=None, limit=Limit.OTHER)
+        firsts.setdefault(anywhere, objection)
+        counts[anywhere] += modules
+    return [CountedObjection(firsts[anywhere], count) for anywhere, count in counts.items()]
+
+
+def _as_fault(counted: CountedObjection, model: Model, target: Target, working_tp: Sequence[int]) -> Fault:
+    objection = counted.objection
+    message = f"{target}{_VERBS[objection.status]}: {objection.reason} ({objection.source})."
+    if counted.modules > 1:
+        message += f" That holds for {counted.modules:,} modules."
+    file, tensor = _place(model, objection.module) or (CONFIG, objection.module)
+    fix = _fix(objection.rule, target, working_tp)
+    data = {
+        "status": objection.status,
+        "source": objection.source,
+        "limit": objection.limit,
+        "modules": counted.modules,
+    }
+    return Fault(objection.rule, message, file, tensor, fix, cause=f"{target}: {objection.reason}", data=data)
+
+
+def _place(model: Model, module: str | None) -> Place | None:
+    """Where a module's codes are stored, if it is packed."""
+    if module is None or module not in model.linears:
+        return None
+    return model.linears[module].places("codes")
+
+
+def _fix(rule: Rule, target: Target, working_tp: Sequence[int]) -> str | None:
+    """The next step for this very target, or None where the rule's own will do."""
+    flags = f"--for {target.engine}@{target.version} --gpu {target.gpu.name}"
+    if target.tp > 1:
+        flags += f" --tp {target.tp}"
+    command = f"`gptqkit convert SRC DST {flags}`"
+    if rule is TP_MISALIGNED:
+        lead = f"Use --tp {' or '.join(map(str, working_tp))}, or run" if working_tp else "Run"
+        return f"{lead} {command} to split groups or pad where that helps."
+    if rule in (SCHEME_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT):
+        return f"{command} rewrites it exactly, where that is possible."
+    return None

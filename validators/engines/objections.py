@@ -1,0 +1,79 @@
+"""What a profile holds against a checkpoint, and the objections that several engines have."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from gptqkit.formats.kernels.reasons import Limit, Reason
+from gptqkit.formats.layer import Spec
+from gptqkit.formats.rule import Rule
+from gptqkit.validators.engines.rules import ENGINE_TOO_OLD, FP16_OVERFLOW, SCHEME_UNSUPPORTED
+from gptqkit.validators.engines.target import Target
+
+Status: TypeAlias = Literal["served", "refused", "silently wrong"]
+
+
+class Objection(NamedTuple):
+    """One thing that an engine does badly with a checkpoint. With the status "served" it is only a caution."""
+
+    status: Status
+    rule: Rule
+    reason: str
+    source: str  # where in the engine the fact comes from
+    module: str | None = None
+    limit: Limit = Limit.OTHER  # the property of the layer that stands in the way, for the planner
+
+    @property
+    def is_caution(self) -> bool:
+        return self.status == "served"
+
+
+def refused(rule: Rule, reason: str, source: str, module: str | None = None, limit: Limit = Limit.OTHER) -> Objection:
+    """The engine stops with an error."""
+    return Objection("refused", rule, reason, source, module, limit)
+
+
+def wrong(rule: Rule, reason: str, source: str, module: str | None = None, limit: Limit = Limit.OTHER) -> Objection:
+    """The engine loads the checkpoint without a word, and answers wrongly."""
+    return Objection("silently wrong", rule, reason, source, module, limit)
+
+
+def caution(rule: Rule, reason: str, source: str) -> Objection:
+    """The engine serves the checkpoint, at some risk."""
+    return Objection("served", rule, reason, source)
+
+
+def refused_for(reasons: Iterable[Reason], lead: str, source: str) -> Iterator[Objection]:
+    """A refusal of the layer's scheme for each reason. `lead` is the clause before the reason's own."""
+    for reason in reasons:
+        yield refused(SCHEME_UNSUPPORTED, f"{lead}: {reason}", source, limit=reason.limit)
+
+
+def check_words(spec: Spec) -> Iterator[Objection]:
+    """For a loader that reads only int32 words."""
+    if spec.word_bits != 32:
+        reason = f"it reads only int32 words, and these are int{spec.word_bits}"
+        yield refused(SCHEME_UNSUPPORTED, reason, "weight loader")
+
+
+def check_unwrapped_zeros(spec: Spec, source: str) -> Iterator[Objection]:
+    """For a kernel that adds one to each v1 field, with no wrap and no carry."""
+    if spec.zero_at_floor:
+        yield wrong(SCHEME_UNSUPPORTED, f"it reads a stored zero point of 0 as {1 << spec.bits}", source)
+
+
+def check_exllama_overflow(spec: Spec, tokens: int) -> Iterator[Objection]:
+    """For an exllama kernel that sums unscaled products for up to so many tokens."""
+    if spec.bits != 8:
+        reason = f"its exllama kernel sums in float16 for up to {tokens} tokens, where large activations overflow"
+        yield caution(FP16_OVERFLOW, reason, "q_gemm.cu")
+
+
+def check_first_release(target: Target, model_type: str, first: str, source: str) -> Iterator[Objection]:
+    """For an engine that has known this model_type since the release `first`."""
+    if not target.since(first):
+        yield refused(ENGINE_TOO_OLD, f"it knows the model_type {model_type!r} from {first}", source)
+
+
+def has_all_ones_zeros(spec: Spec) -> bool:
+    """Whether a layer stored as v1 has zero points that readers disagree about."""
+    return spec.zero_at_floor or spec.zero_past_top

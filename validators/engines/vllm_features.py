@@ -1,0 +1,29 @@
+"""The ways in which vLLM's releases, and the engines that descend from it, differ."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """What one release does. No field has a default, so no engine takes on another's fact unawares."""
+
+    # Reading the checkpoint
+    dynamic_rules: bool  # it reads `dynamic`
+    finds_dense_modules: bool  # from the safetensors headers, with no rule in the config
+    honours_v2: bool  # it reads `checkpoint_format`
+    rope_parameters: bool
+    skips_spare_biases: bool  # biases that the architecture lacks
+    compressed_tensors_zeros: bool  # it takes asymmetric compressed-tensors checkpoints
+
+    # Kernels
+    gptq_method: bool  # the separate `gptq` method, which takes whatever Marlin will not
+    act_order: bool
+    pads_tiles: bool  # it pads a layer to Marlin's tiles
+    triton_experts: bool
+    marlin_capability: int  # the oldest GPU on which it runs Marlin
+    hands_hybrid_kernel_zeros: bool  # even a symmetric model's `qzeros`
+
+    # Families
+    phimoe_on_transformers: bool  # whose names for the MLP are those that GPTQModel saves
+    reorders_bloom_qkv: bool  # along its first dimension, as if that held a dense weight's outputs
+    drops_qwen3_output_bias: bool

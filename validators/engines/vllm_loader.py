@@ -1,0 +1,199 @@
+"""How vLLM, and an engine that descends from it, reads a checkpoint's config and builds its model."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.dtypes import BFLOAT16
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
+from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.awq import AWQ
+from gptqkit.formats.layouts.base import Layout, QuantMethod
+from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
+from gptqkit.formats.layouts.dense import DENSE
+from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.quantization_config import Scheme
+from gptqkit.validators.engines import vllm_checks
+from gptqkit.validators.engines.objections import Objection, refused, wrong
+from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT
+from gptqkit.validators.engines.summary import LikeModules
+from gptqkit.validators.engines.vllm_features import Features
+from gptqkit.validators.engines.vllm_layer import VllmLayer
+
+_REQUIRED_KEYS = {"bits": int, "group_size": int, "desc_act": bool, "sym": bool, "quant_method": str}
+
+
+class VllmLoader(Profile):
+    """The part of a profile that these engines share. It never looks at a version: each engine states its features."""
+
+    @property
+    @abstractmethod
+    def features(self) -> Features:
+        """What the target's release does."""
+
+    @abstractmethod
+    def cannot_open_original_marlin(self) -> Objection | None:
+        """Why it would not open Marlin's `B` and `s`."""
+
+    def check_model_type(self) -> Iterator[Objection]:
+        """Refuse a model_type that came in a later release."""
+        yield from ()
+
+    # Traits
+
+    @property
+    def output_layouts(self) -> tuple[Layout, ...]:
+        return (GPTQ, AWQ, COMPRESSED_TENSORS, GPTQ_V2)
+
+    @property
+    def uniform(self) -> bool:
+        return super().uniform or (self.layout.is_gptq and not self.features.dynamic_rules)
+
+    @property
+    def knows_rope_parameters(self) -> bool:
+        return self.features.rope_parameters
+
+    @property
+    def knows_gptqmodel_names(self) -> bool:
+        return self.features.phimoe_on_transformers and self.model.model_type == "phimoe"
+
+    def avoids(self, name: str, spec: Spec) -> list[Reason]:
+        """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
+        if self.layout is self.model.layout:
+            return []
+        return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
+
+    def must_be_dense(self, name: str, spec: Spec) -> bool:
+        is_bloom_qkv = self.model.model_type == "bloom" and roles.leaf(name) == "query_key_value"
+        return super().must_be_dense(name, spec) or (is_bloom_qkv and self.features.reorders_bloom_qkv)
+
+    # The config
+
+    def cannot_open(self) -> Objection | None:
+        if self.layout.method is QuantMethod.MARLIN:
+            return self.cannot_open_original_marlin()
+        if self.layout not in (*self.output_layouts, DENSE):
+            return self.unknown_layout()
+        if absent := self._absent_keys():
+            reason = f"it needs {', '.join(f'`{key}`' for key in absent)} in the config, with JSON's own types"
+            return refused(ENGINE_CANNOT_LOAD, reason, "auto_gptq.py")
+        return self.lacks_quantization_config()
+
+    def _absent_keys(self) -> list[str]:
+        """The GPTQ settings that config.json leaves out, or gives in another type."""
+        written = self.summary.written_settings
+        if not self.layout.is_gptq or not written or self.model.quantization.method == "auto-round":
+            return []
+        required = dict(_REQUIRED_KEYS)
+        if self.features.gptq_method:
+            del required["sym"]
+        return [key for key, json_type in required.items() if not isinstance(written.get(key), json_type)]
+
+    def declared(self, modules: LikeModules) -> Scheme | None:
+        if self.layout is COMPRESSED_TENSORS:
+            return modules.stored_scheme
+        if not self.layout.is_gptq:
+            return Scheme()
+        if not self.features.dynamic_rules:
+            return self.model.quantization.base
+        # Outside Marlin, a rule can exclude a block of experts but cannot change its settings.
+        first = modules.first
+        outside_marlin = roles.expert_of(first.name) and self.kernel(first.name, first.spec) is not Kernel.MARLIN_MOE
+        if outside_marlin and modules.fused_scheme:
+            return self.model.quantization.base
+        return modules.fused_scheme
+
+    def as_declared(self, spec: Spec, scheme: Scheme) -> Spec:
+        believed = super().as_declared(spec, scheme)
+        base = self.model.quantization.base
+        # The top-level flag is refused before any rule is looked at.
+        if self.layout.is_gptq and not self.features.act_order and base.desc_act and base.group_size != -1:
+            return believed._replace(act_order=True)
+        return believed
+
+    # The whole model
+
+    def check_model(self) -> Iterator[Objection]:
+        yield from self.check_heads()
+        yield from self.check_common()
+        yield from self.check_model_type()
+        yield from self._check_spare_biases()
+        if self.layout.is_gptq:
+            yield from self._check_dense_modules()
+            yield from self._check_fused_orders()
+        yield from self._check_stacked_experts()
+        for name in self.biased_triton_experts():
+            yield wrong(ENGINE_DEFECT, "its Triton expert kernel drops the experts' biases", "moe_wna16.py", name)
+
+    def check_common(self) -> Iterator[Objection]:
+        yield from super().check_common()
+        if self.features.drops_qwen3_output_bias and self.model.model_type in ("qwen3", "qwen3_moe"):
+            for name in self.summary.nonzero_biases():
+                if roles.leaf(name) == "o_proj":
+                    yield wrong(ENGINE_DEFECT, "it builds o_proj without its bias", "qwen3.py", name)
+
+    def biased_triton_experts(self) -> Iterator[str]:
+        """The experts that have a bias, and would run on the Triton kernel, which adds none."""
+        if not self.summary.has_experts:
+            return
+        for name in self.summary.nonzero_biases():
+            if roles.expert_of(name) and self.kernel(name, self.model.linears[name].spec) is Kernel.TRITON_MOE:
+                yield name
+
+    def _check_spare_biases(self) -> Iterator[Objection]:
+        if self.features.skips_spare_biases:
+            return
+        for name in self.summary.zero_biases(in_architecture=False):
+            reason = "it fails with a KeyError on a bias that the model lacks"
+            yield refused(ENGINE_CANNOT_LOAD, reason, "issue 3980", name)
+
+    def _check_dense_modules(self) -> Iterator[Objection]:
+        """Refuse a dense projection among packed layers, unless the engine can learn that it is dense."""
+        if self.features.finds_dense_modules:
+            return
+        stacks = tuple({linear.name.partition(".0.")[0] for linear in self.summary.samples})
+        for name in self.summary.dense_modules:
+            excluded = self.features.dynamic_rules and self.summary.fused_scheme(name) is None
+            if not excluded and name.startswith(stacks) and roles.split_of(name) != "none":
+                yield refused(ENGINE_CANNOT_LOAD, "it expects this dense module to be packed", "gptq.py", name)
+
+    def _check_fused_orders(self) -> Iterator[Objection]:
+        if not self.features.act_order:
+            return
+        for linear in self.summary.disagreeing_orders:
+            reason = "it keeps one g_idx for a fused layer, and the parts disagree"
+            yield wrong(ACT_ORDER_UNSUPPORTED, reason, "gptq.py", linear.name)
+
+    def _check_stacked_experts(self) -> Iterator[Objection]:
+        for linear in self.summary.samples:
+            if roles.is_unstacked_expert(self.model.model_type, linear.name):
+                reason = "it expects this family's experts stacked, and leaves them uninitialised"
+                yield wrong(ENGINE_DEFECT, reason, "gpt_oss.py", linear.name)
+
+    # Layers
+
+    def layer(self, name: str, spec: Spec) -> VllmLayer:
+        return VllmLayer(self, self.features, name, spec)
+
+    def kernel(self, name: str, spec: Spec) -> Kernel | None:
+        return self.layer(name, spec).kernel
+
+    def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
+        return vllm_checks.check_layer(self.layer(name, spec))
+
+    def reads_zeros(self, name: str, spec: Spec) -> bool:
+        return self.layer(name, spec).goes_to_gptq_method or not spec.symmetric
+
+    def needs_float16(self) -> bool:
+        """Whether a bfloat16 model must be served in float16, because one of its kernels has nothing else."""
+        if self.model.dtype != BFLOAT16:
+            return False
+        if self.layout.method is QuantMethod.MARLIN:
+            return True
+        return any(self.layer(linear.name, linear.spec).goes_to_gptq_method for linear in self.summary.samples)
+
+    def dtype_flag(self) -> str:
+        return " --dtype float16" if self.needs_float16() else ""
