@@ -68,7 +68,7 @@ class Sharding(NamedTuple):
     """How an output's tensors are shared among its files."""
 
     shards: list[Shard]
-    index: dict[str, bytes]  # the index file by its name, or nothing if there is none
+    documents: dict[str, bytes]  # the index by its name, if there is one
 
 
 def lay_out(encoding: Encoding, max_shard_bytes: int) -> Sharding:
@@ -76,14 +76,14 @@ def lay_out(encoding: Encoding, max_shard_bytes: int) -> Sharding:
     shares = _share_out(encoding.jobs, max_shard_bytes)
     if encoding.raw_folder:
         shards = [Shard(jobs, plan_raw_folder(encoding.raw_folder, _tensors_of(jobs))) for jobs in shares]
-        return Sharding(shards, index={})
+        return Sharding(shards, documents={})
 
     shards = []
     for number, jobs in enumerate(shares, 1):
         file = shard_name(number, len(shares))
         shards.append(Shard(jobs, plan_safetensors(file, _tensors_of(jobs))))
     if len(shards) == 1:
-        return Sharding(shards, index={})
+        return Sharding(shards, documents={})
     return Sharding(shards, {SAFETENSORS_INDEX: _index_of(shards)})
 
 

@@ -1,18 +1,17 @@
 """`upload`: validate, check for publishing, push, and compare the Hub's copy with the local one."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from gptqkit.formats.config_files import QUANTIZATION_FILES
-from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault
 from gptqkit.formats.receipt import RECEIPT, sha256_of
 from gptqkit.formats.sources.folder import File, Folder, open_folder
-from gptqkit.formats.sources.hub import Source, hub_errors
+from gptqkit.formats.sources.hub_upload import CommittedFile, Push, check_repo_id, files_at
+from gptqkit.formats.sources.resolve import Source
+from gptqkit.formats.sources.suffixes import WEIGHT_SUFFIXES
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.engines.verdict import Verdict
@@ -24,13 +23,18 @@ from gptqkit.validators.validate import validate_folder
 
 @dataclass(frozen=True)
 class UploadedFile:
+    """A file that was pushed, or would be."""
+
     name: str
     size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class UploadReport(Report):
-    """`url` and `commit` are None unless a push was made. A pull request's `url` is its page."""
+    """What `upload` checked and pushed.
+
+    `url` and `commit` are None unless a push was made. A pull request's `url` is its page.
+    """
 
     source: str
     repo_id: str
@@ -63,82 +67,82 @@ def upload(
 
     Raises CannotRunError for a bad argument, a missing path or a failure of the Hub.
     """
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
-    options, workers = read_options(zero_rule, zero_format), Workers(jobs, progress)
+    options = read_options(zero_rule, zero_format)
+    workers = Workers(jobs, progress)
     with system_errors():
-        with hub_errors(repo_id):
-            validate_repo_id(repo_id)
-        if not Path(source).is_dir():
+        check_repo_id(repo_id)
+        path = Path(source)
+        if not path.is_dir():
             raise CannotRunError(f"{source} is not a folder.", "Give the folder to publish.")
-        folder, gate = open_folder(Path(source)), gather_requirements(engine, gpu, tp, strict, (), ignore, settings)
-        result = validate_folder(folder, options, gate, workers, extra_check=check_publishing)
+        folder = open_folder(path)
+        requirements = gather_requirements(engine, gpu, tp, strict, (), ignore, settings)
+
+        validated = validate_folder(folder, options, requirements, workers, extra_check=check_publishing)
         files = publishable(folder.files)
         report = UploadReport(
-            ok=result.ok,
-            findings=result.findings,
+            ok=validated.ok,
+            findings=validated.findings,
             source=folder.title,
             repo_id=repo_id,
             dry_run=dry_run,
             files=tuple(UploadedFile(name, file.size) for name, file in files.items()),
-            verdicts=result.verdicts,
+            verdicts=validated.verdicts,
         )
-        if dry_run or not result.ok:
+        if dry_run or not report.ok:
             return report
-        with hub_errors(repo_id):
-            return _push(report, folder, workers, private, create_pr)
+
+        digests = _hash_files(files, workers)
+        push = Push({name: path / name for name in files})
+        # Hashing is slow, so look for changes last: what is sent must be what was validated.
+        if changes := _changes(folder):
+            return _with_errors(report, changes)
+        commit = push.send(repo_id, private, create_pr)
+
+        on_hub = files_at(commit)
+        mismatches = [*_differences(files, digests, on_hub), *_leftovers(files, on_hub)]
+        return replace(_with_errors(report, mismatches), url=commit.url, commit=commit.oid)
 
 
-def _push(report: UploadReport, folder: Folder, workers: Workers, private: bool, create_pr: bool) -> UploadReport:
-    import huggingface_hub as hub
-
-    api, files, digests = hub.HfApi(), publishable(folder.files), dict[str, str]()
-
-    def digest(file: File) -> None:
-        digests[file.name] = sha256_of(file)
-
-    workers.run([Task(partial(digest, file), file.size) for file in files.values()], "hashing")
-    additions = [hub.CommitOperationAdd(name, Path(report.source) / name) for name in files]
-    if changed := [
-        Fault(SOURCE_CHANGED, "The file changed after it was validated.", x) for x in folder.changed_files()
-    ]:
-        return replace(report, ok=False, findings=to_findings(changed) + report.findings)
-    repo_id = report.repo_id
-    # A pull request may be for someone else's repository, which we have no right to create.
-    if not (create_pr and api.repo_exists(repo_id)):
-        repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
-    if private and not api.model_info(repo_id).private:
-        raise CannotRunError(f"{repo_id} exists and is public.", "Make it private on the Hub first, or drop --private.")
-    try:
-        commit = api.create_commit(repo_id, additions, commit_message="Upload with gptqkit", create_pr=create_pr)
-    except (RuntimeError, ValueError) as error:
-        raise CannotRunError(
-            f"The upload failed: {error}", "Run it again: files that arrived are not sent twice."
-        ) from error
-    remote = api.model_info(repo_id, revision=commit.oid, files_metadata=True).siblings or []
-    faults = list(_differences(files, digests, {entry.rfilename: entry for entry in remote}))
-    findings = to_findings(faults) + report.findings
-    return replace(report, ok=not faults, findings=findings, url=commit.pr_url or commit.commit_url, commit=commit.oid)
+def _hash_files(files: dict[str, File], workers: Workers) -> dict[str, str]:
+    """Each file's sha256."""
+    tasks = [Task(partial(sha256_of, file), file.size) for file in files.values()]
+    return dict(zip(files, workers.run(tasks, "hashing"), strict=True))
 
 
-def _differences(files: dict[str, File], digests: dict[str, str], remote: dict[str, Any]) -> Iterator[Fault]:
+def _with_errors(report: UploadReport, errors: list[Fault]) -> UploadReport:
+    """The report of a folder that passed, with any errors that came later."""
+    return replace(report, ok=not errors, findings=to_findings(errors) + report.findings)
+
+
+def _changes(folder: Folder) -> list[Fault]:
+    message = "The file changed after it was validated."
+    return [Fault(SOURCE_CHANGED, message, name, cause="changed after validation") for name in folder.changed_files()]
+
+
+def _differences(files: dict[str, File], digests: dict[str, str], on_hub: dict[str, CommittedFile]) -> Iterator[Fault]:
+    """A fault for each pushed file that the Hub does not hold as it is here."""
     for name, file in files.items():
-        entry = remote.get(name)
-        if entry is None:
-            yield Fault(UPLOAD_MISMATCH, "The file is not on the Hub.", name)
+        copy = on_hub.get(name)
+        if copy is None:
+            yield Fault(UPLOAD_MISMATCH, "The file is not on the Hub.", name, cause="absent")
         elif name == ".gitattributes":
             continue  # the Hub adds its own lines
-        elif entry.size != file.size:
-            yield Fault(UPLOAD_MISMATCH, f"The Hub has {entry.size} bytes, not {file.size}.", name)
-        elif entry.lfs.sha256 != digests[name] if entry.lfs else entry.blob_id != _git_blob_id(file):
-            yield Fault(UPLOAD_MISMATCH, "The Hub's checksum is not the local file's.", name)
-    for name in sorted(remote.keys() - files.keys()):
-        if "/" not in name and (
-            name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in (*QUANTIZATION_FILES, RECEIPT)
-        ):
-            yield Fault(UPLOAD_MISMATCH, "It is left from an earlier upload, and loaders may prefer it.", name)
+        elif copy.size != file.size:
+            message = f"The Hub has {copy.size} bytes, not {file.size}."
+            yield Fault(UPLOAD_MISMATCH, message, name, cause="size", data={"on_hub": copy.size, "local": file.size})
+        elif not copy.has_checksum_of(file, digests[name]):
+            yield Fault(UPLOAD_MISMATCH, "The Hub's checksum is not the local file's.", name, cause="checksum")
 
 
-def _git_blob_id(file: File) -> str:
-    """The Hub gives a sha256 only for large files. Small ones are in git."""
-    return hashlib.sha1(b"blob %d\0" % file.size + file.read(), usedforsecurity=False).hexdigest()
+def _leftovers(files: dict[str, File], on_hub: dict[str, CommittedFile]) -> Iterator[Fault]:
+    """A fault for each file of an earlier upload that a loader could take for this model's."""
+    for name in sorted(on_hub.keys() - files.keys()):
+        if _is_read_by_loaders(name):
+            message = "It is left from an earlier upload, and loaders may prefer it."
+            yield Fault(UPLOAD_MISMATCH, message, name, cause="left over")
+
+
+def _is_read_by_loaders(name: str) -> bool:
+    if "/" in name:
+        return False
+    return name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in (*QUANTIZATION_FILES, RECEIPT)

@@ -1,53 +1,81 @@
 """Regular expressions that come from a checkpoint, and so may be broken or endless."""
 
+import re
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gptqkit.formats import limits
 from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointError, unreadable
 
-_HONEST_MATCH_SECONDS = 2e-5
+if TYPE_CHECKING:
+    import regex
+
+# Each match is allowed this long, far more than a sound pattern takes, so that a model of any size stays in budget.
+_SECONDS_A_MATCH = 2e-5
+_REPEAT_COUNT = re.compile(r"\{\s*(\d{1,9})")
+_SHOWN_CHARACTERS = 80
 
 
 class Patterns:
-    """An ordered list, matched from the start of a module's name as the engines do."""
+    """An ordered list of patterns, each matched from the start of a module's name as the engines do.
+
+    They are run by the `regex` library, since `re` has no timeout.
+    """
 
     def __init__(self, patterns: list[str], file: str | None) -> None:
         self._file = file
-        self._allowance = limits.PATTERN_SECONDS
+        # A pattern may also be slow on every name, yet never slow enough to time out. This budget catches it.
+        self._seconds_left = limits.PATTERN_SECONDS
         self._compiled = [self._compile(pattern) for pattern in patterns]
 
-    def _compile(self, pattern: str) -> Any:
+    def matching(self, name: str) -> list[int]:
+        """The positions of the patterns that match. Raises CheckpointError if they take too long."""
+        positions = []
+        for position, compiled in enumerate(self._compiled):
+            started = time.thread_time()
+            try:
+                if compiled.match(name, timeout=limits.PATTERN_SECONDS):
+                    positions.append(position)
+            except TimeoutError:
+                raise self._too_costly(compiled.pattern) from None
+            overrun = time.thread_time() - started - _SECONDS_A_MATCH
+            self._seconds_left = min(self._seconds_left - overrun, limits.PATTERN_SECONDS)
+            if self._seconds_left < 0:
+                raise self._too_costly(compiled.pattern)
+        return positions
+
+    def _compile(self, pattern: str) -> "regex.Pattern[str]":
         import regex
 
-        # The compiler unrolls counted repeats, so nested ones can exhaust memory before any match begins.
-        size = len(pattern)
-        for count in regex.findall(r"\{\s*(\d{1,9})", pattern[: limits.PATTERN_LENGTH]):
-            size = min(size * max(int(count), 1), 1 << 62)
-        if len(pattern) > limits.PATTERN_LENGTH or size > 100 * limits.PATTERN_LENGTH:
+        if _is_too_large(pattern):
             raise self._too_costly(pattern)
         try:
             return regex.compile(pattern)
         except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
-            message = f"The pattern {pattern[:80]!r} is not a valid regular expression: {error}."
-            raise unreadable(CONFIG_INVALID, message, self._file) from None
+            shown = pattern[:_SHOWN_CHARACTERS]
+            message = f"The pattern {shown!r} is not a valid regular expression: {error}."
+            data = {"pattern": shown}
+            raise unreadable(CONFIG_INVALID, message, self._file, cause="invalid pattern", data=data) from None
 
     def _too_costly(self, pattern: str) -> CheckpointError:
-        message = f"The pattern {pattern[:80]!r} takes too long to match against the module names."
-        return unreadable(LIMIT_EXCEEDED, message, self._file, fix="Simplify the pattern: avoid nested repeats.")
+        shown = pattern[:_SHOWN_CHARACTERS]
+        return unreadable(
+            LIMIT_EXCEEDED,
+            f"The pattern {shown!r} takes too long to match against the module names.",
+            self._file,
+            fix="Simplify the pattern: avoid nested repeats.",
+            cause="costly pattern",
+            data={"pattern": shown},
+        )
 
-    def matching(self, name: str) -> list[int]:
-        """The positions of the patterns that match."""
-        found = []
-        for position, pattern in enumerate(self._compiled):
-            started = time.thread_time()
-            try:
-                if pattern.match(name, timeout=limits.PATTERN_SECONDS):
-                    found.append(position)
-            except TimeoutError:
-                raise self._too_costly(pattern.pattern) from None
-            spent = time.thread_time() - started
-            self._allowance = min(self._allowance + _HONEST_MATCH_SECONDS - spent, limits.PATTERN_SECONDS)
-            if self._allowance < 0:
-                raise self._too_costly(pattern.pattern)
-        return found
+
+def _is_too_large(pattern: str) -> bool:
+    """Whether compiling the pattern could exhaust memory. The compiler unrolls counted repeats, even nested ones."""
+    if len(pattern) > limits.PATTERN_LENGTH:
+        return True
+    unrolled_length = len(pattern)
+    for count in _REPEAT_COUNT.findall(pattern):
+        unrolled_length *= max(int(count), 1)
+        if unrolled_length > limits.UNROLLED_PATTERN_LENGTH:
+            return True
+    return False

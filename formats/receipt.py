@@ -17,39 +17,54 @@ RECEIPT_MISMATCH = Rule(
     in_engines=InEngines.NO_EFFECT,
 )
 
-
 RECEIPT = "gptqkit.json"
 FORMAT_VERSION = 1
-_SHAPE = {"layout": str, "rewrites": list, "compared": dict, "files": dict}
+_REQUIRED_TYPES = {"layout": str, "rewrites": list, "compared": dict, "files": dict}
+_SHOWN_CHARACTERS = 20
+
+# Receipts on disk hold fingerprints, so these three cannot change.
+_FINGERPRINTED_FILES = 256
+_FINGERPRINTED_BYTES = 64 << 10  # from the start of each
+_FINGERPRINT_DIGITS = 32
+
+_HASH_CHUNK_BYTES = 4 << 20
 
 
 def read_receipt(folder: Folder) -> Json | None:
+    """The folder's receipt, if it has one. Raises CheckpointError if it is malformed, or of a later format."""
     if RECEIPT not in folder.files:
         return None
     receipt = read_object(folder.files[RECEIPT], RECEIPT_MISMATCH)
-    if receipt.get("format_version") != FORMAT_VERSION:
-        message = f"`format_version` is {str(receipt.get('format_version'))[:20]}; this release reads {FORMAT_VERSION}."
-        raise unreadable(RECEIPT_MISMATCH, message, RECEIPT, fix="Upgrade gptqkit.")
-    for key, kind in _SHAPE.items():
-        if not isinstance(receipt.get(key), kind):
-            raise unreadable(RECEIPT_MISMATCH, f"`{key}` is missing or malformed.", RECEIPT)
-    if not all(isinstance(entry, dict) for entry in (*receipt["rewrites"], *receipt["files"].values())):
-        raise unreadable(RECEIPT_MISMATCH, "An entry of `rewrites` or `files` is malformed.", RECEIPT)
+
+    version = receipt.get("format_version")
+    if version != FORMAT_VERSION:
+        message = f"`format_version` is {str(version)[:_SHOWN_CHARACTERS]}; this release reads {FORMAT_VERSION}."
+        raise unreadable(RECEIPT_MISMATCH, message, RECEIPT, fix="Upgrade gptqkit.", cause="format_version")
+    for key, required_type in _REQUIRED_TYPES.items():
+        if not isinstance(receipt.get(key), required_type):
+            raise unreadable(RECEIPT_MISMATCH, f"`{key}` is missing or malformed.", RECEIPT, cause=f"malformed {key}")
+    entries = [*receipt["rewrites"], *receipt["files"].values()]
+    if not all(isinstance(entry, dict) for entry in entries):
+        message = "An entry of `rewrites` or `files` is malformed."
+        raise unreadable(RECEIPT_MISMATCH, message, RECEIPT, cause="malformed entry")
     return receipt
 
 
 def fingerprint(folder: Folder, weight_files: Iterable[str]) -> str:
-    """Tells a receipt's source from other checkpoints without reading it all. It is not a checksum."""
+    """A digest that tells a receipt's source from other checkpoints without reading it all. It is not a checksum."""
     digest = hashlib.sha256()
-    for name in sorted(weight_files)[:256]:
+    for name in sorted(weight_files)[:_FINGERPRINTED_FILES]:
         file = folder.files[name]
-        digest.update(f"{name} {file.size}".encode(errors="replace") + file.read(0, 1 << 16))
-    return digest.hexdigest()[:32]
+        digest.update(f"{name} {file.size}".encode(errors="replace"))
+        digest.update(file.read(0, _FINGERPRINTED_BYTES))
+    return digest.hexdigest()[:_FINGERPRINT_DIGITS]
 
 
 def sha256_of(file: File) -> str:
-    digest, buffer = hashlib.sha256(), memoryview(bytearray(min(file.size, 1 << 22)))
-    for offset in range(0, file.size, len(buffer) or 1):
+    """The sha256 of a whole file, in hex."""
+    digest = hashlib.sha256()
+    buffer = memoryview(bytearray(min(file.size, _HASH_CHUNK_BYTES)))
+    for offset in range(0, file.size, _HASH_CHUNK_BYTES):
         chunk = buffer[: file.size - offset]
         file.read_into(offset, chunk)
         digest.update(chunk)

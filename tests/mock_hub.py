@@ -9,7 +9,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from support import run_process
+
+TOKEN = "hf_" + "a" * 34
+CARD = b"---\nlicense: apache-2.0\nbase_model: org/base\n---\n# A model\n"  # all that publishing asks of one
 REPO = r"([\w.-]+/[\w.-]+)"
+# The status and headers for a repository that is not published, by its name.
 REFUSALS = {
     "gated": (403, {"X-Error-Code": "GatedRepo"}),
     "missing": (404, {"X-Error-Code": "RepoNotFound"}),
@@ -18,13 +23,20 @@ REFUSALS = {
 
 
 def is_large(name):
+    """Whether the Hub keeps this file in LFS."""
     return name.endswith((".safetensors", ".bin"))
 
 
+def git_blob_id(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
 def describe(name, data):
-    entry = {"size": len(data), "blobId": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
-    large = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
-    return entry | ({"lfs": large} if is_large(name) else {})
+    """A file's metadata in a repository's listing."""
+    entry = {"size": len(data), "blobId": git_blob_id(data)}
+    if is_large(name):
+        entry["lfs"] = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return entry
 
 
 def commit_of(files):
@@ -32,13 +44,29 @@ def commit_of(files):
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self):
+    """The server, with the cache folder that its clients use."""
+
+    def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.private, self.blobs, self.pull_requests = {}, set(), {}, {}
-        self.requests, self.tokens, self.weight_bytes_sent = [], set(), 0
+        self.cache = cache
+
+        # What it holds
+        self.repos = {}
+        self.private = set()
+        self.blobs = {}
+        self.pull_requests = {}
+
+        # What it has seen
+        self.requests = []
+        self.tokens = set()
+        self.weight_bytes_sent = 0
+
+        # How it misbehaves
         self.lists_sizes = True
-        self.corrupts = lambda name: False
+        self.heeds_ranges = True
+        self.ranges_to_fail = 0
+        self.corrupted_file = None
 
     def publish(self, repo, folder):
         self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -46,8 +74,24 @@ class Hub(ThreadingHTTPServer):
     def files(self, repo, revision):
         return self.pull_requests.get(revision) or self.repos[repo]
 
+    def run(self, *arguments, **env):
+        """Run gptqkit against this Hub. Returns its exit code and its JSON report."""
+        settings = {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(self.cache),
+            "HF_HUB_CACHE": str(self.cache / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_TOKEN": TOKEN,
+        }
+        done = run_process(*arguments, "--format", "json", env=settings | env)
+        assert TOKEN not in done.stdout + done.stderr
+        return done.returncode, json.loads(done.stdout)
+
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers one connection's requests."""
+
     protocol_version = "HTTP/1.1"
 
     def log_message(self, *_):
@@ -56,101 +100,138 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, content, status=200, headers=None):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for key, value in {"Content-Length": len(data), **(headers or {})}.items():
-            self.send_header(key, str(value))
+        self.send_header("Content-Length", str(len(data)))
+        for key, value in (headers or {}).items():
+            self.send_header(key, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(data)
 
     def route(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub = self.server
+        path = unquote(urlsplit(self.path).path)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests.append((self.command, path))
-        for pattern, answer in (
-            (r"/api/repos/create", self.create),
-            (r"/api/validate-yaml", lambda: self.reply({})),
-            (r"/blobs/(\w+)", self.store_blob),
-            (rf"/api/models/{REPO}(?:/revision/(.+))?", self.info),
-            (rf"/api/models/{REPO}/tree/([^/]+)", self.tree),
-            (rf"/api/models/{REPO}/preupload/.+", self.upload_modes),
-            (rf"/api/models/{REPO}/commit/.+", self.commit),
-            (rf"/{REPO}\.git/info/lfs/objects/batch", self.batch),
-            (rf"/{REPO}/resolve/([^/]+)/(.+)", self.download),
-        ):
+        answers = {
+            r"/api/repos/create": self.create,
+            r"/api/validate-yaml": lambda: self.reply({}),
+            r"/blobs/(\w+)": self.store_blob,
+            rf"/api/models/{REPO}(?:/revision/(.+))?": self.info,
+            rf"/api/models/{REPO}/tree/([^/]+)": self.tree,
+            rf"/api/models/{REPO}/preupload/.+": self.upload_modes,
+            rf"/api/models/{REPO}/commit/.+": self.commit,
+            rf"/{REPO}\.git/info/lfs/objects/batch": self.batch,
+            rf"/{REPO}/resolve/([^/]+)/(.+)": self.download,
+        }
+        for pattern, answer in answers.items():
             if match := re.fullmatch(pattern, path):
                 hub.tokens.add(self.headers.get("Authorization"))
                 if REPO in pattern and match[1] not in hub.repos:
-                    return self.reply({}, *REFUSALS.get(match[1].split("/")[1], REFUSALS["missing"]))
+                    return self.refuse(match[1])
                 return answer(*match.groups())
         return self.reply({}, 404)
 
     do_GET = do_HEAD = do_POST = do_PUT = route  # noqa: N815
 
-    def create(self):
-        request = json.loads(self.body)
-        repo = f"{request['organization']}/{request['name']}"
-        existed = repo in self.server.repos
-        if not existed and (request.get("private") or request.get("visibility") == "private"):
-            self.server.private.add(repo)
-        self.server.repos.setdefault(repo, {})
-        self.reply({"url": f"{self.server.url}/{repo}"}, 409 if existed else 200)
+    def refuse(self, repo):
+        _, name = repo.split("/")
+        status, headers = REFUSALS.get(name, REFUSALS["missing"])
+        self.reply({}, status, headers)
+
+    # Reading
 
     def info(self, repo, revision):
         if revision == "nowhere":
             return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
         files = self.server.files(repo, revision)
-        siblings = [
-            {"rfilename": name} | (describe(name, data) if self.server.lists_sizes else {})
-            for name, data in files.items()
-        ]
-        return self.reply(
-            {"id": repo, "sha": commit_of(files), "private": repo in self.server.private, "siblings": siblings}
-        )
+        siblings = []
+        for name, data in files.items():
+            metadata = describe(name, data) if self.server.lists_sizes else {}
+            siblings.append({"rfilename": name} | metadata)
+        private = repo in self.server.private
+        return self.reply({"id": repo, "sha": commit_of(files), "private": private, "siblings": siblings})
 
     def tree(self, repo, revision):
-        entries = [(name, describe(name, data)) for name, data in self.server.files(repo, revision).items()]
-        self.reply([{"type": "file", "path": name, "size": x["size"], "oid": x["blobId"]} for name, x in entries])
+        files = self.server.files(repo, revision).items()
+        entries = [{"type": "file", "path": name, "size": len(data), "oid": git_blob_id(data)} for name, data in files]
+        self.reply(entries)
 
     def download(self, repo, revision, name):
-        files = self.server.files(repo, revision)
-        data, status = files[name], 200
+        hub = self.server
+        files = hub.files(repo, revision)
+        data = files[name]
+        status = 200
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": commit_of(files)}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            data, status = data[int(wanted[1]) : int(wanted[2]) + 1], 206
-        self.server.weight_bytes_sent += len(data) * (self.command == "GET" and is_large(name))
-        self.reply(data, status, headers)
+        wanted = re.fullmatch(r"bytes=(?P<first>\d+)-(?P<last>\d+)", self.headers.get("Range", ""))
+        if wanted and hub.ranges_to_fail:
+            hub.ranges_to_fail -= 1
+            return self.reply({}, 503)
+        if wanted and hub.heeds_ranges:
+            data = data[int(wanted["first"]) : int(wanted["last"]) + 1]
+            status = 206
+        if self.command == "GET" and is_large(name):
+            hub.weight_bytes_sent += len(data)
+        return self.reply(data, status, headers)
+
+    # Committing
+
+    def create(self):
+        hub = self.server
+        request = json.loads(self.body)
+        repo = f"{request['organization']}/{request['name']}"
+        answer = {"url": f"{hub.url}/{repo}"}
+        if repo in hub.repos:
+            return self.reply(answer, 409)
+        hub.repos[repo] = {}
+        if request.get("private") or request.get("visibility") == "private":
+            hub.private.add(repo)
+        return self.reply(answer)
 
     def upload_modes(self, repo):
-        names = [entry["path"] for entry in json.loads(self.body)["files"]]
-        modes = [{"path": x, "uploadMode": "lfs" if is_large(x) else "regular", "shouldIgnore": False} for x in names]
+        modes = []
+        for entry in json.loads(self.body)["files"]:
+            mode = "lfs" if is_large(entry["path"]) else "regular"
+            modes.append({"path": entry["path"], "uploadMode": mode, "shouldIgnore": False})
         self.reply({"files": modes})
 
     def batch(self, repo):
-        objects = json.loads(self.body)["objects"]
-        places = [x | {"actions": {"upload": {"href": f"{self.server.url}/blobs/{x['oid']}"}}} for x in objects]
-        self.reply({"transfer": "basic", "objects": places})
+        blobs = json.loads(self.body)["objects"]
+        for blob in blobs:
+            blob["actions"] = {"upload": {"href": f"{self.server.url}/blobs/{blob['oid']}"}}
+        self.reply({"transfer": "basic", "objects": blobs})
 
     def store_blob(self, oid):
         self.server.blobs[oid] = self.body
         self.reply({})
 
     def commit(self, repo):
-        hub, files = self.server, dict(self.server.repos[repo])
-        for line in map(json.loads, self.body.splitlines()[1:]):
-            entry = line["value"]
-            data = hub.blobs[entry["oid"]] if line["key"] == "lfsFile" else base64.b64decode(entry["content"])
-            files[entry["path"]] = data[::-1] if hub.corrupts(entry["path"]) else data
+        hub = self.server
+        files = dict(hub.repos[repo])
+        _summary, *additions = map(json.loads, self.body.splitlines())
+        for addition in additions:
+            entry = addition["value"]
+            data = hub.blobs[entry["oid"]] if addition["key"] == "lfsFile" else base64.b64decode(entry["content"])
+            if entry["path"] == hub.corrupted_file:
+                data = data[::-1]
+            files[entry["path"]] = data
+        oid = commit_of(files)
         if "create_pr" in self.path:
-            hub.pull_requests[commit_of(files)] = files
+            hub.pull_requests[oid] = files
         else:
             hub.repos[repo] = files
-        url, oid = f"{hub.url}/{repo}", commit_of(files)
+        url = f"{hub.url}/{repo}"
         self.reply({"commitUrl": f"{url}/commit/{oid}", "commitOid": oid, "pullRequestUrl": f"{url}/discussions/1"})
 
 
 @contextmanager
-def running_hub():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+def running_hub(cache):
+    """A Hub that serves until the block ends."""
+    with Hub(cache) as hub:
+        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         yield hub
         hub.shutdown()
+
+
+def rules_in(report):
+    """The rules that a JSON report names."""
+    return {finding["rule"] for finding in report["findings"]}

@@ -1,4 +1,4 @@
-"""A project's own settings for its gates, from gptqkit.toml or `[tool.gptqkit]` in pyproject.toml."""
+"""What a project requires of its checkpoints, from gptqkit.toml or `[tool.gptqkit]` in pyproject.toml."""
 
 import sys
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ from gptqkit.formats.faults import CannotRunError
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import parse_target
 
-_KEYS = {"targets": list, "ignore": list, "select": list, "strict": bool}
-_TARGET_KEYS = {"engine": str, "gpu": str, "tp": int}
+_OWN_FILE = "gptqkit.toml"
+_PYPROJECT = "pyproject.toml"
+_SETTING_TYPES = {"targets": list, "ignore": list, "select": list, "strict": bool}
+_TARGET_TYPES = {"engine": str, "gpu": str, "tp": int}
 
 
 @dataclass(frozen=True)
 class ProjectSettings:
+    """A project's defaults for --for, --ignore, --select and --strict."""
+
     targets: tuple[Target, ...] = ()
     ignore: tuple[str, ...] = ()
     select: tuple[str, ...] = ()
@@ -22,46 +26,67 @@ class ProjectSettings:
 
 
 def find_settings(start: Path) -> Path | None:
-    """The nearest file in `start` or above it, within the repository."""
+    """The nearest settings file in `start` or above it, within the repository."""
     for folder in (start, *start.parents):
-        if (folder / "gptqkit.toml").is_file():
-            return folder / "gptqkit.toml"
-        shared = folder / "pyproject.toml"
-        if shared.is_file() and b"tool.gptqkit" in shared.read_bytes():
-            return shared
+        own_file = folder / _OWN_FILE
+        if own_file.is_file():
+            return own_file
+        pyproject = folder / _PYPROJECT
+        if pyproject.is_file() and b"tool.gptqkit" in pyproject.read_bytes():
+            return pyproject
         if (folder / ".git").exists():
             break
     return None
 
 
 def read_settings(path: Path) -> ProjectSettings:
+    """Read a settings file. Raises CannotRunError for a setting that is unknown or of the wrong type."""
+    table = _our_table(path, _parse_toml(path))
+    _check_table(path, table, _SETTING_TYPES)
+    return ProjectSettings(
+        targets=tuple(_target(path, entry) for entry in table.get("targets", ())),
+        ignore=tuple(str(name) for name in table.get("ignore", ())),
+        select=tuple(str(name) for name in table.get("select", ())),
+        strict=table.get("strict", False),
+    )
+
+
+def _parse_toml(path: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise CannotRunError(f"{path} is not valid TOML: {error}.", "Correct it.", str(path)) from None
-    tool = table.get("tool")
-    if isinstance(tool, dict) and "gptqkit" in tool or path.name == "pyproject.toml":
-        table = tool.get("gptqkit", {}) if isinstance(tool, dict) else {}
-    _check(path, table, _KEYS)
-    targets: list[Any] = [{"engine": entry} if isinstance(entry, str) else entry for entry in table.get("targets", ())]
-    for entry in targets:
-        _check(path, entry, _TARGET_KEYS)
-    return ProjectSettings(
-        tuple(parse_target(entry.get("engine", ""), entry.get("gpu"), entry.get("tp")) for entry in targets),
-        tuple(map(str, table.get("ignore", ()))),
-        tuple(map(str, table.get("select", ()))),
-        table.get("strict", False),
-    )
 
 
-def _check(path: Path, table: Any, keys: dict[str, type]) -> None:
-    fix = f"It takes {', '.join(f'{key} ({kind.__name__})' for key, kind in keys.items())}."
+def _our_table(path: Path, document: dict[str, Any]) -> Any:
+    """`[tool.gptqkit]` if the file has it. Otherwise the whole file, unless that belongs to other tools."""
+    tools = document.get("tool")
+    if isinstance(tools, dict) and "gptqkit" in tools:
+        return tools["gptqkit"]
+    if path.name == _PYPROJECT:
+        return {}
+    return document
+
+
+def _target(path: Path, entry: Any) -> Target:
+    """One entry of `targets`: an engine's name, or a table."""
+    if isinstance(entry, str):
+        entry = {"engine": entry}
+    _check_table(path, entry, _TARGET_TYPES)
+    return parse_target(entry.get("engine", ""), entry.get("gpu"), entry.get("tp"))
+
+
+def _check_table(path: Path, table: Any, types: dict[str, type]) -> None:
+    """Raise unless this is a table that has only these keys, each with a value of its type."""
+    allowed = ", ".join(f"{key} ({wanted.__name__})" for key, wanted in types.items())
+    fix = f"It takes {allowed}."
     if not isinstance(table, dict):
         raise CannotRunError(f"{path} has {table!r} where a table belongs.", fix, str(path))
     for key, value in table.items():
-        if type(value) is not keys.get(key):
+        # Not isinstance, for which true is a whole number.
+        if type(value) is not types.get(key):
             raise CannotRunError(f"{path} has an unknown or mistyped setting, `{key}`.", fix, str(path))

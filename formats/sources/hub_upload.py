@@ -1,0 +1,94 @@
+"""Write to the Hub: push files in one commit, and list what a commit holds."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.sources.folder import File
+from gptqkit.formats.sources.hub_errors import hub_errors
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A commit on the Hub."""
+
+    repo_id: str  # with its owner, even if the user gave none
+    oid: str
+    url: str  # of its page, or of its pull request
+
+
+@dataclass(frozen=True)
+class CommittedFile:
+    """What the Hub says of a file. It gives a sha256 only for large ones; small ones are in git."""
+
+    size: int | None
+    sha256: str | None
+    git_blob_id: str | None
+
+    def has_checksum_of(self, file: File, sha256: str) -> bool:
+        """Whether the Hub's checksum is that of this local file, whose sha256 is given."""
+        if self.sha256 is not None:
+            return self.sha256 == sha256
+        blob = b"blob %d\0" % file.size + file.read()
+        return self.git_blob_id == hashlib.sha1(blob, usedforsecurity=False).hexdigest()
+
+
+def check_repo_id(repo_id: str) -> None:
+    """Raise CannotRunError unless a repository may have this name. The Hub is not asked."""
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    with hub_errors(repo_id):
+        validate_repo_id(repo_id)
+
+
+class Push:
+    """Files that are ready to be sent in one commit. Making it reads them, but does not contact the Hub."""
+
+    def __init__(self, paths: Mapping[str, Path]) -> None:
+        import huggingface_hub as hub
+
+        self._additions = [hub.CommitOperationAdd(name, path) for name, path in paths.items()]
+
+    def send(self, repo_id: str, private: bool, create_pr: bool) -> Commit:
+        """Make the commit, and the repository too if there is none."""
+        import huggingface_hub as hub
+
+        with hub_errors(repo_id):
+            full_id = _ensure_repository(repo_id, private, create_pr)
+            try:
+                commit = hub.HfApi().create_commit(
+                    full_id, self._additions, commit_message="Upload with gptqkit", create_pr=create_pr
+                )
+            except (RuntimeError, ValueError) as error:
+                fix = "Run it again: files that arrived are not sent twice."
+                raise CannotRunError(f"The upload failed: {error}", fix) from error
+        return Commit(full_id, commit.oid, commit.pr_url or commit.commit_url)
+
+
+def _ensure_repository(repo_id: str, private: bool, create_pr: bool) -> str:
+    """See that the repository exists, and is private if it must be. Returns its id, with its owner."""
+    import huggingface_hub as hub
+
+    api = hub.HfApi()
+    # A pull request may be for someone else's repository, which we have no right to create.
+    if not (create_pr and api.repo_exists(repo_id)):
+        # None leaves the choice to the owner's default, where False would make it public.
+        repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
+    if private and not api.model_info(repo_id).private:
+        raise CannotRunError(f"{repo_id} exists and is public.", "Make it private on the Hub first, or drop --private.")
+    return repo_id
+
+
+def files_at(commit: Commit) -> dict[str, CommittedFile]:
+    """Every file of the repository as of this commit, by name."""
+    import huggingface_hub as hub
+
+    with hub_errors(commit.repo_id):
+        info = hub.HfApi().model_info(commit.repo_id, revision=commit.oid, files_metadata=True)
+    files = {}
+    for sibling in info.siblings or ():
+        sha256 = sibling.lfs.sha256 if sibling.lfs else None
+        files[sibling.rfilename] = CommittedFile(sibling.size, sha256, sibling.blob_id)
+    return files
