@@ -15,12 +15,14 @@ from gptqkit.validators.findings import Report
 from gptqkit.validators.verify import VerifyReport, verify
 
 _LAYOUTS = ("marlin", "exllama", "turbomind", "rocm")
-_DAMAGED = "model.layers.1.mlp.down_proj.exllama_qweight"
+_DAMAGED_LAYOUT = "exllama"
+_DAMAGED_TENSOR = "model.layers.1.mlp.down_proj.exllama_qweight"
+_DAMAGED_BYTE = 12345  # any byte of the tensor would do
 
 
 @dataclass(frozen=True, kw_only=True)
 class DemoReport(Report):
-    """`ok` means that every conversion was proved and that `damage`, the last comparison, failed as it must."""
+    """The result of `demo`. It is `ok` if every conversion was proved, and the comparison `damage` failed."""
 
     conversions: tuple[ConvertReport, ...]
     damaged_tensor: str
@@ -31,21 +33,30 @@ def demo() -> DemoReport:
     """Convert a made-up checkpoint to four layouts with proofs, then flip one bit and catch it. It leaves no files."""
     with system_errors(), tempfile.TemporaryDirectory(prefix="gptqkit-demo-") as scratch:
         root = Path(scratch)
-        write_sample(root / "gptq", SMALL_LLAMA)
-        conversions = tuple(convert(root / "gptq", root / layout, to=layout) for layout in _LAYOUTS)
+        source = root / "gptq"
+        write_sample(source, SMALL_LLAMA)
+        conversions = tuple(convert(source, root / layout, to=layout) for layout in _LAYOUTS)
         damage = None
         if all(report.ok for report in conversions):
-            _flip_one_bit(root / "exllama" / "model.safetensors")
-            (root / "exllama" / RECEIPT).unlink()  # so that no checksum gives it away
-            damage = verify(root / "gptq", root / "exllama")
+            _flip_one_bit(root / _DAMAGED_LAYOUT)
+            damage = verify(source, root / _DAMAGED_LAYOUT)
     caught = damage is not None and damage.proof is not None and bool(damage.proof.mismatches)
-    findings = tuple(finding for report in conversions for finding in report.findings)
-    return DemoReport(ok=caught, findings=findings, conversions=conversions, damaged_tensor=_DAMAGED, damage=damage)
+    return DemoReport(
+        ok=caught,
+        findings=tuple(finding for report in conversions for finding in report.findings),
+        conversions=conversions,
+        damaged_tensor=_DAMAGED_TENSOR,
+        damage=damage,
+    )
 
 
-def _flip_one_bit(path: Path) -> None:
-    tensor = read_header(LocalFile(path, path.name))[0][_DAMAGED]
+def _flip_one_bit(folder: Path) -> None:
+    """Change one code of a converted checkpoint, and delete its receipt so that no checksum gives that away."""
+    path = folder / "model.safetensors"
+    tensors, _ = read_header(LocalFile(path, path.name))
+    tensor = tensors[_DAMAGED_TENSOR]
     assert isinstance(tensor, StoredTensor)
     content = bytearray(path.read_bytes())
-    content[tensor.offset + 12345] ^= 1
+    content[tensor.offset + _DAMAGED_BYTE] ^= 1
     path.write_bytes(content)
+    (folder / RECEIPT).unlink()

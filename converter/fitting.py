@@ -1,105 +1,197 @@
 """Find the smallest exact rewrites that make a model meet a layout's or an engine's demands."""
 
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
-from gptqkit.converter.rewrites import floats, mlp, scheme
+from gptqkit.converter.rewrites import scheme
 from gptqkit.converter.rewrites.draft import Draft
+from gptqkit.converter.rewrites.pad import pad
+from gptqkit.converter.rewrites.store_dense import store_dense, with_fused_parts
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.kernels.reasons import Reason
+from gptqkit.formats.kernels.reasons import Limit, Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.gptq_config import dense_modules
-from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
-from gptqkit.formats.model import Linear
+from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.rule import Rule
 
+# The multiples to which each rank's share of an MLP may be padded: the group sizes that most kernels take.
+_PADDING_MULTIPLES = (128, 64, 32)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Demands:
-    """`refusals` may depend on a module's name only through its `roles.wildcard`."""
+    """What a layout or an engine asks of a model."""
 
+    # Why a module cannot have a spec. It may depend on the module's name only through `roles.wildcard`.
     refusals: Callable[[str, Spec], list[Reason]]
-    refusal: str  # how a message begins
-    tp: int = 1
-    uniform: bool = False  # one bit width and group size throughout
+    must_be_dense: Callable[[str, Spec], bool]
+    rule: Rule  # of the faults for what does not fit
+    preamble: str  # how their messages begin
+    tp: int
+    uniform: bool  # one bit width and group size throughout
     fused_alike: bool = False  # the parts of a fused layer, and a block's experts, share them and are all packed
-    must_be_dense: Callable[[str, Spec], bool] = lambda name, spec: False
-    rule: Rule = LAYOUT_UNSUPPORTED
     dense_by_kind: bool = False  # a kind of module that is dense in one layer is dense in all
 
 
-def with_fused_parts(draft: Draft, modules: set[str]) -> list[str]:
-    """These modules and the packed ones that engines join with any of them."""
-    served = set(map(roles.served_name, modules))
-    return [name for name in draft.model.linears if roles.served_name(name) in served]
+class Misfit(NamedTuple):
+    """A module that no exact rewrite makes fit, with the limit that stands in its way."""
+
+    fault: Fault
+    limit: Limit
 
 
-def fit(draft: Draft, demands: Demands) -> tuple[Draft, list[Fault]]:
-    """A rewritten copy of the draft, and the reasons why it still does not fit, if it does not."""
-    draft = draft.copy()
-    linears = draft.model.linears
-    floats.store_dense(
-        draft, [name for name, x in linears.items() if demands.must_be_dense(name, x.spec)], "kept dense there"
-    )
+class Fit(NamedTuple):
+    """A rewritten draft. It meets the demands if there are no misfits."""
+
+    draft: Draft
+    misfits: list[Misfit]
+
+
+class _Setting(NamedTuple):
+    """The part of a spec that tied modules must share."""
+
+    bits: int
+    group_size: int
+
+
+# The specs that a module may take: the least changed one for each setting, the smallest first.
+_Options: TypeAlias = dict[_Setting, Spec]
+
+
+def fit(draft: Draft, demands: Demands) -> Fit:
+    """Rewrite the draft to meet the demands, at the smallest size."""
+    draft = _with_dense_modules(draft, demands)
+    unpadded = _fit_specs(draft, demands)
+    # Finer groups cost scales, so padding may be smaller even where they fit.
+    if not unpadded.misfits and not unpadded.draft.has(RewriteKind.SPLIT_GROUPS):
+        return unpadded
+    attempts = [unpadded]
+    for multiple in _PADDING_MULTIPLES:
+        if padded := pad(draft, multiple * demands.tp):
+            attempts.append(_fit_specs(padded, demands))
+    fitting = [attempt for attempt in attempts if not attempt.misfits]
+    return min(fitting, key=lambda attempt: attempt.draft.size, default=unpadded)
+
+
+def _with_dense_modules(draft: Draft, demands: Demands) -> Draft:
+    """Store dense every module that may not stay packed."""
+    names = [name for name, linear in draft.model.linears.items() if demands.must_be_dense(name, linear.spec)]
+    draft = store_dense(draft, names, "kept dense there")
     if demands.fused_alike:
-        floats.store_dense(draft, with_fused_parts(draft, set(dense_modules(draft.model))), "fused with a dense module")
+        names = with_fused_parts(draft.model, dense_modules(draft.model))
+        draft = store_dense(draft, names, "fused with a dense module")
     if demands.dense_by_kind:
-        kinds = set(map(roles.wildcard, dense_modules(draft.model)))
-        floats.store_dense(draft, [name for name in linears if roles.wildcard(name) in kinds], "dense in another layer")
-    options = [_with_schemes(draft, demands)]
-    if options[0][1] or any(rewrite.kind == "split-groups" for rewrite in options[0][0].rewrites):
-        for multiple in (128, 64, 32):
-            padded = draft.copy()
-            if mlp.pad(padded, multiple * demands.tp):
-                options.append(_with_schemes(padded, demands))
-    fitting = [option for option in options if not option[1]]
-    return min(fitting, key=lambda option: option[0].size) if fitting else options[0]
+        dense_wildcards = {roles.wildcard(name) for name in dense_modules(draft.model)}
+        names = [name for name in draft.model.linears if roles.wildcard(name) in dense_wildcards]
+        draft = store_dense(draft, names, "dense in another layer")
+    return draft
 
 
-def _with_schemes(draft: Draft, demands: Demands) -> tuple[Draft, list[Fault]]:
-    draft, faults = draft.copy(), []
-    tied: dict[Hashable, list[Linear]] = {}
-    for name, linear in draft.model.linears.items():
-        # Parts that agree in the source must still agree in the output.
-        own = () if demands.fused_alike else (linear.spec.bits, linear.spec.group_size)
-        tied.setdefault(None if demands.uniform else (roles.served_name(name), own), []).append(linear)
-    accepted: dict[tuple[str, Spec], dict[tuple[int, int], Spec]] = {}
-
-    def choices(linear: Linear) -> dict[tuple[int, int], Spec]:
-        key = roles.wildcard(linear.name), linear.spec
-        if key not in accepted:
-            accepted[key] = {}
-            for spec in scheme.variants(linear.spec):
-                if not demands.refusals(linear.name, spec):
-                    accepted[key].setdefault((spec.bits, spec.group_size), spec)
-        return accepted[key]
-
-    for members in tied.values():
-        tables = [choices(linear) for linear in members]
-        common = [key for key in tables[0] if all(key in table for table in tables)]
-        if not common:
-            faults += _refusals(members, tables, demands)
+def _fit_specs(draft: Draft, demands: Demands) -> Fit:
+    """Give each set of tied modules the smallest specs that hold their weights and are accepted."""
+    options = _options_by_module(draft.model.linears.values(), demands)
+    replacements = {}
+    changes: Counter[tuple[RewriteKind, str]] = Counter()
+    misfits = []
+    for members in _tied_modules(draft.model, demands):
+        setting = _best_shared_setting([options[linear.name] for linear in members])
+        if setting is None:
+            misfits += _misfits_among(members, options, demands)
             continue
-        key = (
-            min(common, key=lambda key: sum(table[key].packed_bytes for table in tables)) if members[1:] else common[0]
-        )
-        for linear, table in zip(members, tables, strict=True):
-            if table[key] != linear.spec:
-                draft.model.linears[linear.name] = scheme.with_spec(linear, table[key])
-                for kind, detail in scheme.changes(linear.spec, table[key]).items():
-                    draft.note(kind, detail)
-    return draft, faults
+        for linear in members:
+            spec = options[linear.name][setting]
+            if spec != linear.spec:
+                replacements[linear.name] = scheme.with_spec(linear, spec)
+                for kind, detail in scheme.changes(linear.spec, spec).items():
+                    changes[RewriteKind(kind), detail] += 1
+    draft = draft.replacing(replacements)
+    for (done, detail), count in changes.items():
+        draft = draft.noting(done, detail, count)
+    return Fit(draft, misfits)
 
 
-def _refusals(members: list[Linear], tables: list[dict[tuple[int, int], Spec]], demands: Demands) -> list[Fault]:
-    faults = []
-    for linear, table in zip(members, tables, strict=True):
-        if not table:
-            own = demands.refusals(linear.name, linear.spec._replace(word_bits=32))
-            # Name what no rewrite cures, not what one would.
-            others = [demands.refusals(linear.name, spec) for spec in scheme.variants(linear.spec)]
-            stubborn = min((reasons for reasons in others if set(reasons) <= set(own)), key=len, default=own)
-            faults += [linear.fault(demands.rule, f"{demands.refusal}: {reason}.", fatal=True) for reason in stubborn]
-    message = f"{demands.refusal}: it must share its bits and group size with others, and none suits all."
-    return faults or [members[0].fault(demands.rule, message, fatal=True)]
+def _tied_modules(model: Model, demands: Demands) -> list[list[Linear]]:
+    """The packed modules, in sets that must share their bits and group size."""
+    sets: dict[Hashable, list[Linear]] = defaultdict(list)
+    for name, linear in model.linears.items():
+        if demands.uniform:
+            sets[None].append(linear)
+        elif demands.fused_alike:
+            sets[roles.served_name(name)].append(linear)
+        else:
+            # Parts that agree in the source must still agree in the output.
+            sets[roles.served_name(name), linear.spec.bits, linear.spec.group_size].append(linear)
+    return list(sets.values())
+
+
+def _options_by_module(linears: Iterable[Linear], demands: Demands) -> dict[str, _Options]:
+    """Each module's options. Thousands of experts are alike, so each kind of module is asked about once."""
+    known: dict[tuple[str, Spec], _Options] = {}
+    options = {}
+    for linear in linears:
+        key = (roles.wildcard(linear.name), linear.spec)
+        if key not in known:
+            known[key] = _options_of(linear, demands)
+        options[linear.name] = known[key]
+    return options
+
+
+def _options_of(linear: Linear, demands: Demands) -> _Options:
+    options: _Options = {}
+    for spec in scheme.variants(linear.spec):
+        if not demands.refusals(linear.name, spec):
+            options.setdefault(_Setting(spec.bits, spec.group_size), spec)
+    return options
+
+
+def _best_shared_setting(members: list[_Options]) -> _Setting | None:
+    """The setting that all the tied modules can take in the fewest bytes, if there is one."""
+    first, *others = members
+    shared = [setting for setting in first if all(setting in options for options in others)]
+    if not shared:
+        return None
+    if not others:
+        return shared[0]  # a module's own order of preference also puts exact specs before casts
+    return min(shared, key=lambda setting: sum(options[setting].packed_bytes for options in members))
+
+
+def _misfits_among(members: list[Linear], options: dict[str, _Options], demands: Demands) -> list[Misfit]:
+    """Explain why tied modules have no setting in common."""
+    misfits = []
+    for linear in members:
+        if not options[linear.name]:
+            misfits += [_misfit(linear, reason, demands) for reason in _incurable_reasons(linear, demands)]
+    if misfits:
+        return misfits
+    reason = Reason(Limit.OTHER, "it must share its bits and group size with others, and none suits all")
+    return [_misfit(members[0], reason, demands)]
+
+
+def _incurable_reasons(linear: Linear, demands: Demands) -> list[Reason]:
+    """The reasons for refusing the module, without those that a rewrite would cure."""
+    # Any output has 32-bit words, whatever the source had.
+    reasons = demands.refusals(linear.name, linear.spec._replace(word_bits=32))
+    obstacles = {_obstacle(reason) for reason in reasons}
+    fewest = obstacles
+    for spec in scheme.variants(linear.spec):
+        remaining = {_obstacle(reason) for reason in demands.refusals(linear.name, spec)}
+        if remaining <= obstacles and len(remaining) < len(fewest):
+            fewest = remaining
+    return [reason for reason in reasons if _obstacle(reason) in fewest]
+
+
+def _obstacle(reason: Reason) -> str:
+    """What tells one reason from another: its limit, or its text if it names none."""
+    if reason.limit is Limit.OTHER:
+        return reason.text
+    return reason.limit.name
+
+
+def _misfit(linear: Linear, reason: Reason, demands: Demands) -> Misfit:
+    message = f"{demands.preamble}: {reason.text}."
+    fault = linear.fault(demands.rule, message, fatal=True, cause=_obstacle(reason), data={"limit": reason.limit})
+    return Misfit(fault, reason.limit)

@@ -1,157 +1,244 @@
-"""Write the planned output, read it back from disk, and prove it equal to the source."""
+"""Write the planned output, read it back from disk, and prove it equal to the source.
+
+Writing and proving overlap shard by shard, so that the proof reads what is still in the page cache.
+"""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from gptqkit.converter.scheduler import Task, batched, batches, is_fiddly, run_graph
+from gptqkit import __version__
+from gptqkit.converter.output import Output
+from gptqkit.converter.plan import Plan
+from gptqkit.converter.request import Request
+from gptqkit.converter.scheduler import Step, run_steps
 from gptqkit.converter.shards import Shard, job_bytes
+from gptqkit.converter.source import AuditedSource, Watcher
 from gptqkit.converter.staging import Staging, flush
-from gptqkit.formats.config_files import QUANTIZATION_FILES
-from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
-from gptqkit.formats.faults import CheckpointError, Fault
+from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layouts.base import Job
 from gptqkit.formats.model import Model
 from gptqkit.formats.reader import ReadOptions, open_model
-from gptqkit.formats.receipt import RECEIPT, sha256_of
-from gptqkit.formats.sources.folder import File, LocalFile, open_folder
-from gptqkit.formats.workers import Task as Chore
-from gptqkit.formats.workers import Workers
-from gptqkit.validators.proof.prover import Proof, Prover
+from gptqkit.formats.receipt import sha256_of
+from gptqkit.formats.sources.folder import LocalFile, open_folder
+from gptqkit.formats.workers import Workers, batches
+from gptqkit.validators.proof.prover import conclude, plan_proof
+from gptqkit.validators.proof.records import Check, Compared, Proof
+
+Digests: TypeAlias = dict[str, str]  # each file's sha256, by name
 
 _FLUSH_THREADS = 4  # they wait on the disk, not the processor
-_COPY_BYTES = 1 << 22
-_STALE = (*QUANTIZATION_FILES, RECEIPT, "recipe.yaml")
+_COPY_BYTES = 4 << 20
 
 
-def side_files(source: Model, raw: bool) -> dict[str, File]:
-    """Everything but the weights and the files that describe their old form."""
-    return {
-        name: file
-        for name, file in source.folder.files.items()
-        if name not in _STALE
-        and name not in source.weight_files
-        and not name.endswith(WEIGHT_SUFFIXES)
-        and not name.startswith("triton_models/")
-        and (not name.rpartition("/")[2].startswith(".") or name == ".gitattributes")
-        # lmdeploy's own converter keeps the index, and nothing reads it there.
-        and (raw or not name.endswith(".index.json"))
-    }
+@dataclass(frozen=True)
+class Written:
+    """An output that is whole on disk, under its hidden name, and how it compares with the source."""
+
+    proof: Proof
+    faults: tuple[Fault, ...]  # the proof's
+    digests: Digests
+    reused_shards: int
 
 
-@dataclass
-class Output:
-    shards: list[Shard]
-    documents: dict[str, bytes]
-    copies: dict[str, File]
+def write_and_prove(
+    source: AuditedSource, plan: Plan, output: Output, request: Request, staging: Staging, workers: Workers
+) -> Written:
+    """Fill the staging folder and compare it with the source. Raises CheckpointError once the source shows an error."""
+    root = staging.folder
+    proved_before = staging.prepare(_recipe(source.model, plan, output, request), output.sizes)
+    reused = [shard for shard in output.shards if _is_intact(shard, proved_before, root)]
+    _write_small_files(output, root)
+    for shard in output.shards:
+        if shard not in reused:
+            shard.create(root)
+    proof_plan = plan_proof(source.model, _open_output(root), plan.draft.lossy)
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        sizes = {name: file.size for name, file in self.copies.items()}
-        sizes |= {name: len(content) for name, content in self.documents.items()}
-        return sizes | {name: size for shard in self.shards for name, size in shard.sizes.items()}
+    flusher = ThreadPoolExecutor(_FLUSH_THREADS)
+    try:
+        schedule = _Schedule(output, reused, proof_plan.checks, source.watcher, staging, flusher)
+        source_checksums = [Step(task.run, task.size) for task in source.checksum_tasks()]
+        run_steps([*source_checksums, *schedule.steps], workers, "converting")
+        schedule.wait_for_disk()
+    finally:
+        flusher.shutdown(cancel_futures=True)
 
-    def recipe(self, source: Model, choices: object) -> str:
-        """The same for two runs only if they would write the same bytes from the same files."""
-        stamps = [(name, file.stamp) for name, file in source.folder.files.items() if isinstance(file, LocalFile)]
-        digest = hashlib.sha256(repr((stamps, choices, sorted(self.documents.items()))).encode(errors="replace"))
-        for shard in self.shards:
-            digest.update(shard.header)
-        return digest.hexdigest()
+    result = conclude(proof_plan, schedule.comparisons())
+    digests = {name: proved_before[name] for shard in reused for name in shard.sizes} | schedule.digests()
+    return Written(result.proof, tuple(result.faults), digests, len(reused))
 
 
-@dataclass
-class Pipeline:
-    """`stop_on_errors` raises once the source has shown an error, so that a doomed run ends early."""
+def _recipe(source: Model, plan: Plan, output: Output, request: Request) -> str:
+    """A digest that is the same for two runs only if they would write the same bytes from the same files."""
+    stamps = [(name, file.stamp) for name, file in source.folder.files.items() if isinstance(file, LocalFile)]
+    inputs = (__version__, stamps, request.recipe, plan.draft.rewrites, sorted(output.documents.items()))
+    digest = hashlib.sha256(repr(inputs).encode(errors="replace"))
+    for shard in output.shards:
+        digest.update(shard.header)
+    return digest.hexdigest()
 
-    source: Model
-    output: Output
-    staging: Staging
-    workers: Workers
-    lossy: set[str]
-    stop_on_errors: Callable[[], None]
-    digests: dict[str, str] = field(default_factory=dict)
-    reused: int = 0
-    _flushes: list[Future[None]] = field(default_factory=list)
 
-    def run(self, recipe: str, extra: Sequence[Chore[None]]) -> tuple[Proof, list[Fault]]:
-        proved = self.staging.prepare(recipe, self.output.sizes)
-        kept = [shard for shard in self.output.shards if self._is_intact(shard, proved)]
-        self.reused = len(kept)
-        self._write_small_files()
-        for shard in self.output.shards:
-            if shard not in kept:
-                shard.create(self.staging.folder)
-        # Headers and configs are on disk, so the ordinary reader can open the output. Values are read as they come.
-        written = open_model(open_folder(self.staging.folder), ReadOptions(headers_only=True))
-        if errors := [fault for fault in written.faults if fault.is_error]:
-            raise CheckpointError(*errors)
-        prover = Prover(self.source, written, self.lossy)
-        with ThreadPoolExecutor(_FLUSH_THREADS) as flusher:
-            try:
-                tasks = [Task(task.run, task.size) for task in extra] + self._tasks(prover, kept, flusher)
-                run_graph(tasks, self.workers, "converting")
-                for future in self._flushes:
-                    future.result()
-            finally:
-                flusher.shutdown(cancel_futures=True)
-        return prover.proof(), prover.faults
+def _is_intact(shard: Shard, proved: Digests, root: Path) -> bool:
+    """Whether an interrupted run proved all the shard's files, and they have not changed since."""
+    if not shard.sizes or not shard.sizes.keys() <= proved.keys():
+        return False
+    return _hash_files(root, shard.sizes).items() <= proved.items()
 
-    def _is_intact(self, shard: Shard, proved: dict[str, str]) -> bool:
-        intact = all(name in proved and self._hash(name) == proved[name] for name in shard.sizes)
-        return intact and bool(shard.sizes)
 
-    def _hash(self, name: str) -> str:
-        self.digests[name] = sha256_of(LocalFile(self.staging.folder / name, name))
-        return self.digests[name]
+def _hash_files(root: Path, names: Iterable[str]) -> Digests:
+    return {name: sha256_of(LocalFile(root / name, name)) for name in names}
 
-    def _write_small_files(self) -> None:
-        for name in [*self.output.copies, *self.output.documents]:
-            path = self.staging.folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as target:
-                if name in self.output.documents:
-                    target.write(self.output.documents[name])
-                else:
-                    source = self.output.copies[name]
-                    for offset in range(0, source.size, _COPY_BYTES):
-                        target.write(source.read(offset, _COPY_BYTES))
 
-    def _tasks(self, prover: Prover, kept: list[Shard], flusher: ThreadPoolExecutor) -> list[Task]:
-        """Shard by shard: the writes, then the checksums and the proof, while the disk catches up."""
-        root, shards = self.staging.folder, self.output.shards
+def _write_small_files(output: Output, root: Path) -> None:
+    """Write everything but the weights."""
+    for name in (*output.copies, *output.documents):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, file in output.copies.items():
+        with (root / name).open("wb") as copy:
+            for offset in range(0, file.size, _COPY_BYTES):
+                copy.write(file.read(offset, _COPY_BYTES))
+    for name, content in output.documents.items():
+        (root / name).write_bytes(content)
 
-        def write(shard: Shard, jobs: list[Job]) -> None:
-            shard.write(jobs, root)
-            self.stop_on_errors()
 
-        def start_flush(names: list[str]) -> None:
-            self._flushes += [flusher.submit(flush, root / name) for name in names]
+def _open_output(root: Path) -> Model:
+    """Open the output with the ordinary reader. Its headers and configs are on disk; its values will be."""
+    model = open_model(open_folder(root), ReadOptions(headers_only=True))
+    if errors := errors_among(model.faults):
+        raise CheckpointError(*errors)
+    return model
 
-        def record(shard: Shard) -> None:
-            if any(fault.is_error for fault in prover.faults):
-                return
-            self.staging.record_proved({name: self.digests[name] for name in shard.sizes})
 
-        stages: list[list[Task]] = [[] for _ in shards]
-        writer: dict[str, tuple[int, list[Task]]] = {}
-        for number, shard in enumerate(shards):
-            for jobs, size in batches(shard.jobs, job_bytes):
-                own = [] if shard in kept else [Task(partial(write, shard, jobs), size, (), is_fiddly(jobs, size))]
-                stages[number] += own
-                writer |= {name: (number, own) for job in jobs for name in job.holds}
-        checks: list[list[Task]] = [[] for _ in shards]
-        for check in prover.checks:
-            sources = [writer[name] for name in check.needs]
-            after = [task for _, tasks in sources for task in tasks]
-            checks[max((number for number, _ in sources), default=0)].append(Task(check.run, check.size, after))
-        small = [*self.output.copies.keys() | self.output.documents.keys()]
-        tasks = [Task(partial(self._hash, name)) for name in small]
-        for shard, writes, proofs in zip(shards, stages, map(batched, checks), strict=True):
-            sealed = Task(partial(start_flush, [*shard.sizes, *(small if shard is shards[0] else ())]), after=writes)
-            names = [] if shard in kept else shard.sizes
-            hashes = [Task(partial(self._hash, name), after=[sealed]) for name in names]
-            tasks += [*writes, sealed, *hashes, *proofs, Task(partial(record, shard), after=[sealed, *hashes, *proofs])]
-        return tasks
+class _Schedule:
+    """The steps of a conversion, in order, and their results once they have run.
+
+    For each shard: write it, start its flush, hash it and prove it while the disk catches up, and note it as proved.
+    """
+
+    def __init__(
+        self,
+        output: Output,
+        reused: Sequence[Shard],
+        checks: Iterable[Check],
+        watcher: Watcher,
+        staging: Staging,
+        flusher: ThreadPoolExecutor,
+    ) -> None:
+        self._watcher = watcher
+        self._staging = staging
+        self._flusher = flusher
+        self._flushes: list[Step[list[Future[None]]]] = []
+        self._hashes: list[Step[Digests]] = []
+        self._proofs: list[Step[list[Compared]]] = []
+        # The step that writes each module or tensor. Those of a reused shard have none.
+        self._writer_of: dict[str, Step[None]] = {}
+        self.steps: list[Step[Any]] = []
+
+        small_files = {name: output.sizes[name] for name in (*output.copies, *output.documents)}
+        self._add_hashes(small_files, after=[])
+        self._add_flush(small_files, after=[])
+        for shard, own_checks in zip(output.shards, _checks_by_shard(checks, output.shards), strict=True):
+            if shard in reused:
+                self._add_reused_shard(shard, own_checks)
+            else:
+                self._add_new_shard(shard, own_checks)
+
+    def wait_for_disk(self) -> None:
+        """Return once every file is flushed. Raises the error of a flush that failed."""
+        for step in self._flushes:
+            for future in step.result:
+                future.result()
+
+    def digests(self) -> Digests:
+        """The sha256 of each file that this run wrote."""
+        return _digests_from(self._hashes)
+
+    def comparisons(self) -> list[Compared]:
+        return _comparisons_from(self._proofs)
+
+    def _add_new_shard(self, shard: Shard, checks: list[Check]) -> None:
+        writes = self._add_writes(shard)
+        flush_started = self._add_flush(shard.sizes, after=writes)
+        hashes = self._add_hashes(shard.sizes, after=[flush_started])
+        proofs = self._add_proofs(checks)
+        self.steps.append(Step(partial(self._note_if_proved, hashes, proofs), after=[*hashes, *proofs]))
+
+    def _add_reused_shard(self, shard: Shard, checks: list[Check]) -> None:
+        # The interrupted run may not have flushed it, and the proof must count every weight.
+        self._add_flush(shard.sizes, after=[])
+        self._add_proofs(checks)
+
+    def _add_writes(self, shard: Shard) -> list[Step[None]]:
+        steps = []
+        for batch in batches(shard.jobs, job_bytes):
+            step = Step(partial(self._write, shard, batch.items), batch.size, python_bound=batch.python_bound)
+            self._writer_of |= {name: step for job in batch.items for name in job.holds}
+            steps.append(step)
+        self.steps += steps
+        return steps
+
+    def _add_flush(self, names: Iterable[str], after: Sequence[Step[Any]]) -> Step[list[Future[None]]]:
+        step = Step(partial(self._start_flush, names), after=after)
+        self._flushes.append(step)
+        self.steps.append(step)
+        return step
+
+    def _add_hashes(self, sizes: Mapping[str, int], after: Sequence[Step[Any]]) -> list[Step[Digests]]:
+        steps = []
+        for batch in batches(sizes, lambda name: sizes[name]):
+            steps.append(Step(partial(_hash_files, self._staging.folder, batch.items), after=after))
+        self._hashes += steps
+        self.steps += steps
+        return steps
+
+    def _add_proofs(self, checks: list[Check]) -> list[Step[list[Compared]]]:
+        steps = []
+        for batch in batches(checks, lambda check: check.size):
+            needs = (name for check in batch.items for name in check.needs)
+            writes = {self._writer_of[name] for name in needs if name in self._writer_of}
+            steps.append(Step(partial(_run_checks, batch.items), batch.size, list(writes), batch.python_bound))
+        self._proofs += steps
+        self.steps += steps
+        return steps
+
+    # These run on the worker threads.
+
+    def _write(self, shard: Shard, jobs: list[Job]) -> None:
+        shard.write(jobs, self._staging.folder)
+        self._watcher.stop_on_errors()
+
+    def _start_flush(self, names: Iterable[str]) -> list[Future[None]]:
+        return [self._flusher.submit(flush, self._staging.folder / name) for name in names]
+
+    def _note_if_proved(self, hashes: list[Step[Digests]], proofs: list[Step[list[Compared]]]) -> None:
+        """Offer a shard for reuse, should this run be killed."""
+        if not any(errors_among(compared.faults) for compared in _comparisons_from(proofs)):
+            self._staging.record_proved(_digests_from(hashes))
+
+
+def _checks_by_shard(checks: Iterable[Check], shards: Sequence[Shard]) -> list[list[Check]]:
+    """For each shard, the checks that can run once it and those before it are written."""
+    shard_of: dict[str, int] = {}
+    for number, shard in enumerate(shards):
+        shard_of |= {name: number for job in shard.jobs for name in job.holds}
+    by_shard: list[list[Check]] = [[] for _ in shards]
+    for check in checks:
+        last_needed = max((shard_of[name] for name in check.needs), default=0)
+        by_shard[last_needed].append(check)
+    return by_shard
+
+
+def _run_checks(checks: list[Check]) -> list[Compared]:
+    return [check.run() for check in checks]
+
+
+def _digests_from(steps: list[Step[Digests]]) -> Digests:
+    return {name: digest for step in steps for name, digest in step.result.items()}
+
+
+def _comparisons_from(steps: list[Step[list[Compared]]]) -> list[Compared]:
+    return [compared for step in steps for compared in step.result]

@@ -1,1 +1,1 @@
-"""Rewrites. Each takes a model and returns a view of it; no value is touched until it is written."""
+"""Rewrites, one file each. Each takes a draft and returns another; no value is computed until it is written."""

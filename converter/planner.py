@@ -1,0 +1,43 @@
+"""Turn a request into a plan: do the rewrites that it asks for, then those that its layout or engine needs."""
+
+from dataclasses import replace
+
+from gptqkit.converter.engine_planner import plan_engine
+from gptqkit.converter.layout_planner import plan_layout
+from gptqkit.converter.plan import Plan
+from gptqkit.converter.request import Request
+from gptqkit.converter.rewrites.cast import cast_scales, cast_tensors
+from gptqkit.converter.rewrites.draft import Draft
+from gptqkit.converter.rewrites.drop_inert import drop_inert
+from gptqkit.converter.rewrites.relabel import relabel
+from gptqkit.converter.rewrites.rescale import rescale
+from gptqkit.converter.source import AuditedSource
+from gptqkit.validators.engines.target import Target
+
+
+def make_plan(source: AuditedSource, request: Request) -> Plan:
+    """Decide what the output will be, or why there can be none."""
+    draft = _first_draft(source, request)
+    if isinstance(request.goal, Target):
+        plan = plan_engine(draft, request.goal, request.act_order, request.dtype)
+    else:
+        plan = plan_layout(draft, request.goal, request.tp, request.dtype)
+    if request.corrects_config:
+        return replace(plan, draft=relabel(plan.draft, source.model, plan.layout))
+    return plan
+
+
+def _first_draft(source: AuditedSource, request: Request) -> Draft:
+    """The source without its inert tensors, rescaled and cast if the request says so."""
+    layout = request.layout
+    # A workspace has no place for rotary buffers. Other outputs keep them.
+    is_workspace = layout is not None and layout.is_workspace
+    draft = Draft.of(source.model)
+    draft = drop_inert(draft, headers_only=source.audit.options.headers_only, rotary_buffers=is_workspace)
+    draft = rescale(draft, request.exponents)
+    if request.dtype is None:
+        return draft
+    draft = cast_tensors(draft, request.dtype)
+    if layout is not None and not layout.is_packed:
+        return draft  # to round the scales and then the weights would be two roundings
+    return cast_scales(draft, request.dtype)

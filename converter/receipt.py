@@ -1,0 +1,48 @@
+"""What a conversion says of itself in gptqkit.json. formats/receipt.py reads it back."""
+
+from pathlib import Path
+
+from gptqkit import __version__
+from gptqkit.converter.output import Output
+from gptqkit.converter.pipeline import Written
+from gptqkit.converter.plan import Plan
+from gptqkit.converter.request import Request
+from gptqkit.formats.containers.json_file import Json
+from gptqkit.formats.model import Model
+from gptqkit.formats.receipt import FORMAT_VERSION, fingerprint
+from gptqkit.validators.findings import as_json
+from gptqkit.validators.proof.records import claims
+
+
+def make_receipt(source: Model, request: Request, plan: Plan, output: Output, written: Written) -> Json:
+    """Where the output came from, what was done, what was proved, and each file's checksum."""
+    engine = None
+    if plan.target:
+        engine = {"name": str(plan.target), "gpu": plan.target.gpu.name}
+    files = {name: {"size": size, "sha256": written.digests[name]} for name, size in sorted(output.sizes.items())}
+    return {
+        "format_version": FORMAT_VERSION,
+        "gptqkit": __version__,
+        "source": _describe_source(source),
+        "layout": plan.layout.name,
+        "tp": request.tp,
+        "engine": engine,
+        "zero_rule": source.zero_rule,
+        "zero_format": request.options.zero_format,
+        "ignore": request.ignored_rules,
+        "rewrites": as_json(plan.draft.rewrites),
+        "compared": claims(written.proof) | {"losses": as_json(written.proof.losses)},
+        "files": files,
+    }
+
+
+def _describe_source(source: Model) -> Json:
+    folder = source.folder
+    # A local path would travel with an upload, so only its last part is kept.
+    name = folder.title if folder.revision else Path(folder.title).resolve().name
+    return {
+        "name": name,
+        "revision": folder.revision,
+        "layout": source.layout.name,
+        "fingerprint": fingerprint(folder, source.weight_files),
+    }

@@ -1,0 +1,135 @@
+"""The report of a conversion, made from the records of the stages that it reached."""
+
+from dataclasses import dataclass, replace
+
+from gptqkit.converter.output import Output
+from gptqkit.converter.pipeline import Written
+from gptqkit.converter.plan import Choice, Plan
+from gptqkit.converter.request import Request
+from gptqkit.converter.rewrites.draft import Rewrite
+from gptqkit.converter.serving_check import Serving
+from gptqkit.converter.source import AuditedSource
+from gptqkit.converter.source_faults import as_reported
+from gptqkit.formats.faults import Fault, errors_among
+from gptqkit.validators.engines.profile import quoted
+from gptqkit.validators.engines.verdict import Verdict
+from gptqkit.validators.findings import Report, to_findings
+from gptqkit.validators.proof.records import Proof
+from gptqkit.validators.proof.rules import LOSSY_CONVERSION
+from gptqkit.validators.rules.corrected import LABEL_CORRECTED
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport(Report):
+    """The result of `convert`. `written` is whether `destination` now holds the output. Sizes are in bytes."""
+
+    source: str
+    destination: str
+    written: bool = False
+    dry_run: bool = False
+    source_layout: str | None = None
+    layout: str | None = None
+    zero_rule: str | None = None
+    rewrites: tuple[Rewrite, ...] = ()
+    choices: tuple[Choice, ...] = ()
+    source_bytes: int = 0
+    output_bytes: int = 0
+    reused_shards: int = 0
+    proof: Proof | None = None
+    verdict: Verdict | None = None
+    already_served: bool = False
+    loaded_by: tuple[str, ...] = ()
+    command: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How far a conversion got: the record of each stage, or None for one that it did not finish."""
+
+    source: AuditedSource | None = None
+    plan: Plan | None = None
+    output: Output | None = None
+    serving: Serving | None = None
+    written: Written | None = None
+    finished: bool = False  # it published the output, or completed its dry run
+    stopped_by: tuple[Fault, ...] = ()  # the faults that a stage raised
+
+
+def make_report(source_title: str, request: Request, outcome: Outcome) -> ConvertReport:
+    """Report on a conversion, wherever it ended."""
+    faults = _faults_of(outcome, request)
+    ok = outcome.finished and not errors_among(faults)
+    if not ok:
+        # There is no output, so nothing was corrected.
+        faults = [fault for fault in faults if fault.rule is not LABEL_CORRECTED]
+    report = ConvertReport(
+        ok=ok,
+        findings=to_findings(faults),
+        source=source_title,
+        destination=str(request.destination),
+        written=outcome.finished and not request.dry_run,
+        dry_run=request.dry_run,
+    )
+    report = _with_stages(report, outcome)
+    if ok and outcome.serving:
+        return replace(report, command=outcome.serving.command)
+    if ok and outcome.output:
+        return replace(report, loaded_by=tuple(_filled_in(line, request) for line in outcome.output.loaded_by))
+    return report
+
+
+def _with_stages(report: ConvertReport, outcome: Outcome) -> ConvertReport:
+    """The report with what each finished stage knows."""
+    if source := outcome.source:
+        model = source.model
+        report = replace(
+            report, source_layout=model.layout.name, zero_rule=model.zero_rule, source_bytes=model.weight_bytes
+        )
+    if plan := outcome.plan:
+        report = replace(report, layout=plan.layout.name, choices=plan.choices)
+        if output := outcome.output:
+            report = replace(report, rewrites=plan.draft.rewrites, output_bytes=sum(output.sizes.values()))
+    if serving := outcome.serving:
+        report = replace(report, verdict=serving.verdict, already_served=serving.already_served)
+    if written := outcome.written:
+        report = replace(report, proof=written.proof, reused_shards=written.reused_shards)
+    return report
+
+
+def _faults_of(outcome: Outcome, request: Request) -> list[Fault]:
+    """The faults of every stage, in the order of the stages."""
+    faults = []
+    if outcome.source:
+        faults += as_reported(outcome.source.watcher.faults, request)
+        if outcome.plan:
+            faults += request.policy.apply(_without_echoes(outcome.plan, outcome.source))
+    if outcome.output:
+        faults += outcome.output.warnings
+    if outcome.written:
+        faults += outcome.written.faults
+        if outcome.finished and outcome.written.proof.losses:
+            faults.append(_lossy_warning(outcome.written.proof))
+    if outcome.serving:
+        faults += outcome.serving.errors
+    return [*faults, *outcome.stopped_by]
+
+
+def _without_echoes(plan: Plan, source: AuditedSource) -> list[Fault]:
+    """The plan's faults. With part of the source unread, only those about a module that was read mean anything."""
+    if source.is_whole:
+        return list(plan.faults)
+    places = [linear.places("codes") for linear in source.model.linears.values()]
+    read = {tensor for _, tensor in filter(None, places)}
+    return [fault for fault in plan.faults if fault.tensor in read]
+
+
+def _lossy_warning(proof: Proof) -> Fault:
+    worst = proof.losses[0]
+    message = f"{len(proof.losses):,} modules were requantized; the worst is off by {worst.relative_error:.3%}."
+    data = {"modules": len(proof.losses), "relative_error": worst.relative_error}
+    return Fault(LOSSY_CONVERSION, message, tensor=worst.module, data=data)
+
+
+def _filled_in(line: str, request: Request) -> str:
+    """One of a layout's `loaded_by` lines, with this conversion's path and TP size for its placeholders."""
+    return line.replace("DST", quoted(str(request.destination))).replace("--tp N", f"--tp {request.tp}")

@@ -1,0 +1,125 @@
+"""What the user asked of `convert`, checked and parsed before any checkpoint is opened."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gptqkit.converter.plan import ACT_ORDER_MODES
+from gptqkit.converter.rewrites.rescale import Exponents, read_exponents
+from gptqkit.converter.shards import parse_size
+from gptqkit.formats.dtypes import FLOATS, DType
+from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.registry import LAYOUTS
+from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.sources.hub import Source
+from gptqkit.validators.arguments import check_choice, read_options
+from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.verdict import parse_target, with_plugin
+from gptqkit.validators.findings import Policy, rules_named
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of one conversion."""
+
+    destination: Path
+    goal: Layout | Target  # --to or --for
+    tp: int
+    dtype: DType | None
+    act_order: str | None
+    exponents: Exponents
+    options: ReadOptions
+    policy: Policy
+    max_shard_bytes: int
+    overwrite: bool
+    dry_run: bool
+
+    @property
+    def layout(self) -> Layout | None:
+        """The layout that --to names."""
+        return self.goal if isinstance(self.goal, Layout) else None
+
+    @property
+    def target(self) -> Target | None:
+        """The engine that --for names."""
+        return self.goal if isinstance(self.goal, Target) else None
+
+    @property
+    def corrects_config(self) -> bool:
+        """Whether the conversion is a repair, which accepts sound tensors under a wrong config."""
+        return self.layout is None or self.layout.is_gptq
+
+    @property
+    def ignored_rules(self) -> list[str]:
+        return sorted(rule.name for rule in self.policy.ignored)
+
+    @property
+    def recipe(self) -> str:
+        """Every argument that bears on the output's bytes, spelled alike in every process."""
+        goal = self.goal.name if isinstance(self.goal, Layout) else self.goal
+        rewriting = (goal, self.tp, self.dtype, self.act_order, self.exponents)
+        return repr((rewriting, self.options, self.ignored_rules, self.max_shard_bytes))
+
+
+def parse_request(
+    destination: Source,
+    *,
+    to: str | None,
+    engine: str | None,
+    gpu: str | None,
+    tp: int | None,
+    dtype: str | None,
+    act_order: str | None,
+    rescale_from: Source | None,
+    zero_rule: str | None,
+    zero_format: str | None,
+    ignore: Iterable[str],
+    max_shard_size: int | str,
+    overwrite: bool,
+    dry_run: bool,
+) -> Request:
+    """Check the arguments of `convert`, each alone and against the others. Raises CannotRunError."""
+    if (to is None) == (engine is None):
+        raise CannotRunError("Exactly one of --to and --for is needed.", "For example, --to marlin or --for vllm.")
+    check_choice("--to", to, LAYOUTS)
+    check_choice("--dtype", dtype, FLOATS)
+    check_choice("--act-order", act_order, ACT_ORDER_MODES)
+    goal: Layout | Target
+    if to is not None:
+        goal = _parse_layout(to, gpu, tp, dtype, act_order)
+    else:
+        goal = _parse_engine(str(engine), gpu, tp, act_order)
+    return Request(
+        destination=Path(destination),
+        goal=goal,
+        tp=tp or 1,
+        dtype=FLOATS[dtype] if dtype else None,
+        act_order=act_order,
+        options=read_options(zero_rule, zero_format),
+        policy=Policy(ignored=rules_named(ignore)),
+        exponents=read_exponents(Path(rescale_from)) if rescale_from else {},
+        max_shard_bytes=parse_size(max_shard_size),
+        overwrite=overwrite,
+        dry_run=dry_run,
+    )
+
+
+def _parse_layout(name: str, gpu: str | None, tp: int | None, dtype: str | None, act_order: str | None) -> Layout:
+    """The layout of --to, if the other flags go with it."""
+    layout = LAYOUTS[name]
+    if gpu or act_order:
+        raise CannotRunError("--gpu and --act-order go with --for, not --to.", "Drop them, or name an engine.")
+    if layout.is_workspace and dtype not in (None, "float16"):
+        raise CannotRunError("A TurboMind workspace is always float16.", "Drop --dtype.")
+    if tp is not None and tp < 1:
+        raise CannotRunError(f"--tp is {tp}.", "Give 1 or more.")
+    return layout
+
+
+def _parse_engine(name: str, gpu: str | None, tp: int | None, act_order: str | None) -> Target:
+    """The target of --for, if the other flags go with it."""
+    target = parse_target(name, gpu, tp)
+    if act_order == "plugin" and with_plugin(target) is None:
+        raise CannotRunError("The plugin is for vLLM.", "Use --act-order dense, or --for vllm.")
+    return target

@@ -1,0 +1,40 @@
+"""Store packed modules as ordinary float weights, which costs one rounding."""
+
+from collections.abc import Collection
+
+from gptqkit.converter.rewrites.draft import Draft
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, DType, name_of
+from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.dense import dense_weight
+from gptqkit.formats.model import Model
+from gptqkit.formats.rewrite_kinds import RewriteKind
+
+
+def store_dense(draft: Draft, modules: Collection[str], why: str, dtype: DType | None = None) -> Draft:
+    """Dequantize the modules to `dtype`, or else to the type that loses least. `why` goes on the record."""
+    if not modules:
+        return draft
+    model = draft.model
+    linears = dict(model.linears)
+    tensors = dict(model.tensors)
+    details = []
+    for name in modules:
+        linear = linears.pop(name)
+        chosen = dtype or _closest_dtype(model, linear.spec)
+        tensors[f"{name}.weight"] = dense_weight(linear, chosen, model.model_type)
+        details.append(f"{why}, as {name_of(chosen)}")
+    return draft.with_weights(linears, tensors).noting_each(RewriteKind.STORE_DENSE, details)
+
+
+def with_fused_parts(model: Model, modules: Collection[str]) -> list[str]:
+    """The packed modules that are among these, or that engines join with one of them."""
+    served = {roles.served_name(name) for name in modules}
+    return [name for name in model.linears if roles.served_name(name) in served]
+
+
+def _closest_dtype(model: Model, spec: Spec) -> DType:
+    # float16 keeps three more bits than bfloat16, and engines cast dense weights as they load them.
+    if model.dtype == BFLOAT16 and spec.scale_dtype == FLOAT16 and spec.scales_fit_fp16:
+        return FLOAT16
+    return model.dtype
