@@ -1,18 +1,22 @@
 """Ways to damage a checkpoint from `make_checkpoint`, and harmless changes that look like them.
 
-Each function here returns an edit: something that takes the checkpoint's folder.
+Each function here is an edit or returns one. An edit takes the checkpoint's folder.
 """
 
 import json
 import pickle
 
 import numpy as np
+from safetensors.numpy import save_file
 from support import dequantize, edit_json, edit_tensors, load, quantize, save, set_config, set_label
+
+import gptqkit
 
 FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
+CARD = b"---\nlicense: apache-2.0\nbase_model: org/base\n---\n# A model\n"
 
 
 def together(*edits):
@@ -148,3 +152,59 @@ def tokenizer(highest, added=None):
 GPTQMODEL_NAMES = rename(
     ("block_sparse_moe", "mlp"), (".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")
 )
+
+
+def unchanged(folder):
+    """The edit that does nothing."""
+
+
+def move(old, new):
+    return lambda folder: (folder / old).rename(folder / new)
+
+
+def drop_part(suffix):
+    """Remove one part, such as `g_idx`, from every module."""
+    return tensors(lambda stored: [stored.pop(name) for name in list(stored) if name.endswith(suffix)])
+
+
+def converted(layout):
+    """Replace the checkpoint with its conversion, so that later edits damage what gptqkit wrote."""
+
+    def edit(folder):
+        source = folder.rename(folder.with_name("unconverted"))
+        assert gptqkit.convert(source, folder, to=layout).ok
+
+    return edit
+
+
+def without_metadata(folder):
+    save_file(load(folder), folder / FILE)
+
+
+def stored_in_both_shards(name):
+    """After `sharded`: give the tensor a copy with other values in the shard that lacks it."""
+
+    def edit(folder):
+        values = load(folder)[name] + 1
+        for file in SHARDS:
+            stored = load(folder / file)
+            if name not in stored:
+                save(stored | {name: values}, folder / file)
+
+    return edit
+
+
+def flip_last_bit(name):
+    """Flip the lowest bit of a file's last 16-bit value, which leaves a float finite."""
+    return rewrite(name, lambda data: data[:-2] + bytes([data[-2] ^ 1]) + data[-1:])
+
+
+def without_quantization_settings(folder):
+    with edit_json(folder / "config.json") as content:
+        del content["quantization_config"]
+
+
+def ready_to_publish(folder):
+    """Add the model card and the tokenizer that `upload` asks for."""
+    write("README.md", CARD)(folder)
+    tokenizer(127)(folder)

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from gptqkit.formats.architectures.table import build_blueprint
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.faults import CheckpointError
-from gptqkit.formats.sources.hub import resolve
+from gptqkit.formats.sources.resolve import resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options
 from gptqkit.validators.audit import audit_folder

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, G_IDX_INVALID
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.quantization_config import Scheme
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.formats.rule import Cure, Rule, Topic
 from gptqkit.formats.survey import ZeroSurvey
 from gptqkit.validators.rules.subject import Subject

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.config import CONFIG
-from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Model
 from gptqkit.formats.rule import FIX_BY_RELABELLING, Cure, Rule, Topic
+from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
 from gptqkit.validators.rules.subject import Subject
 
 FILE_LAYOUT = Rule(

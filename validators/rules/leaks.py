@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Model
 from gptqkit.formats.rule import Rule, Topic
 from gptqkit.formats.sources.folder import File, LocalFile
+from gptqkit.formats.sources.suffixes import WEIGHT_SUFFIXES
 from gptqkit.validators.rules.tokenizer import TOKENIZER_FILES
 
 SECRET_EXPOSED = Rule(

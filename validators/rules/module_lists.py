@@ -8,7 +8,8 @@ from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.layouts.prepacked import entry_for
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.quantization_config import QuantizationConfig, Scheme
+from gptqkit.formats.quantization_config import QuantizationConfig
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.formats.rule import FIX_BY_RELABELLING, Cure, Rule, Topic
 
 MODULE_LIST_MISMATCH = Rule(
@@ -123,11 +124,8 @@ def check_dynamic_rules(model: Model, schemes: Mapping[str, Scheme | None]) -> I
 
 
 def _scheme_in_vllm(quantization: QuantizationConfig, served: str) -> Scheme | None:
-    match = quantization.dynamic_rule(served, exclusions_first=False)
-    if match is None:
-        return quantization.base
-    _, scheme = match
-    return scheme
+    rule = quantization.dynamic_rule(served, exclusions_first=False)
+    return quantization.base if rule is None else rule.scheme
 
 
 def _packed_alike(scheme: Scheme, other: Scheme | None) -> bool:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Model
 from gptqkit.formats.rule import Rule, Topic
 from gptqkit.formats.sources.folder import File
+from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
 from gptqkit.validators.rules.leaks import check_leaks
 from gptqkit.validators.rules.model_card import CARD, check_card
 from gptqkit.validators.rules.tokenizer import TOKENIZER_FILES

@@ -3,11 +3,11 @@
 from functools import partial
 
 from gptqkit.formats.containers.json_file import Json
-from gptqkit.formats.containers.weight_files import WEIGHT_SUFFIXES
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Model
 from gptqkit.formats.receipt import RECEIPT, RECEIPT_MISMATCH, sha256_of
 from gptqkit.formats.sources.folder import File
+from gptqkit.formats.sources.suffixes import WEIGHT_SUFFIXES
 from gptqkit.formats.workers import Task
 
 # Publishers edit these after converting, and they play no part in serving.
