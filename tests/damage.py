@@ -32,10 +32,12 @@ def config(**changes):
 
 
 def label(**changes):
+    """Change the quantization settings."""
     return lambda folder: set_label(folder, **changes)
 
 
 def write(name, content):
+    """Write a file from bytes, or from anything else as JSON."""
     data = content if isinstance(content, bytes) else json.dumps(content).encode()
     return lambda folder: (folder / name).write_bytes(data)
 
@@ -49,6 +51,8 @@ def remove(name):
 
 
 def tensors(change):
+    """Let `change` alter the dict of stored tensors."""
+
     def edit(folder):
         with edit_tensors(folder) as stored:
             change(stored)
@@ -69,10 +73,21 @@ def add(name, values):
 
 
 def drop(prefix):
-    return tensors(lambda stored: [stored.pop(name) for name in list(stored) if name.startswith(prefix)])
+    """Remove every tensor whose name starts so."""
+    return _drop_where(lambda name: name.startswith(prefix))
+
+
+def _drop_where(is_unwanted):
+    def change(stored):
+        for name in list(filter(is_unwanted, stored)):
+            del stored[name]
+
+    return tensors(change)
 
 
 def rename(*pairs):
+    """Replace each (old, new) piece of the tensors' names, in turn."""
+
     def change(stored):
         for old, new in pairs:
             stored.update({name.replace(old, new): stored.pop(name) for name in list(stored) if old in name})
@@ -81,6 +96,8 @@ def rename(*pairs):
 
 
 def unpacked(module):
+    """Store a packed module as floats."""
+
     def change(stored):
         stored[f"{module}.weight"] = dequantize(stored, module).T.astype(np.float16)
         for part in PARTS:
@@ -102,7 +119,8 @@ def packed(module, **settings):
 
 def sharded(folder):
     """Every module is split across the two shards."""
-    stored, weight_map = load(folder), {}
+    stored = load(folder)
+    weight_map = {}
     (folder / FILE).unlink()
     for number, file in enumerate(SHARDS):
         names = sorted(stored)[number::2]
@@ -112,6 +130,8 @@ def sharded(folder):
 
 
 def index(changes):
+    """After `sharded`: add entries to the index."""
+
     def edit(folder):
         with edit_json(folder / INDEX) as content:
             content["weight_map"].update(changes)
@@ -120,6 +140,8 @@ def index(changes):
 
 
 def label_in_own_file(keep, **changes):
+    """Write the quantization settings to quantize_config.json, and keep those in config.json or not."""
+
     def edit(folder):
         with edit_json(folder / "config.json") as content:
             settings = content["quantization_config"] if keep else content.pop("quantization_config")
@@ -136,6 +158,8 @@ def pickled(folder):
 
 
 def pickle_that_runs_code(folder):
+    """Replace the weights with a pickle that makes the file `ran` if it is loaded."""
+
     class Marker:
         def __reduce__(self):
             return open, (str(folder / "ran"), "w")
@@ -145,6 +169,7 @@ def pickle_that_runs_code(folder):
 
 
 def tokenizer(highest, added=None):
+    """Write a tokenizer.json whose vocabulary ends at the id `highest`."""
     tokens = [{"id": number, "content": text} for text, number in (added or {}).items()]
     return write("tokenizer.json", {"model": {"vocab": {"a": 0, "z": highest}}, "added_tokens": tokens})
 
@@ -164,7 +189,7 @@ def move(old, new):
 
 def drop_part(suffix):
     """Remove one part, such as `g_idx`, from every module."""
-    return tensors(lambda stored: [stored.pop(name) for name in list(stored) if name.endswith(suffix)])
+    return _drop_where(lambda name: name.endswith(suffix))
 
 
 def converted(layout):

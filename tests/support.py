@@ -53,7 +53,10 @@ MIXTRAL = LLAMA | {
     "num_local_experts": 3,
     "num_experts_per_tok": 2,
 }
-Q_PROJ, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+DOWN = "model.layers.0.mlp.down_proj"
+_LEFT_DENSE = ("lm_head", "gate", "shared_expert_gate")
+_WITH_OWN_INPUT = ("o_proj", "down_proj", "w2", "c_proj", "fc2")
 
 
 def shared_names(folder, pattern="*"):
@@ -62,64 +65,89 @@ def shared_names(folder, pattern="*"):
 
 
 def pack(values, bits):
-    """Down the first axis, one bit at a time."""
+    """Pack values into int32 words down the first axis, one bit at a time."""
     stream = (values[:, None, :].astype(np.int64) >> np.arange(bits)[:, None]) & 1
     stream = stream.reshape(-1, 32, values.shape[1])
     return (stream << np.arange(32)[:, None]).sum(axis=1).astype(np.uint32).view(np.int32)
 
 
 def unpack(words, bits):
+    """The inverse of `pack`."""
     stream = (words.view(np.uint32)[:, None, :].astype(np.int64) >> np.arange(32)[:, None]) & 1
     return (stream.reshape(-1, bits, words.shape[1]) << np.arange(bits)[:, None]).sum(axis=1)
 
 
 def quantize(weight, bits=4, group_size=128, sym=True, order=None, v2=False):
     """Round [K, N] weights to the nearest code. Returns a module's GPTQ tensors."""
-    inputs, top = len(weight), (1 << bits) - 1
+    inputs = len(weight)
+    top = (1 << bits) - 1
     g_idx = np.arange(inputs) // (inputs if group_size == -1 else group_size)
-    g_idx = g_idx if order is None else g_idx[order]
+    if order is not None:
+        g_idx = g_idx[order]
     groups = [weight[g_idx == group] for group in range(g_idx.max() + 1)]
-    low, high = (np.stack([edge(group, axis=0) for group in groups]) for edge in (np.min, np.max))
-    scales = ((2 * np.maximum(high, -low) if sym else high - low) / top).astype(np.float16)
-    zeros = np.full(scales.shape, 1 << (bits - 1)) if sym else np.clip(np.rint(-low / scales), 1, top).astype(int)
+    low = np.stack([group.min(axis=0) for group in groups])
+    high = np.stack([group.max(axis=0) for group in groups])
+    if sym:
+        scales = (2 * np.maximum(high, -low) / top).astype(np.float16)
+        zeros = np.full(scales.shape, 1 << (bits - 1))
+    else:
+        scales = ((high - low) / top).astype(np.float16)
+        zeros = np.clip(np.rint(-low / scales), 1, top).astype(int)  # v1 cannot store 0
     codes = np.clip(np.rint(weight / scales[g_idx]) + zeros[g_idx], 0, top).astype(int)
-    qzeros = np.ascontiguousarray(pack((zeros - (not v2)).T, bits).T)
+    stored_zeros = zeros if v2 else zeros - 1
+    qzeros = np.ascontiguousarray(pack(stored_zeros.T, bits).T)
     return {"qweight": pack(codes, bits), "qzeros": qzeros, "scales": scales, "g_idx": g_idx.astype(np.int32)}
 
 
 def dequantize(tensors, module, v2=False):
-    """[K, N] in float32, reading v1 zero points as the kernels do."""
+    """A module's weights, [K, N] in float32, reading v1 zero points as the kernels do."""
     qweight, qzeros, scales, g_idx = (tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales", "g_idx"))
     bits = 32 * len(qweight) // len(g_idx)
-    zeros = unpack(np.ascontiguousarray(qzeros.T), bits).T + (not v2)
+    stored_zeros = unpack(np.ascontiguousarray(qzeros.T), bits).T
+    zeros = stored_zeros if v2 else stored_zeros + 1
     return scales.astype(np.float32)[g_idx] * (unpack(qweight, bits) - zeros[g_idx]).astype(np.float32)
 
 
 def make_checkpoint(path, config=LLAMA, bits=4, group_size=128, sym=True, act_order=False, v2=False, seed=0):
     """A whole model with bell-shaped weights, in plain GPTQ."""
-    random, blueprint, orders = np.random.default_rng(seed), build_blueprint(ModelConfig(config)), {}
+    random = np.random.default_rng(seed)
+    blueprint = build_blueprint(ModelConfig(config))
+    orders = {}
 
     def noise(*shape):
         return 0.05 * random.standard_normal(shape, np.float32)
 
-    tensors = {
-        name: (noise(*shape) + (len(shape) == 1)).astype(np.float16) for name, shape in blueprint.tensors.items()
-    }
-    for name, (inputs, outputs, bias, *_) in blueprint.projections.items():
-        block, _, leaf = name.rpartition(".")
-        if leaf in ("lm_head", "gate", "shared_expert_gate"):
-            if leaf != "lm_head" or not blueprint.tied:
-                tensors[f"{name}.weight"] = noise(outputs, inputs).astype(np.float16)
-        else:
-            own_input = leaf in ("o_proj", "down_proj", "w2", "c_proj", "fc2")
-            order = orders.setdefault((block, own_input, inputs), random.permutation(inputs)) if act_order else None
-            parts = quantize(noise(inputs, outputs), bits, group_size, sym, order, v2)
+    def order_for(module, inputs):
+        """Modules that read the same input share an order, as they do from a real quantizer."""
+        if not act_order:
+            return None
+        block, _, leaf = module.rpartition(".")
+        return orders.setdefault((block, leaf in _WITH_OWN_INPUT, inputs), random.permutation(inputs))
+
+    tensors = {}
+    for name, shape in blueprint.tensors.items():
+        centre = 1 if len(shape) == 1 else 0  # a norm's weights lie near 1
+        tensors[name] = (noise(*shape) + centre).astype(np.float16)
+    for name, projection in blueprint.projections.items():
+        leaf = name.rpartition(".")[2]
+        if leaf not in _LEFT_DENSE:
+            order = order_for(name, projection.inputs)
+            parts = quantize(noise(projection.inputs, projection.outputs), bits, group_size, sym, order, v2)
             tensors |= {f"{name}.{part}": values for part, values in parts.items()}
-        if bias:
-            tensors[f"{name}.bias"] = noise(outputs).astype(np.float16)
-    label = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym, "desc_act": act_order}
-    label |= {"checkpoint_format": "gptq_v2" if v2 else "gptq"}
-    return write_checkpoint(path, tensors, config | {"quantization_config": label})
+        elif leaf != "lm_head" or not blueprint.tied:
+            tensors[f"{name}.weight"] = noise(projection.outputs, projection.inputs).astype(np.float16)
+        if projection.bias:
+            tensors[f"{name}.bias"] = noise(projection.outputs).astype(np.float16)
+
+    quantization = {
+        "quant_method": "gptq",
+        "bits": bits,
+        "group_size": group_size,
+        "sym": sym,
+        "desc_act": act_order,
+        "checkpoint_format": "gptq_v2" if v2 else "gptq",
+    }
+    return write_checkpoint(path, tensors, config | {"quantization_config": quantization})
 
 
 def write_checkpoint(path, tensors, config):
@@ -149,6 +177,7 @@ def read_json(path):
 
 @contextmanager
 def edit_tensors(folder):
+    """Yield the tensors of the folder's one weights file, and save them afterwards."""
     (file,) = folder.glob("*.safetensors")
     tensors = load(file)
     yield tensors
@@ -157,6 +186,7 @@ def edit_tensors(folder):
 
 @contextmanager
 def edit_json(path):
+    """Yield a JSON file's content, and save it afterwards."""
     content = read_json(path)
     yield content
     path.write_text(json.dumps(content))
@@ -200,10 +230,12 @@ def faults_of(folder, **options):
 
 
 def rules(report, severity=None):
+    """The names of the rules in a report, or of those with this severity."""
     return {finding.rule for finding in report.findings if severity in (None, finding.severity)}
 
 
 def kinds(report):
+    """The kinds of rewrite that a conversion made."""
     return {rewrite.kind for rewrite in report.rewrites}
 
 
