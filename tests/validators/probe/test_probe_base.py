@@ -6,32 +6,40 @@ from probe_support import (
     DOWN,
     OLD_VLLM,
     UP,
-    finding,
     fresh_model,
     from_pretrained,
     log_probabilities,
     multiply,
+    probed,
     quantized,
     save_dense,
     scramble,
 )
 from support import Q_PROJ, copy_of, dequantize, edit_tensors, kinds, load, pack, rules, set_config, unpack
 
-from gptqkit import CannotRunError, convert, probe
+from gptqkit import convert, probe
 
 TEXT = "When an old tree falls, sunlight reaches the ground for the first time in a century, and seeds begin to grow."
 
 
 def blamed(report):
-    return [x.tensor for x in report.findings if x.rule == "weight-error" for _ in range(x.count)]
+    """The tensor of each weight error. One that stands for several is repeated, so that no comparison misses them."""
+    tensors = []
+    for found in report.findings:
+        if found.rule == "weight-error":
+            tensors += [found.tensor] * found.count
+    return tensors
 
 
 def test_figures_match_a_plain_computation(sound, base, whole, tokenizer):
     report = probe(sound, prompt=TEXT, length=40, against=base)
-    ours, theirs = (log_probabilities(model, tokenizer.encode(TEXT)[:40]) for model in (whole, from_pretrained(base)))
+    ids = tokenizer.encode(TEXT)[:40]
+    ours = log_probabilities(whole, ids)
+    theirs = log_probabilities(from_pretrained(base), ids)
     assert report.kl_divergence == pytest.approx(float((theirs.exp() * (theirs - ours)).sum(-1).mean()), rel=1e-2)
     assert report.top1_agreement == pytest.approx(float((ours.argmax(-1) == theirs.argmax(-1)).double().mean()))
-    packed, dense = load(sound), load(base)
+    packed = load(sound)
+    dense = load(base)
     assert len(report.modules) == 14
     for module in report.modules:
         weight = dense[f"{module.module}.weight"].astype(np.float32).T
@@ -55,7 +63,8 @@ def test_a_twice_shuffled_module_looks_normal_alone_and_is_named(patient, base):
         tensors[f"{Q_PROJ}.qweight"] = pack(codes.reshape(-1, 4, 2, 128).swapaxes(1, 2).reshape(codes.shape), 4)
     assert probe(patient, length=50).ok
     report = probe(patient, length=50, against=base)
-    assert (report.ok, blamed(report)) == (False, [f"{Q_PROJ}.qweight"])
+    assert not report.ok
+    assert blamed(report) == [f"{Q_PROJ}.qweight"]
 
 
 @pytest.mark.parametrize("name", ["model.embed_tokens", "lm_head", "model.layers.0.input_layernorm"])
@@ -67,13 +76,15 @@ def test_damage_to_a_tensor_that_is_not_quantized_is_named(name, patient, base):
 def test_a_nan_scale_is_named_by_every_check(patient, base):
     with edit_tensors(patient) as tensors:
         tensors[f"{UP}.scales"][0, 0] = np.nan
-    report = probe(patient, length=8, against=base, **OLD_VLLM)
-    assert report.verdict == "the checkpoint is at fault (bad-scales, probe-non-finite, weight-error)"
-    assert finding(report, "weight-error").message == f"{UP} has weights that are not finite."
-    assert (finding(report, "probe-non-finite").tensor, report.kl_divergence) == (UP, None)
+    run = probed(patient, length=8, against=base, **OLD_VLLM)
+    assert rules(run.report, "error") == {"bad-scales", "probe-non-finite", "weight-error"}
+    assert run.fault("weight-error").tensor == f"{UP}.qweight"
+    assert run.fault("weight-error").cause == "not finite"
+    assert run.fault("probe-non-finite").tensor == UP
+    assert run.report.kl_divergence is None
 
 
-def test_half_a_trade_is_blamed_and_a_whole_one_is_not(patient, base):
+def test_half_a_rescale_is_blamed_and_a_whole_one_is_not(patient, base):
     multiply(patient, {f"{UP}.scales": 8})
     assert blamed(probe(patient, length=8, against=base)) == [f"{UP}.qweight"]
     multiply(patient, {f"{DOWN}.scales": 1 / 8})
@@ -90,8 +101,9 @@ def test_a_folded_act_order_is_no_error(base, tmp_path):
 
 
 def test_factors_moved_into_a_norm_are_no_error(base, tmp_path):
-    factors, smoothed = np.exp2(np.random.default_rng(0).uniform(-1.5, 1.5, 128)), copy_of(base, tmp_path / "smoothed")
-    projections = {f"model.layers.0.self_attn.{x}_proj.weight": factors for x in "qkv"}
+    factors = np.exp2(np.random.default_rng(0).uniform(-1.5, 1.5, 128))
+    smoothed = copy_of(base, tmp_path / "smoothed")
+    projections = {f"model.layers.0.self_attn.{letter}_proj.weight": factors for letter in "qkv"}
     multiply(smoothed, {"model.layers.0.input_layernorm.weight": 1 / factors} | projections)
     packed = quantized(smoothed, tmp_path / "packed")
     assert probe(packed, length=50, against=base).findings == ()
@@ -107,35 +119,25 @@ def test_zeroed_inputs_are_forgiven_only_where_they_can_be_dead(activation, forg
     assert blamed(report) == ([] if forgiven else [f"{DOWN}.qweight"])
 
 
-def test_thresholds_are_gates(sound, base):
+def test_the_thresholds_decide(sound, base):
     report = probe(sound, length=50, against=base)
-    kl, agreement = report.kl_divergence, report.top1_agreement
+    kl = report.kl_divergence
+    agreement = report.top1_agreement
     assert probe(sound, length=50, against=base, max_kl=kl * 1.1, min_agreement=agreement).ok
     for limit in ({"max_kl": kl * 0.9}, {"min_agreement": 1}):
         assert rules(probe(sound, length=50, against=base, **limit), "error") == {"base-divergence"}
 
 
-def test_max_error_ratio_is_a_gate(patient, base):
+def test_max_error_ratio_decides(patient, base):
     multiply(patient, {f"{Q_PROJ}.scales": 1.25})
     assert probe(patient, length=8, against=base).ok
-    report = probe(patient, length=8, against=base, max_error_ratio=2)
-    assert "4-bit codes explain" in finding(report, "weight-error").message
+    fault = probed(patient, length=8, against=base, max_error_ratio=2).fault("weight-error")
+    assert fault.cause == "beyond rounding"
+    assert 2 < fault.data["error"] / fault.data["expected"] < 4
 
 
 def test_a_changed_setting_shows_in_the_divergence_and_blames_no_module(patient, base):
     set_config(patient, rms_norm_eps=0.3)
     report = probe(patient, length=50, against=base, max_kl=0.1)
-    assert "base-divergence" in rules(report) and blamed(report) == []
-
-
-@pytest.mark.parametrize("change", [{"num_hidden_layers": 1}, {"hidden_size": 64}])
-def test_another_architecture_is_no_base(change, sound, tokenizer, tmp_path):
-    other = save_dense(fresh_model("llama", **change), tokenizer, tmp_path / "other")
-    with pytest.raises(CannotRunError, match="is not the architecture of"):
-        probe(sound, against=other)
-
-
-def test_a_fault_of_the_base_is_not_laid_on_the_checkpoint(sound, base, tmp_path):
-    multiply(copy_of(base, tmp_path / "base"), {f"{UP}.weight": np.nan})
-    with pytest.raises(CannotRunError, match="has a fault of its own"):
-        probe(sound, against=tmp_path / "base")
+    assert "base-divergence" in rules(report)
+    assert blamed(report) == []

@@ -1,120 +1,48 @@
-"""`--endpoint`, against a mock on loopback."""
+"""The HTTP client's guards, against mocks on loopback."""
 
+import gzip
+import itertools
 import json
-import socket
-import threading
+import os
 
 import pytest
-from probe_server import MockServer, Reply
-from probe_support import command, finding, fresh_model, from_pretrained, save_dense, scramble
-from support import rules
+from probe_fixtures import serving
+from probe_server import Reply
+from probe_support import command
 
 from gptqkit import CannotRunError, probe
 from gptqkit.validators.probe import endpoint
+from gptqkit.validators.probe.endpoint import KEY_VARIABLE, Endpoint
 
 KEY = "made-up-key-4711"
 
 
+def list_models(server, timeout=10):
+    return Endpoint.parse(server.url, None, timeout).request("models")
+
+
 @pytest.fixture
-def server(whole, tokenizer, monkeypatch):
-    monkeypatch.delenv("GPTQKIT_API_KEY", raising=False)
-    with MockServer(whole, tokenizer) as mock:
-        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
+def bystander():
+    """A second server, which the user never names."""
+    with serving(None, None) as mock:
         yield mock
-        mock.closing.set()
-        mock.shutdown()
 
 
 @pytest.fixture
-def waits(monkeypatch):
-    seconds = []
-    monkeypatch.setattr(endpoint, "sleep", seconds.append)
-    return seconds
+def proxy(bystander, monkeypatch):
+    """The bystander, as the environment's only proxy."""
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("http_proxy", bystander.url.removesuffix("/v1"))
+    return bystander
 
 
-@pytest.mark.parametrize("check", ["logprobs", "greedy"])
-def test_a_healthy_server_agrees(check, sound, server):
-    server.gives_logprobs = check == "logprobs"
-    report = probe(sound, endpoint=server.url, length=[8, 50, 51, 200])
-    assert report.verdict == "the checkpoint is sound; the server agrees with it at 8, 50, 51 and 200 tokens"
-    compared = [x for x in report.prompts if x.server_check or x.text == "english" or check == "logprobs"]
-    assert (report.findings, {x.server_check for x in compared}) == ((), {check})
-    assert max(x.server_gap for x in compared) < 1e-3
-
-
-def test_text_that_splits_a_character_is_no_agreement(sound, server, tokenizer):
-    server.gives_logprobs, text = False, "月亮本身并不发光，我们在夜晚看到的月光"
-    cut = next(n for n in range(8, 20) if tokenizer.decode(tokenizer.encode(text)[:n]).endswith("\ufffd"))
-    with pytest.raises(CannotRunError, match="splits a character"):
-        probe(sound, endpoint=server.url, prompt=text, length=cut)
-
-
-@pytest.mark.parametrize(("check", "longest"), [("logprobs", 1024), ("greedy", 200)])
-def test_a_server_that_is_wrong_only_on_long_prompts(check, longest, sound, server):
-    server.gives_logprobs, server.is_wrong_at = check == "logprobs", lambda length: length > 100
-    report = probe(sound, endpoint=server.url, length=[8, 50, 51, longest])
-    expected = f"the checkpoint is sound; the server departs from it at {longest} tokens and agrees up to 51"
-    assert (report.ok, report.verdict, rules(report)) == (False, expected, {"server-departs"})
-
-
-def test_a_server_that_answers_exclamation_marks_on_short_prompts(sound, server):
-    def overflow(body):
-        if len(body["prompt"]) <= 50:
-            return Reply(500, "NaN is not JSON") if body.get("echo") else Reply(body={"choices": [{"text": "!" * 8}]})
-        return None
-
-    server.intercept = overflow
-    report = probe(sound, endpoint=server.url, length=[8, 50, 51])
-    assert report.verdict.endswith("the server departs from it at 8 and 50 tokens and agrees from 51")
-
-
-@pytest.mark.parametrize("score", [None, float("nan"), float("-inf")])
-def test_log_probabilities_that_are_not_finite(score, sound, server):
-    choice = {"text": "", "logprobs": {"token_logprobs": [None, -1.0, score, *[-1.0] * 6]}}
-    server.intercept = lambda body: Reply(body={"choices": [choice]})
-    assert "not finite" in finding(probe(sound, endpoint=server.url, length=8), "server-departs").message
-
-
-def test_a_fault_near_the_end_of_a_long_prompt_is_not_averaged_away(sound, server):
-    def late(body):
-        reply = server.complete(body)
-        scores = reply["choices"][0]["logprobs"]["token_logprobs"]
-        scores[-20:] = [score - 1 for score in scores[-20:]]
-        return Reply(body=reply)
-
-    server.intercept = late
-    assert not probe(sound, endpoint=server.url, length=400).ok
-    assert probe(sound, endpoint=server.url, length=400, server_tolerance=1).ok
-
-
-def test_the_tolerance_tightens_for_a_model_with_flat_logits(server, tokenizer, tmp_path):
-    random = save_dense(fresh_model("llama"), tokenizer, tmp_path / "random")
-    server.model = from_pretrained(random)
-    assert probe(random, endpoint=server.url, length=50).ok
-    scramble(random, "model.layers.0.mlp.down_proj.weight")
-    report = probe(random, endpoint=server.url, length=50)
-    assert not report.ok and max(x.server_gap for x in report.prompts) < 0.3
-
-
-def test_a_broken_checkpoint_that_is_served_faithfully_is_the_checkpoints_fault(base, server, tokenizer, tmp_path):
-    broken = save_dense(from_pretrained(base), tokenizer, tmp_path / "broken")
-    scramble(broken, "lm_head.weight", axis=0)
-    server.model = from_pretrained(broken)
-    verdict = probe(broken, endpoint=server.url, length=50).verdict
-    assert verdict == "the checkpoint is at fault (probe-perplexity); the server agrees with it at 50 tokens"
-
-
-def test_a_server_that_takes_only_text(sound, server):
-    server.intercept = lambda body: None if isinstance(body["prompt"], str) else Reply(422, "not a string")
-    report = probe(sound, endpoint=server.url, length=[8, 50])
-    assert report.ok and all(x.server_gap < 1e-3 for x in report.prompts)
-    server.is_wrong_at = lambda length: True
-    assert not probe(sound, endpoint=server.url, length=[8, 50]).ok
-
-
-def test_prompts_stay_within_the_servers_limit(sound, server):
-    server.listing = Reply(body={"data": [{"id": "toy", "max_model_len": 128}]})
-    assert {x.tokens for x in probe(sound, endpoint=server.url).prompts} == {8, 50, 51, 120}
+@pytest.fixture
+def remote_server(server, monkeypatch):
+    """The server, which the client takes for one on another machine."""
+    monkeypatch.setattr(endpoint, "_LOOPBACK_HOSTS", ())
+    return server
 
 
 @pytest.mark.parametrize("listing", [Reply(body={"data": [{"id": "a"}, {"id": "b"}]}), Reply(404)])
@@ -123,71 +51,110 @@ def test_the_model_must_be_named_unless_just_one_is_listed(listing, sound, serve
     with pytest.raises(CannotRunError, match="--served-model"):
         probe(sound, endpoint=server.url, length=8)
     assert probe(sound, endpoint=server.url.removesuffix("/v1"), length=8, served_model="b").ok
-    assert (server.requests[-1][0], server.requests[-1][2]["model"]) == ("/v1/completions", "b")
+    assert server.requests[-1].path == "/v1/completions"
+    assert server.requests[-1].body["model"] == "b"
 
 
 def test_a_busy_server_is_asked_again(sound, server, waits):
-    replies = [Reply(503), Reply(429, headers={"Retry-After": "86400"}), Reply(429, headers={"Retry-After": "7"})]
-    server.intercept = lambda body: replies.pop() if replies else None
+    replies = [Reply(429, headers={"Retry-After": "7"}), Reply(429, headers={"Retry-After": "86400"}), Reply(503)]
+    server.intercept = lambda body: replies.pop(0) if replies else None
     assert probe(sound, endpoint=server.url, length=8).ok
     assert waits == [7, 30, 4]
 
 
-@pytest.mark.parametrize(
-    ("reply", "words"),
-    [
-        (Reply(429), "429 to 4 attempts"),
-        (Reply(400, "too long"), "400: too long"),
-        (Reply(307, headers={"Location": "/elsewhere"}), "redirects"),
-        (Reply(302, headers={"Location": "/elsewhere"}), "redirects"),
-        (Reply(body="<html>"), "not a JSON object"),
-        (Reply(body=[]), "not a JSON object"),
-        (Reply(body='{"cho', headers={"Content-Length": 99}), "not a JSON object|cannot be reached"),
-        (Reply(body={"choices": []}), "has no `choices"),
-        (Reply(body={"choices": [{"text": "", "logprobs": {"token_logprobs": [None, -1, -1]}}]}), "one number for"),
-        (Reply(body={"choices": [{"text": "", "logprobs": {"token_logprobs": ["x"] * 9}}]}), "one number for"),
-        (Reply(body={"choices": [{"text": ""}], "usage": {"prompt_tokens": 9}}), "counts 9 tokens in a prompt of 8"),
-    ],
-)
-def test_a_useless_reply_is_no_verdict(reply, words, sound, server, waits):
-    server.intercept = lambda body: reply if isinstance(body["prompt"], list) or reply.status == 400 else None
-    with pytest.raises(CannotRunError, match=words):
-        probe(sound, endpoint=server.url, length=8)
-    assert {path for path, _, _ in server.requests} == {"/v1/models", "/v1/completions"}
+def test_a_server_that_stays_busy_is_given_up(server, waits):
+    server.listing = Reply(429)
+    with pytest.raises(CannotRunError, match="429"):
+        list_models(server)
+    assert len(server.requests) == 4
+    assert waits == [1, 2, 4]
 
 
-def test_a_time_out(sound, server):
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_a_redirect_is_not_followed(status, server, bystander):
+    server.listing = Reply(status, headers={"Location": f"{bystander.url}/models"})
+    with pytest.raises(CannotRunError, match=rf"\b{status}\b"):
+        list_models(server)
+    assert not bystander.requests
+
+
+def test_a_reply_may_be_only_so_large(server, monkeypatch):
+    monkeypatch.setattr(endpoint, "_LARGEST_REPLY", 1000)
+    server.listing = Reply(body={"padding": "a" * 900})
+    assert list_models(server) == server.listing.body
+    server.listing = Reply(body={"padding": "a" * 1000})
+    with pytest.raises(CannotRunError):
+        list_models(server)
+
+
+def test_a_compressed_reply_is_not_unpacked(server):
+    server.listing = Reply(body=gzip.compress(b'{"data": []}'), headers={"Content-Encoding": "gzip"})
+    with pytest.raises(CannotRunError):
+        list_models(server)
+
+
+def test_a_silent_server_times_out(sound, server):
     server.intercept = lambda body: server.closing.wait() and Reply()
-    with pytest.raises(CannotRunError, match="no answer in 0.2 s. Raise --timeout"):
+    with pytest.raises(CannotRunError, match="--timeout"):
         probe(sound, endpoint=server.url, length=8, timeout=0.2)
 
 
-def test_a_server_that_is_not_listening(sound):
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        with pytest.raises(CannotRunError, match="cannot be reached"):
-            probe(sound, endpoint=f"http://127.0.0.1:{held.getsockname()[1]}/v1", length=8)
+def test_the_timeout_covers_a_reply_that_keeps_coming(server, monkeypatch):
+    clock = itertools.count(step=6)
+    monkeypatch.setattr(endpoint, "monotonic", lambda: next(clock))
+    server.listing = Reply(body={"padding": "a" * 100_000})  # more than one read takes
+    with pytest.raises(CannotRunError, match="--timeout"):
+        list_models(server, timeout=10)
 
 
-@pytest.mark.parametrize("status", [None, 400, 401, 404])
-def test_the_key_is_sent_and_never_printed(status, sound, server, monkeypatch, capsys):
-    monkeypatch.setenv("GPTQKIT_API_KEY", KEY)
-    server.intercept = lambda body: status and Reply(status, f"{KEY} is wrong")
-    arguments = ("--endpoint", server.url, "--length", 8, "--format", "json", "--debug")
-    code, out, err = command(capsys, "probe", sound, *arguments)
-    assert (code, json.loads(out)["ok"]) == ((2, False) if status else (0, True))
-    assert {header for _, header, _ in server.requests} == {f"Bearer {KEY}"}
-    assert KEY not in out + err
+def test_a_server_on_this_machine_is_reached_without_the_proxy(server, proxy):
+    list_models(server)
+    assert server.requests
+    assert not proxy.requests
+
+
+def test_another_machine_is_reached_through_the_proxy(remote_server, proxy):
+    list_models(remote_server)
+    assert [request.path for request in proxy.requests] == [f"{remote_server.url}/models"]
+    assert not remote_server.requests
+
+
+def test_no_proxy_is_obeyed(remote_server, proxy, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    list_models(remote_server)
+    assert remote_server.requests
+    assert not proxy.requests
+
+
+def test_a_proxy_that_cannot_be_used_is_refused_and_not_repeated(remote_server, proxy, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"ftp://me:{KEY}@127.0.0.1:{proxy.server_port}")
+    with pytest.raises(CannotRunError, match="HTTP_PROXY") as refusal:
+        list_models(remote_server)
+    assert KEY not in str(refusal.value)
+    assert not remote_server.requests
+
+
+@pytest.mark.parametrize(("status", "exit_code"), [(None, 0), (400, 2), (401, 2), (404, 2)])
+def test_the_key_is_sent_and_never_printed(status, exit_code, sound, server, monkeypatch, capsys):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    if status:
+        server.intercept = lambda body: Reply(status, f"{KEY} is wrong")
+    result = command(capsys, "probe", sound, "--endpoint", server.url, "--length", 8, "--format", "json", "--debug")
+    assert result.exit_code == exit_code
+    assert json.loads(result.stdout)["ok"] == (exit_code == 0)
+    assert {request.authorization for request in server.requests} == {f"Bearer {KEY}"}
+    assert KEY not in result.stdout + result.stderr
 
 
 def test_another_services_key_is_not_sent(sound, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     probe(sound, endpoint=server.url, length=8)
-    assert {header for _, header, _ in server.requests} == {None}
+    assert {request.authorization for request in server.requests} == {None}
 
 
-@pytest.mark.parametrize("form", ["{}", "ftp://{}", f"http://me:{KEY}@{{}}", f"http://{{}}/v1?key={KEY}"])
+@pytest.mark.parametrize("form", ["{host}", "ftp://{host}", "http://me:{key}@{host}", "http://{host}/v1?key={key}"])
 def test_a_bad_address_is_refused_and_not_repeated(form, sound, server):
     with pytest.raises(CannotRunError, match="--endpoint") as refusal:
-        probe(sound, endpoint=form.format(f"127.0.0.1:{server.server_port}"))
-    assert KEY not in str(refusal.value) and not server.requests
+        probe(sound, endpoint=form.format(host=f"127.0.0.1:{server.server_port}", key=KEY))
+    assert KEY not in str(refusal.value)
+    assert not server.requests

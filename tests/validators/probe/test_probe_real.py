@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 import torch
-from probe_support import OLD_VLLM, finding, multiply, scramble
+from probe_support import OLD_VLLM, multiply, probed, scramble, server_agrees_at
 from support import copy_of, edit_json, rules, set_config, set_label
 
 from gptqkit import convert, probe
@@ -20,7 +20,8 @@ from gptqkit.validators.probe.completions import Server
 pytestmark = [pytest.mark.engines, pytest.mark.xdist_group("probe")]
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UP, DOWN = "model.layers.11.mlp.up_proj", "model.layers.11.mlp.down_proj"
+UP = "model.layers.11.mlp.up_proj"
+DOWN = "model.layers.11.mlp.down_proj"
 SERVE = "--host 127.0.0.1 --dtype float16 --enforce-eager --max-model-len 2048 --max-num-seqs 2"
 SERVE += ' --kv-cache-memory-bytes 268435456 -cc {"custom_ops":["none"]}'
 
@@ -35,7 +36,8 @@ def served(model, shared, log):
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:
-        deadline, opener = time.monotonic() + 600, urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + 600
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         while True:
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
             with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/health", timeout=5):
@@ -59,25 +61,30 @@ def test_healthy_vllm_agrees(real, serve, monkeypatch):
         report = probe(real / "smollm2-sym", endpoint=url)
         monkeypatch.setattr(Server, "_scored", lambda *_: None)
         greedy = probe(real / "smollm2-sym", endpoint=url, length=[8, 50])
-    print([x.server_gap for x in (*report.prompts, *greedy.prompts)])
-    assert report.verdict == "the checkpoint is sound; the server agrees with it at 8, 50, 51 and 1024 tokens"
-    assert (report.findings, {x.server_check for x in report.prompts}) == ((), {"logprobs"})
-    assert max(x.server_gap for x in report.prompts) < 0.05
-    assert all(5 < x.perplexity < 30 for x in report.prompts if x.tokens >= 50)
-    assert greedy.verdict.endswith("agrees with it at 8 and 50 tokens") and greedy.prompts[0].server_check == "greedy"
+    print([result.server_gap for result in (*report.prompts, *greedy.prompts)])
+    assert server_agrees_at(report) == {8, 50, 51, 1024}
+    assert report.findings == ()
+    assert {result.server_check for result in report.prompts} == {"logprobs"}
+    assert max(result.server_gap for result in report.prompts) < 0.05
+    assert all(5 < result.perplexity < 30 for result in report.prompts if result.tokens >= 50)
+    assert server_agrees_at(greedy) == {8, 50}
+    assert greedy.prompts[0].server_check == "greedy"
 
 
 def test_vllm_with_the_act_order_flag_cleared_is_caught(real, serve, tmp_path, monkeypatch):
     cleared = copy_of(real / "smollm2-actorder", tmp_path / "cleared")
     set_label(cleared, desc_act=False)
     with serve(cleared) as url:
-        report = probe(real / "smollm2-actorder", endpoint=url, length=[8, 50])
+        run = probed(real / "smollm2-actorder", endpoint=url, length=[8, 50])
+        report = run.report
         monkeypatch.setattr(Server, "_scored", lambda *_: None)
         greedy = probe(cleared, endpoint=url, length=50)
-    print([x.server_gap for x in (*report.prompts, *greedy.prompts)], greedy.verdict)
-    assert report.verdict == "the checkpoint is sound; the server departs from it at 8 and 50 tokens"
-    assert min(x.server_gap for x in report.prompts) > 3
-    assert greedy.verdict.startswith("the checkpoint runs, but its config") and "server-departs" in rules(greedy)
+    print([result.server_gap for result in (*report.prompts, *greedy.prompts)], greedy.verdict)
+    assert run.is_sound
+    assert run.fault("server-departs").data["lengths"] == [8, 50]
+    assert min(result.server_gap for result in report.prompts) > 3
+    assert greedy.verdict.startswith("the checkpoint runs, but its config")
+    assert "server-departs" in rules(greedy)
 
 
 def test_an_overflow_in_smollm2_is_found_and_cured(real, tmp_path):
@@ -86,29 +93,37 @@ def test_an_overflow_in_smollm2_is_found_and_cured(real, tmp_path):
         config["rope_theta"] = config["rope_parameters"]["rope_theta"]  # as the old engine reads it
     set_config(model, dtype="float16")
     before = probe(model, length=[8, 50], **OLD_VLLM)
-    tightest = min(before.modules, key=lambda x: x.headroom)
-    assert (before.findings, tightest.module) == ((), DOWN) and 18_000 < 65504 / tightest.headroom < 26_000
+    tightest = min(before.modules, key=lambda result: result.headroom)
+    assert (before.findings, tightest.module) == ((), DOWN)
+    assert 18_000 < 65504 / tightest.headroom < 26_000
 
     multiply(model, {f"{UP}.scales": 8, f"{DOWN}.scales": 1 / 8})
-    report = probe(model, length=[8, 50, 51], **OLD_VLLM)
-    assert f"overflows in {DOWN} at 8 and 50 tokens:" in finding(report, "kernel-overflow").message
+    run = probed(model, length=[8, 50, 51], **OLD_VLLM)
+    report = run.report
+    assert run.fault("kernel-overflow").tensor == f"{DOWN}.qweight"
+    assert run.fault("kernel-overflow").data["lengths"] == [8, 50]
     (tmp_path / "probe.json").write_text(json.dumps(report.to_json()))
     cured = convert(model, tmp_path / "cured", **OLD_VLLM, rescale_from=tmp_path / "probe.json")
-    assert (cured.ok, cured.proof.verdict) == (True, "equal")
+    assert cured.ok
+    assert cured.proof.verdict == "equal"
     after = probe(tmp_path / "cured", length=[8, 50, 51], **OLD_VLLM)
-    print(tightest, [x for each in (report, after) for x in each.modules if x.module == DOWN], report.rescale)
-    assert (after.ok, after.findings) == (True, ())
-    assert [x.perplexity for x in after.prompts] == [x.perplexity for x in report.prompts]
+    print(tightest, [result for result in (*report.modules, *after.modules) if result.module == DOWN], report.rescale)
+    assert after.ok
+    assert after.findings == ()
+    assert [result.perplexity for result in after.prompts] == [result.perplexity for result in report.prompts]
 
 
 def test_against_its_base_only_a_scrambled_module_is_named(real, lab, tmp_path):
     wanted = ["*.json", "*.safetensors"]
     download = f"import huggingface_hub as hub; print(hub.snapshot_download({BASE!r}, allow_patterns={wanted}))"
     base = lab("gptqmodel", "python", "-c", download).strip().splitlines()[-1]
-    model, name = copy_of(real / "smollm2-actorder", tmp_path / "model"), "model.layers.5.self_attn.k_proj.qweight"
+    model = copy_of(real / "smollm2-actorder", tmp_path / "model")
+    name = "model.layers.5.self_attn.k_proj.qweight"
     scramble(model, name)
     report = probe(model, length=50, against=base)
-    ratios = sorted(x.error / x.expected_error for x in report.modules)
+    ratios = sorted(result.error / result.expected_error for result in report.modules)
     print(ratios[0], ratios[-3:], report.kl_divergence)
-    assert [(x.rule, x.tensor, x.count) for x in report.findings] == [("weight-error", name, 1)]
-    assert len(ratios) == 210 and ratios[-2] < 3 and ratios[-1] > 8
+    assert [(found.rule, found.tensor, found.count) for found in report.findings] == [("weight-error", name, 1)]
+    assert len(ratios) == 210
+    assert ratios[-2] < 3
+    assert ratios[-1] > 8

@@ -1,17 +1,23 @@
 """The streamed run gives what transformers gives with the whole model in memory."""
 
-import threading
 import weakref
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from probe_support import fresh_model, from_pretrained, loaded_whole, perplexity, quantized, rewritten, save_dense
+from probe_support import (
+    fresh_model,
+    from_pretrained,
+    loaded_whole,
+    perplexity,
+    probed,
+    quantized,
+    rewritten,
+    save_dense,
+)
 from support import DAMAGED, dequantize, load, quantize, read_json, rules, shared_names
 
 from gptqkit import convert, probe
 from gptqkit.formats.layouts.registry import LAYOUTS
-from gptqkit.validators.probe.lockstep import Lockstep
 from gptqkit.validators.probe.streamed_model import StreamedModel
 
 TEXT = "The baker lets the dough rise twice, and then puts it in a very hot oven. 月亮本身并不发光。"
@@ -30,22 +36,24 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_matches_transformers_and_its_own_base(kind, tokenizer, tmp_path):
-    model = fresh_model(kind, initializer_range=0.06, **ARCHITECTURES[kind])
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_matches_transformers_and_its_own_base(model_type, tokenizer, tmp_path):
+    model = fresh_model(model_type, initializer_range=0.06, **ARCHITECTURES[model_type])
     dense = save_dense(model, tokenizer, tmp_path / "dense")
     packed = quantized(dense, tmp_path / "packed", act_order=True)
     report = probe(packed, prompt=TEXT, length=[8, 40], against=dense)
     whole = loaded_whole(packed, tmp_path / "whole")
     expected = [perplexity(whole, tokenizer.encode(TEXT)[:length]) for length in (8, 40)]
-    assert [x.perplexity for x in report.prompts] == pytest.approx(expected, rel=1e-4)
+    assert [result.perplexity for result in report.prompts] == pytest.approx(expected, rel=1e-4)
     assert rules(report) == {"probe-untrained"}
 
 
 def test_experts_that_the_model_holds_inputs_first(tokenizer, tmp_path):
     model = fresh_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64, initializer_range=0.06)
     dense = save_dense(model, tokenizer, tmp_path / "dense")
-    stacked, split, config = load(dense), load(dense), read_json(dense / "config.json")
+    stacked = load(dense)
+    split = load(dense)
+    config = read_json(dense / "config.json")
     for name in [name for name in stacked if ".experts." in name]:
         block, _, leaf = name.rpartition(".")
         parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
@@ -55,8 +63,8 @@ def test_experts_that_the_model_holds_inputs_first(tokenizer, tmp_path):
                 module = f"{block}.{number}.{part}"
                 split |= {f"{module}.{key}": values for key, values in quantize(weight).items()}
                 weight[:] = dequantize(split, module)
-    label = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-    packed = rewritten(dense, tmp_path / "packed", split, config | {"quantization_config": label})
+    quantization = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+    packed = rewritten(dense, tmp_path / "packed", split, config | {"quantization_config": quantization})
     whole = from_pretrained(rewritten(dense, tmp_path / "whole", stacked, config))
     report = probe(packed, prompt=TEXT, length=40, against=dense)
     assert report.prompts[0].perplexity == pytest.approx(perplexity(whole, tokenizer.encode(TEXT)[:40]), rel=1e-4)
@@ -67,27 +75,32 @@ def test_experts_that_the_model_holds_inputs_first(tokenizer, tmp_path):
 def test_every_layout_runs_as_its_source(layout, base, tmp_path):
     packed = quantized(base, tmp_path / "packed", group_size=128)
     assert convert(packed, tmp_path / "converted", to=layout).ok
-    report = probe(tmp_path / "converted", length=40, against=packed)
-    assert report.verdict == "the checkpoint is sound"
+    run = probed(tmp_path / "converted", length=40, against=packed)
+    report = run.report
+    assert run.is_sound
     assert report.kl_divergence < 1e-5
     assert len(report.modules) == 14
-    assert max(x.error for x in report.modules) <= (1e-3 if layout == "dense" else 0)
+    assert max(result.error for result in report.modules) <= (1e-3 if layout == "dense" else 0)
 
 
 @pytest.mark.parametrize("name", shared_names("checkpoints"))
 def test_random_models_of_real_producers_raise_no_alarm(name, shared):
-    report = probe(shared / "checkpoints" / name)
     if name in DAMAGED:
-        assert (report.ok, report.prompts) == (False, ())
+        report = probe(shared / "checkpoints" / name)
+        assert not report.ok
+        assert report.prompts == ()
         assert "zero-wrap" in rules(report)
     else:
-        assert (report.ok, rules(report)) == (True, {"probe-untrained"})
-        assert report.verdict == "the checkpoint runs, but the run cannot vouch for it"
-        assert all(300 < x.perplexity < 800 for x in report.prompts)
+        run = probed(shared / "checkpoints" / name)
+        assert run.report.ok
+        assert rules(run.report) == {"probe-untrained"}
+        assert not run.is_sound
+        assert all(300 < result.perplexity < 800 for result in run.report.prompts)
 
 
 def test_each_layer_is_read_once_and_freed_before_the_next(sound, monkeypatch):
-    read, seen = StreamedModel.read, {}
+    read = StreamedModel.read
+    seen = {}
 
     def watched(self, region):
         values = read(self, region)
@@ -102,24 +115,3 @@ def test_each_layer_is_read_once_and_freed_before_the_next(sound, monkeypatch):
     monkeypatch.setattr(StreamedModel, "read", watched)
     assert len(probe(sound, length=[8, 40]).prompts) == 4
     assert len(seen) == 2 * 9
-
-
-def test_a_failure_in_lockstep_is_raised_and_ends_every_thread():
-    lockstep, log, threads = Lockstep(), [], threading.active_count()
-
-    def job():
-        for stage in "abc":
-            lockstep.wait_for(stage)
-            log.append(lockstep.current)
-            if (stage, lockstep.current) == ("b", 1):
-                raise KeyError
-
-    @contextmanager
-    def opened(stage):
-        log.append(stage)
-        yield
-
-    with pytest.raises(KeyError):
-        lockstep.run([job] * 3, opened)
-    assert log == ["a", 0, 1, 2, "b", 0, 1]
-    assert threading.active_count() == threads

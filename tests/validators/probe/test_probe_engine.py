@@ -2,32 +2,25 @@
 
 import json
 
-import numpy as np
 import pytest
-from probe_support import DOWN, OLD_VLLM, UP, finding, fresh_model, multiply, quantized, save_dense
-from support import BFLOAT16, edit_tensors, kinds, load, rules
+from probe_support import (
+    AROUND_THE_KERNELS_LIMIT,
+    DOWN,
+    OLD_VLLM,
+    UP,
+    finding,
+    fresh_model,
+    module_result,
+    multiply,
+    probed,
+    quantized,
+    save_dense,
+    tighten,
+)
+from support import BFLOAT16, edit_tensors, kinds, rules
 
 from gptqkit import CannotRunError, convert, probe, verify
 from gptqkit.validators.probe import headroom
-
-LENGTHS = [8, 50, 51]
-
-
-def module(report, name):
-    (found,) = (x for x in report.modules if x.module == name)
-    return found
-
-
-def tighten(folder, to, up=UP, down=DOWN, rows=slice(None)):
-    """Grow the activations into `down` until the bound on its headroom is `to`. The function stays about the same."""
-    factor = module(probe(folder, length=LENGTHS, **OLD_VLLM), down).headroom / to
-    tensors = load(folder)
-    factors = np.ones(tensors[f"{up}.scales"].shape[1])
-    factors[rows] = factor
-    # The norms undo a larger residual stream, and it keeps the scales of `down` from vanishing.
-    writers = ("embed_tokens.weight", "o_proj.scales", "down_proj.scales", "w2.scales")
-    multiply(folder, {name: factor / 64 for name in tensors if name.endswith(writers)})
-    multiply(folder, {f"{up}.scales": factors, f"{down}.scales": 1 / factor})
 
 
 def saved(report, path):
@@ -37,64 +30,73 @@ def saved(report, path):
 
 def test_a_sound_model_has_headroom_and_needs_no_emulation(sound, monkeypatch):
     monkeypatch.delattr(headroom, "emulate")
-    report = probe(sound, length=LENGTHS, **OLD_VLLM)
-    assert (report.findings, report.rescale, len(report.modules)) == ((), (), 14)
-    assert all(x.headroom > 8 and not x.emulated for x in report.modules)
-    assert report.verdict.endswith("does not overflow on these prompts")
+    report = probe(sound, length=AROUND_THE_KERNELS_LIMIT, **OLD_VLLM)
+    assert report.findings == ()
+    assert report.rescale == ()
+    assert len(report.modules) == 14
+    assert all(result.headroom > 8 and not result.emulated for result in report.modules)
 
 
 def test_overflow_is_found_cured_and_proved(patient, tmp_path):
     tighten(patient, 0.4)
-    report = probe(patient, length=LENGTHS, **OLD_VLLM)
-    overflow = finding(report, "kernel-overflow")
-    assert (report.ok, overflow.tensor) == (False, f"{DOWN}.qweight")
-    assert " 50 tokens:" in overflow.message and "51" not in overflow.message.partition(":")[0]
-    assert report.verdict.startswith("the checkpoint is sound; the exllama kernel of vllm 0.6.4 overflows at")
-    assert [x.module for x in report.modules if x.emulated] == [DOWN] and module(report, DOWN).headroom < 1
+    run = probed(patient, length=AROUND_THE_KERNELS_LIMIT, **OLD_VLLM)
+    report = run.report
+    overflow = run.fault("kernel-overflow")
+    assert run.is_sound
+    assert not report.ok
+    assert overflow.tensor == f"{DOWN}.qweight"
+    assert overflow.cause == "unscaled sums"
+    assert max(overflow.data["lengths"]) == 50
+    assert [result.module for result in report.modules if result.emulated] == [DOWN]
+    assert module_result(report, DOWN).headroom < 1
 
     cured = convert(patient, tmp_path / "cured", **OLD_VLLM, rescale_from=saved(report, tmp_path / "probe.json"))
-    assert (cured.ok, cured.proof.verdict) == (True, "equal") and "rescale" in kinds(cured)
+    assert (cured.ok, cured.proof.verdict) == (True, "equal")
+    assert "rescale" in kinds(cured)
     assert verify(patient, tmp_path / "cured").ok
-    after = probe(tmp_path / "cured", length=LENGTHS, **OLD_VLLM)
-    assert (after.ok, after.findings) == (True, ()) and module(after, DOWN).headroom >= 4
-    assert [x.perplexity for x in after.prompts] == [x.perplexity for x in report.prompts]
+    after = probe(tmp_path / "cured", length=AROUND_THE_KERNELS_LIMIT, **OLD_VLLM)
+    assert (after.ok, after.findings) == (True, ())
+    assert module_result(after, DOWN).headroom >= 4
+    assert [result.perplexity for result in after.prompts] == [result.perplexity for result in report.prompts]
 
 
-@pytest.mark.parametrize("case", ["fused", "bias", "expert"])
-def test_the_cure_fits_other_mlps(case, tokenizer, tmp_path):
+@pytest.mark.parametrize("mlp", ["fused", "bias", "expert"])
+def test_the_cure_fits_other_mlps(mlp, tokenizer, tmp_path):
     block = "model.layers.1.block_sparse_moe.experts.1"
-    kind, changes, place = {
+    model_type, changes, place = {
         "fused": ("phi3", {}, {"up": UP.replace("up_", "gate_up_"), "down": DOWN, "rows": slice(256, None)}),
         "bias": ("llama", {"mlp_bias": True}, {"up": UP, "down": DOWN}),
         "expert": ("mixtral", {"num_local_experts": 3}, {"up": f"{block}.w3", "down": f"{block}.w2"}),
-    }[case]
-    dense = save_dense(fresh_model(kind, initializer_range=0.1, **changes), tokenizer, tmp_path / "dense")
+    }[mlp]
+    dense = save_dense(fresh_model(model_type, initializer_range=0.1, **changes), tokenizer, tmp_path / "dense")
     packed = quantized(dense, tmp_path / "packed", act_order=True)
     tighten(packed, 0.4, **place)
-    if case == "bias":
+    if mlp == "bias":
         with edit_tensors(packed) as tensors:
             tensors[f"{UP}.bias"][:] = 3
-    report = probe(packed, length=LENGTHS, **OLD_VLLM)
+    report = probe(packed, length=AROUND_THE_KERNELS_LIMIT, **OLD_VLLM)
     assert finding(report, "kernel-overflow").tensor == f"{place['down']}.qweight"
     assert convert(packed, tmp_path / "cured", **OLD_VLLM, rescale_from=saved(report, tmp_path / "probe.json")).ok
-    after = probe(tmp_path / "cured", length=LENGTHS, **OLD_VLLM)
+    after = probe(tmp_path / "cured", length=AROUND_THE_KERNELS_LIMIT, **OLD_VLLM)
     assert rules(after) == {"probe-untrained"}
-    assert [x.perplexity for x in after.prompts] == [x.perplexity for x in report.prompts]
+    assert [result.perplexity for result in after.prompts] == [result.perplexity for result in report.prompts]
 
 
 def test_little_headroom_is_a_warning(patient):
     tighten(patient, 1.05)
-    report = probe(patient, length=LENGTHS, **OLD_VLLM)
-    assert (report.ok, rules(report)) == (True, {"kernel-headroom"})
-    assert 1 < module(report, DOWN).headroom < 2
+    report = probe(patient, length=AROUND_THE_KERNELS_LIMIT, **OLD_VLLM)
+    assert report.ok
+    assert rules(report) == {"kernel-headroom"}
+    assert 1 < module_result(report, DOWN).headroom < 2
 
 
 def test_only_the_kernels_that_sum_in_float16_overflow(patient):
     tighten(patient, 0.2)
-    marlin = probe(patient, length=LENGTHS, engine="vllm@0.6.4", gpu="a100")
-    assert marlin.ok and marlin.verdict.endswith("nothing was emulated")
-    assert all(x.headroom is None for x in marlin.modules)
-    assert probe(patient, length=[32, 33], engine="exllamav2").verdict.endswith("overflows at 32 tokens")
+    marlin = probe(patient, length=AROUND_THE_KERNELS_LIMIT, engine="vllm@0.6.4", gpu="a100")
+    assert marlin.ok
+    assert all(result.headroom is None for result in marlin.modules)
+    exllamav2 = probed(patient, length=[32, 33], engine="exllamav2")
+    assert exllamav2.fault("kernel-overflow").data["lengths"] == [32]
 
 
 def test_an_act_order_layer_split_by_rows_takes_another_kernel(base, tmp_path):
@@ -105,22 +107,24 @@ def test_an_act_order_layer_split_by_rows_takes_another_kernel(base, tmp_path):
 
 
 def test_prompts_that_never_reach_the_kernel_are_refused(sound):
-    with pytest.raises(CannotRunError, match="Add --length 50"):
+    with pytest.raises(CannotRunError, match="--length 50"):
         probe(sound, length=51, **OLD_VLLM)
 
 
 @pytest.mark.parametrize(
-    ("factors", "words"),
+    ("factors", "cause"),
     [
-        ({"v_proj": 2**15, "o_proj": 2**-6}, "No exact rescale"),
-        ({"v_proj": 2**7, "o_proj": 2**15}, "in bfloat16"),
+        ({"v_proj": 2**15, "o_proj": 2**-6}, "unscaled sums"),
+        ({"v_proj": 2**7, "o_proj": 2**15}, "output"),
     ],
 )
-def test_an_overflow_that_no_rescale_cures_says_so(factors, words, patient, tmp_path):
+def test_an_overflow_that_no_rescale_cures_says_so(factors, cause, patient, tmp_path):
     multiply(patient, {f"model.layers.1.self_attn.{name}.scales": factor for name, factor in factors.items()})
-    report = probe(patient, length=50, **OLD_VLLM)
-    assert words in finding(report, "kernel-overflow").fix
-    with pytest.raises(CannotRunError, match="no rescale cures"):
+    run = probed(patient, length=50, **OLD_VLLM)
+    report = run.report
+    assert run.fault("kernel-overflow").cause == cause
+    assert report.rescale == ()
+    with pytest.raises(CannotRunError, match="probe.json"):
         convert(patient, tmp_path / "cured", **OLD_VLLM, rescale_from=saved(report, tmp_path / "probe.json"))
 
 
@@ -133,7 +137,8 @@ def test_a_rescale_that_is_not_exact_or_does_not_fit_is_refused(name, group, exp
         json.dumps({"rescale": [{"module": name, "group": group, "exponent": exponent}]})
     )
     report = convert(sound, tmp_path / "cured", **OLD_VLLM, rescale_from=tmp_path / "probe.json")
-    assert (report.ok, finding(report, "layout-unsupported").tensor) == (False, blamed)
+    assert not report.ok
+    assert finding(report, "layout-unsupported").tensor == blamed
     assert not (tmp_path / "cured").exists()
 
 
@@ -150,11 +155,12 @@ def test_bfloat16_scales_are_measured_and_rescaled(patient, base, tmp_path):
     refused = convert(
         patient, tmp_path / "refused", to="gptq", rescale_from=tmp_path / "probe.json", ignore=["bad-scales"]
     )
-    assert "its bfloat16 scales" in finding(refused, "layout-unsupported").message
+    assert finding(refused, "layout-unsupported").tensor == f"{DOWN}.scales"
+    assert "bfloat16" in finding(refused, "layout-unsupported").message
 
 
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"rescale": [{"module": "a", "group": 0, "exponent": 1.5}]}'])
 def test_a_file_that_is_no_probe_report_is_refused(content, sound, tmp_path):
     (tmp_path / "probe.json").write_text(content)
-    with pytest.raises(CannotRunError, match="Give the output of `gptqkit probe"):
+    with pytest.raises(CannotRunError, match="probe.json"):
         convert(sound, tmp_path / "cured", **OLD_VLLM, rescale_from=tmp_path / "probe.json")

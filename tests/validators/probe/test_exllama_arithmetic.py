@@ -33,16 +33,19 @@ def by_the_formulas(steps, scales, inputs, bits, exllamav2):
     def single(values):
         return values.astype(np.float32).astype(np.float64)
 
-    run, result = {2: 16, 3: 32, 4: 8}[bits], np.zeros((len(inputs), steps.shape[1]))
+    run = {2: 16, 3: 32, 4: 8}[bits]
+    result = np.zeros((len(inputs), steps.shape[1]))
     for block in range(0, len(steps), 128):
         first = second = np.zeros_like(result)
         for start in range(block, min(block + 128, len(steps)), run):
             lanes = [np.zeros_like(result)] * 2
             for row in range(start, start + run):
                 lanes[row % 2] = half(inputs[:, row, None] * steps[row] + lanes[row % 2])
-            (even, odd), scale = lanes, scales[start]
+            (even, odd) = lanes
+            scale = scales[start]
             if exllamav2:
-                first, second = half(even * scale + first), half(odd * scale + second)
+                first = half(even * scale + first)
+                second = half(odd * scale + second)
             else:
                 rounding = single if bits == 4 else half
                 first = rounding(rounding(even + odd) * scale + first)
@@ -53,17 +56,21 @@ def by_the_formulas(steps, scales, inputs, bits, exllamav2):
 @pytest.mark.parametrize(("bits", "exllamav2"), [(2, False), (3, False), (4, False), (4, True)])
 @pytest.mark.parametrize("act_order", [False, True])
 def test_follows_the_formulas_and_stays_under_the_cheap_bound(bits, exllamav2, act_order):
-    random, g_idx = np.random.default_rng(bits), np.arange(320, dtype=np.int32) // 64
+    random = np.random.default_rng(bits)
+    g_idx = np.arange(320, dtype=np.int32) // 64
     g_idx = random.permutation(g_idx) if act_order else g_idx
-    codes, zeros = random.integers(1 << bits, size=(320, 32)), random.integers(1 << bits, size=(5, 32), dtype=np.int16)
-    scales, order = random.uniform(0.001, 0.02, (5, 32)).astype(np.float16), np.argsort(g_idx, kind="stable")
+    codes = random.integers(1 << bits, size=(320, 32))
+    zeros = random.integers(1 << bits, size=(5, 32), dtype=np.int16)
+    scales = random.uniform(0.001, 0.02, (5, 32)).astype(np.float16)
+    order = np.argsort(g_idx, kind="stable")
     sizes = np.array([[1e-6], [1e-3], [1], [100], [8000]])
     inputs = (random.standard_normal((5, 320)) * sizes).astype(np.float16).astype(np.float64)
     layer = Layer(bits, pack(codes, bits).view(np.uint32), scales, zeros, g_idx)
     with np.errstate(all="ignore"):
         steps = (codes - zeros[g_idx])[order]
         expected = by_the_formulas(steps, scales[g_idx][order], inputs[:, order], bits, exllamav2)
-    assert np.isfinite(expected[:4]).all() and not np.isfinite(expected[4]).all()
+    assert np.isfinite(expected[:4]).all()
+    assert not np.isfinite(expected[4]).all()
     assert_same_bits(emulate(layer, inputs, exllamav2).outputs, expected)
     bounds = lane_bounds(Spec(bits, 320, 32, 64, scales.dtype, symmetric=False), inputs, order)
     for token, bound in zip(inputs, bounds, strict=True):
