@@ -81,7 +81,7 @@ def test_code_that_was_not_run(patient):
 
 def test_the_clause_on_the_kernel(patient):
     assert probe(patient, length=50, **OLD_VLLM).verdict.endswith("does not overflow on these prompts")
-    tighten(patient, 0.2)
+    tighten(patient, 0.4)
     report = probe(patient, length=[50, 51], **OLD_VLLM)
     assert report.verdict == "the checkpoint is sound; the exllama kernel of vllm 0.6.4 overflows at 50 tokens"
     assert f"overflows in {DOWN} at 50 tokens:" in finding(report, "kernel-overflow").message

@@ -12,9 +12,12 @@ import numpy as np
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import Array, all_finite
 from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.layer import sorting_order
 from gptqkit.formats.model import Linear
 from gptqkit.validators.audit import Audit
+from gptqkit.validators.engines.exllamav2 import Exllamav2
+from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import PROFILES
@@ -22,9 +25,6 @@ from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX, RUN_ROWS, e
 
 WARNED_BELOW = 2  # a module with less headroom gets a warning
 _EMULATED_BELOW = 8  # a token whose cheap bound leaves less headroom is emulated
-# The largest batches that each kernel sums in float16. For larger ones it scales the weights first.
-_MOST_TOKENS = 50
-_MOST_TOKENS_IN_EXLLAMAV2 = 32
 
 
 @dataclass
@@ -56,12 +56,13 @@ class KernelWatch:
     """Follows, through a forward pass, the modules that the target would run on the exllama kernel."""
 
     def __init__(self, audit: Audit, target: Target) -> None:
+        profile = PROFILES[target.engine](ModelSummary(audit.model, audit.blueprint), target)
         self.target = target
-        self._exllamav2 = target.engine == "exllamav2"
-        self.most_tokens = _MOST_TOKENS_IN_EXLLAMAV2 if self._exllamav2 else _MOST_TOKENS
+        self.most_tokens = profile.exllama_tokens  # for a larger batch, the kernel scales the weights first
+        self._exllamav2 = isinstance(profile, Exllamav2)  # its kernel rounds in another order
         # Where vLLM runs experts on this kernel, it runs each on every token and then masks: 0 times inf is NaN.
         self.every_expert = not self._exllamav2
-        self.watched = _modules_summed_in_float16(audit, target)
+        self.watched = _modules_summed_in_float16(profile)
         self.sums: dict[str, Sums] = {}
 
     def check_covers(self, lengths: Iterable[int]) -> None:
@@ -100,13 +101,12 @@ class KernelWatch:
             sums.output_overflows |= bool(largest_outputs.max() > FLOAT16_MAX)
 
 
-def _modules_summed_in_float16(audit: Audit, target: Target) -> set[str]:
-    """The modules that the target gives to the exllama kernel, at a width that it sums in float16."""
-    profile = PROFILES[target.engine](ModelSummary(audit.model, audit.blueprint), target)
+def _modules_summed_in_float16(profile: Profile) -> set[str]:
+    """The modules that the engine gives to the exllama kernel, at a width that it sums in float16."""
     names = set()
-    for name, linear in audit.model.linears.items():
-        on_exllama = linear.spec.bits in RUN_ROWS and profile.kernel(name, linear.spec) == "Exllama"
-        if on_exllama and not _is_left_unshuffled(linear, target.tp):
+    for name, linear in profile.model.linears.items():
+        on_exllama = linear.spec.bits in RUN_ROWS and profile.kernel(name, linear.spec) is Kernel.EXLLAMA
+        if on_exllama and not _is_left_unshuffled(linear, profile.target.tp):
             names.add(name)
     return names
 

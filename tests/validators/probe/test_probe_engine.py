@@ -96,7 +96,8 @@ def test_only_the_kernels_that_sum_in_float16_overflow(patient):
     assert marlin.ok
     assert all(result.headroom is None for result in marlin.modules)
     exllamav2 = probed(patient, length=[32, 33], engine="exllamav2")
-    assert exllamav2.fault("kernel-overflow").data["lengths"] == [32]
+    overflows = [fault for fault in exllamav2.evidence.engine_faults() if fault.rule.name == "kernel-overflow"]
+    assert {length for fault in overflows for length in fault.data["lengths"]} == {32}
 
 
 def test_an_act_order_layer_split_by_rows_takes_another_kernel(base, tmp_path):
