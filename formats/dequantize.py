@@ -1,6 +1,7 @@
 """A layer's weights as exact floats."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,16 @@ from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import row_ranges
 
 u32 = np.uint32
-Operands = tuple[Array, int, Array, Array, Array]  # codes, bits, scales, zero points and g_idx
+
+
+class Operands(NamedTuple):
+    """A layer as the compiled loops take it: contiguous, with wide scales and explicit zero points."""
+
+    codes: Array
+    bits: int
+    scales: Array
+    zeros: Array
+    g_idx: Array
 
 
 class Dequantizer:
@@ -19,18 +29,20 @@ class Dequantizer:
 
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
-        self._codes = np.ascontiguousarray(layer.codes)
-        self._scales = np.ascontiguousarray(widened(layer.scales), FLOAT32 if layer.scales.itemsize == 2 else FLOAT64)
-        self._zeros = np.ascontiguousarray(layer.zero_points())
-
-    @property
-    def operands(self) -> Operands:
-        return self._codes, self._layer.bits, self._scales, self._zeros, self._layer.g_idx
+        exact = FLOAT32 if layer.scales.itemsize == 2 else FLOAT64
+        self.operands = Operands(
+            codes=np.ascontiguousarray(layer.codes),
+            bits=layer.bits,
+            scales=np.ascontiguousarray(widened(layer.scales), exact),
+            zeros=np.ascontiguousarray(layer.zero_points()),
+            g_idx=layer.g_idx,
+        )
 
     def window(self, rows: slice = slice(None), columns: slice = slice(None)) -> Array:
+        """The weights of these inputs and outputs."""
         top, bottom, _ = rows.indices(self._layer.inputs)
         left, right, _ = columns.indices(self._layer.outputs)
-        result = np.empty((bottom - top, right - left), self._scales.dtype)
+        result = np.empty((bottom - top, right - left), self.operands.scales.dtype)
         _dequantize(*self.operands, top, left, result)
         return result
 
@@ -50,6 +62,7 @@ def dense_blocks(layer: Layer, dtype: DType, inputs_first: bool) -> Iterator[Arr
 def _dequantize(
     codes: Array, bits: int, scales: Array, zeros: Array, g_idx: Array, top: int, left: int, result: Array
 ) -> None:
+    """Fill `result` with the weights from input `top` and output `left` on."""
     mask = u32((1 << bits) - 1)
     for row in range(result.shape[0]):
         position = (top + row) * bits

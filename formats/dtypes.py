@@ -48,6 +48,7 @@ BY_SAFETENSORS_NAME: dict[str, DType] = {
 SAFETENSORS_NAME = {dtype: name for name, dtype in BY_SAFETENSORS_NAME.items()}
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
+_BFLOAT16_NAN = 0x7FC0
 _WORTH_COMPILING = 1 << 19  # elements; checks of a few scales must not pay for loading Numba
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
@@ -57,6 +58,7 @@ def is_float(dtype: DType) -> bool:
 
 
 def raw_bits(values: Array) -> Array:
+    """The same memory as unsigned integers."""
     return values.view(_UNSIGNED[values.itemsize])
 
 
@@ -67,6 +69,7 @@ def magnitude_bits(values: Array) -> Array:
 
 
 def non_finite(values: Array) -> Array:
+    """Which values are NaN or infinite."""
     return magnitude_bits(values) >= _INFINITY_BITS[values.dtype]
 
 
@@ -75,10 +78,14 @@ def all_finite(values: Array) -> bool:
 
 
 def all_zero(values: Array) -> bool:
-    return not (magnitude_bits(values) if is_float(values.dtype) else raw_bits(values)).any()
+    """Whether every value is zero. A float may be -0.0."""
+    if is_float(values.dtype):
+        return not magnitude_bits(values).any()
+    return not raw_bits(values).any()
 
 
 def same_bits(left: Array, right: Array) -> bool:
+    """Whether two arrays have one dtype, one shape and the same bytes."""
     if left is right:
         return True
     return left.dtype == right.dtype and left.shape == right.shape and bool((raw_bits(left) == raw_bits(right)).all())
@@ -90,7 +97,9 @@ def widened(values: Array) -> Array:
         return np.asarray(np.left_shift(raw_bits(values), 16, dtype=np.uint32)).view(FLOAT32)
     if values.dtype == FLOAT16 and values.size >= _WORTH_COMPILING:
         return _in_bulk(rounding.from_float16, raw_bits(values), FLOAT32)
-    return values if values.dtype in (FLOAT32, FLOAT64) else values.astype(FLOAT32)
+    if values.dtype in (FLOAT32, FLOAT64):
+        return values
+    return values.astype(FLOAT32)
 
 
 def rounded(values: Array, dtype: DType) -> Array:
@@ -101,23 +110,30 @@ def rounded(values: Array, dtype: DType) -> Array:
         loop = rounding.to_float16 if dtype == FLOAT16 else rounding.to_bfloat16
         return _in_bulk(loop, widened(values), _UNSIGNED[2]).view(dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        return _to_bfloat16(widened(values)) if dtype == BFLOAT16 else widened(values).astype(dtype)
+        if dtype == BFLOAT16:
+            return _to_bfloat16(widened(values))
+        return widened(values).astype(dtype)
 
 
 def _in_bulk(loop: Callable[[Array, Array], None], values: Array, dtype: DType) -> Array:
+    """Run a compiled loop over the flattened values, into a new array of this dtype."""
     result = np.empty(values.shape, dtype)
     loop(np.ascontiguousarray(values).reshape(-1), result.reshape(-1))
     return result
 
 
 def _to_bfloat16(values: Array) -> Array:
+    """Round float32 or float64 to nearest even, in plain NumPy."""
     single = values.astype(FLOAT32, copy=False)
     bits = raw_bits(single)
     if values.dtype == FLOAT64:
         # Rounding to odd on the way keeps the second rounding from being a different one.
-        bits = (bits - (np.abs(single) > np.abs(values))) | (single != values)
-    result = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
-    return np.asarray(np.where(np.isnan(single), np.uint16(0x7FC0), result)).view(BFLOAT16)
+        truncated = np.where(np.abs(single) > np.abs(values), bits - 1, bits)
+        bits = np.where(single != values, truncated | 1, truncated)
+    # Adding just under half a step, and one more if the kept part is odd, sends ties to even.
+    odd = (bits >> 16) & 1
+    result = ((bits + (0x7FFF + odd)) >> 16).astype(np.uint16)
+    return np.asarray(np.where(np.isnan(single), np.uint16(_BFLOAT16_NAN), result)).view(BFLOAT16)
 
 
 def number_from(bits: int, dtype: DType) -> float:
@@ -126,4 +142,5 @@ def number_from(bits: int, dtype: DType) -> float:
 
 
 def name_of(dtype: DType) -> str:
+    """The name that torch and configs use, such as `bfloat16`."""
     return dtype.names[0] if dtype.names else dtype.name

@@ -1,25 +1,39 @@
 """Bit fields in 32-bit words: one little-endian stream, in which value i takes bits i*b to i*b + b - 1."""
 
+import math
+
 import numpy as np
 
 from gptqkit.formats.dtypes import Array, raw_bits
 from gptqkit.formats.jit import hot_loop
 
 u32 = np.uint32
+_WORTH_TILING = 1 << 16  # elements; NumPy transposes a smaller matrix within the cache
 
 
-def word_count(values: int, bits: int) -> int:
-    return -(-values * bits // 32)
+def divide_up(value: int, divisor: int) -> int:
+    """The quotient, rounded up."""
+    return -(-value // divisor)
+
+
+def word_count(values: int, bits: int, word_bits: int = 32) -> int:
+    """How many words so many fields take."""
+    return -(-values * bits // word_bits)
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return divide_up(value, multiple) * multiple
+
+
+def fields_in_whole_words(bits: int) -> int:
+    """The fewest fields that end where a word does. At 3 bits that takes three words."""
+    return 32 // math.gcd(32, bits)
 
 
 def unpack_rows(words: Array, bits: int, count: int) -> Array:
     """Each row's first `count` fields as int16. For small tensors, such as zero points; any word size."""
     data = np.ascontiguousarray(words).view(np.uint8)
-    if 8 % bits:
+    if 8 % bits:  # these straddle bytes, so go through single bits
         stream = np.unpackbits(data, axis=1, count=count * bits, bitorder="little").reshape(len(data), count, bits)
         return np.packbits(stream, axis=2, bitorder="little")[:, :, 0].astype(np.int16)
     per_byte = 8 // bits
@@ -36,7 +50,7 @@ def pack_rows(values: Array, bits: int) -> Array:
     data = np.zeros((rows, 4 * word_count(count, bits)), np.uint8)
     if 8 % bits:
         stream = np.unpackbits(small[:, :, None], axis=2, count=bits, bitorder="little").reshape(rows, -1)
-        data[:, : -(-count * bits // 8)] = np.packbits(stream, axis=1, bitorder="little")
+        data[:, : divide_up(count * bits, 8)] = np.packbits(stream, axis=1, bitorder="little")
     else:
         for position in range(8 // bits):
             part = small[:, position :: 8 // bits]
@@ -48,7 +62,8 @@ def gather_fields(words: Array, origin: Array, width: int) -> Array:
     """Rearrange every column's stream alike: field i of the result is field origin[i], or 0 where that is -1."""
     if 32 % width:  # these straddle words, so move their bits one by one
         bit_origin = origin[:, None] * width + np.arange(width)
-        origin, width = np.where(origin[:, None] < 0, -1, bit_origin).ravel(), 1
+        origin = np.where(origin[:, None] < 0, -1, bit_origin).ravel()
+        width = 1
     per_word = 32 // width
     table = np.full(round_up(len(origin), per_word), -1, np.int64)
     table[: len(origin)] = origin
@@ -82,6 +97,7 @@ def _gather_nibbles(words: Array, origin: Array, result: Array) -> None:
 
 @hot_loop
 def _gather(words: Array, origin: Array, width: int, result: Array) -> None:
+    """Any width that divides a word. An origin of -1 reads field 0 through an empty mask."""
     per_word = 32 // width
     ones = (1 << width) - 1
     for row in range(result.shape[0]):
@@ -97,6 +113,7 @@ def _gather(words: Array, origin: Array, width: int, result: Array) -> None:
             from_a, from_b, from_c, from_d = u32(a & 31), u32(b & 31), u32(c & 31), u32(d & 31)
             to_a, to_b = u32(first * width & 31), u32((first + 1) * width & 31)
             to_c, to_d = u32((first + 2) * width & 31), u32((first + 3) * width & 31)
+            # The first pass overwrites whatever the new array held.
             keep = u32(0xFFFFFFFF if first else 0)
             for n in range(out.shape[0]):
                 out[n] = (
@@ -111,7 +128,7 @@ def _gather(words: Array, origin: Array, width: int, result: Array) -> None:
 def transposed(matrix: Array) -> Array:
     """A contiguous transpose, several times quicker than NumPy's on a large matrix."""
     source = np.ascontiguousarray(raw_bits(matrix))
-    if matrix.size < 1 << 16:
+    if matrix.size < _WORTH_TILING:
         return np.ascontiguousarray(source.T).view(matrix.dtype)
     result = np.empty(source.shape[::-1], source.dtype)
     _transpose(source, result)
@@ -120,8 +137,9 @@ def transposed(matrix: Array) -> Array:
 
 @hot_loop
 def _transpose(source: Array, result: Array) -> None:
+    """Copy through a 64 x 64 tile, which keeps both sides on whole cache lines, whatever their strides."""
     rows, columns = source.shape
-    # Going through a tile keeps both sides on whole cache lines, whatever their strides.
+    # The tile's rows are longer than 64, so that a column does not fall into one cache set.
     tile = np.empty((64, 72), source.dtype)
     for left in range(0, columns, 64):
         width = min(64, columns - left)

@@ -23,7 +23,8 @@ def hot_loop(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if not compiled:
             with _compiling:
-                compiled.append(compiled[0] if compiled else _compile(function))
+                if not compiled:  # another thread may have got here first
+                    compiled.append(_compile(function))
         result: R = compiled[0](*args, **kwargs)
         return result
 
@@ -31,6 +32,7 @@ def hot_loop(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _compile(function: Callable[..., Any]) -> Any:
+    """Hand a function to Numba, which compiles it when it is first called."""
     import numba
 
     try:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gptqkit.formats.dtypes import Array, DType
-from gptqkit.formats.fields import word_count
+from gptqkit.formats.fields import divide_up, word_count
 
 BIT_WIDTHS = (2, 3, 4, 8)
+ONE_GROUP = -1  # the group size of a layer that has one scale for each output
 
 
 class Spec(NamedTuple):
@@ -24,7 +25,7 @@ class Spec(NamedTuple):
     bits: int
     inputs: int
     outputs: int
-    group_size: int  # -1: one group
+    group_size: int  # or ONE_GROUP
     scale_dtype: DType
     symmetric: bool = True
     act_order: bool = False
@@ -36,21 +37,27 @@ class Spec(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return 1 if self.group_size == -1 else -(-self.inputs // self.group_size)
+        if self.group_size == ONE_GROUP:
+            return 1
+        return divide_up(self.inputs, self.group_size)
 
     @property
     def midpoint(self) -> int:
+        """The zero point of a symmetric layer."""
         return 1 << (self.bits - 1)
 
     @property
     def short_last_group(self) -> bool:
-        return self.group_size != -1 and self.inputs % self.group_size != 0
+        return self.group_size != ONE_GROUP and self.inputs % self.group_size != 0
 
     @property
     def packed_bytes(self) -> int:
-        """Codes, scales and any zero points."""
-        per_group = self.scale_dtype.itemsize + (0 if self.symmetric else self.bits / 8)
-        return int(self.outputs * (self.inputs * self.bits / 8 + self.groups * per_group))
+        """The size of its codes, scales and any zero points."""
+        per_code = self.bits / 8
+        per_group: float = self.scale_dtype.itemsize
+        if not self.symmetric:
+            per_group += per_code
+        return int(self.outputs * (self.inputs * per_code + self.groups * per_group))
 
 
 class Groups(NamedTuple):
@@ -65,6 +72,8 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
+    """A layer's values. `scales`, `zeros` and `g_idx` are as in Groups."""
+
     bits: int
     codes: Array  # [ceil(K * bits / 32), N] uint32; each column is one bit stream, in input order
     scales: Array
@@ -73,9 +82,9 @@ class Layer:
 
     def __post_init__(self) -> None:
         # The hot loops rely on this instead of checking bounds.
-        if self.codes.shape != (word_count(self.inputs, self.bits), self.outputs) or (
-            self.zeros is not None and self.zeros.shape != self.scales.shape
-        ):
+        codes_fit = self.codes.shape == (word_count(self.inputs, self.bits), self.outputs)
+        zeros_fit = self.zeros is None or self.zeros.shape == self.scales.shape
+        if not (codes_fit and zeros_fit):
             raise ValueError(f"codes {self.codes.shape} do not fit {self.inputs} inputs and scales {self.scales.shape}")
 
     @property
@@ -87,16 +96,22 @@ class Layer:
         return int(self.scales.shape[1])
 
     def zero_points(self) -> Array:
-        return np.full(self.scales.shape, 1 << (self.bits - 1), np.int16) if self.zeros is None else self.zeros
+        """The zero points as an array, even if the layer is symmetric."""
+        if self.zeros is None:
+            return np.full(self.scales.shape, 1 << (self.bits - 1), np.int16)
+        return self.zeros
 
 
 @lru_cache(maxsize=64)
 def in_order(inputs: int, group_size: int) -> Array:
     """The g_idx of a layer without act-order. Shared, so never write to it."""
-    return np.arange(inputs, dtype=np.int32) // (inputs if group_size == -1 else group_size)
+    if group_size == ONE_GROUP:
+        return np.zeros(inputs, np.int32)
+    return np.arange(inputs, dtype=np.int32) // group_size
 
 
 def is_shuffled(g_idx: Array) -> bool:
+    """Whether some row belongs to an earlier group than the row before it."""
     return bool((g_idx[1:] < g_idx[:-1]).any())
 
 
@@ -107,10 +122,13 @@ def sorting_order(g_idx: Array) -> Array:
 
 
 def inverse(order: Array) -> Array:
+    """The permutation that undoes this one."""
     result = np.empty_like(order)
     result[order] = np.arange(len(order), dtype=order.dtype)
     return result
 
 
 def none_if_symmetric(zeros: Array, bits: int) -> Array | None:
-    return None if (zeros == 1 << (bits - 1)).all() else zeros
+    """The zero points as Groups holds them: None if all are the midpoint."""
+    midpoint = 1 << (bits - 1)
+    return None if (zeros == midpoint).all() else zeros

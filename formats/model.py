@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.dtypes import DType
@@ -16,7 +16,12 @@ from gptqkit.formats.tensor import Tensor
 if TYPE_CHECKING:
     from gptqkit.formats.layouts.base import Layout
 
-Place = tuple[str | None, str]  # a file and a tensor
+
+class Place(NamedTuple):
+    """Where something is stored, for messages."""
+
+    file: str | None
+    tensor: str
 
 
 @dataclass(slots=True)
@@ -25,8 +30,8 @@ class Linear:
 
     name: str
     spec: Spec
-    groups: Callable[[], Groups]
-    layer: Callable[[], Layer]
+    groups: Callable[[], Groups]  # reads all but the codes
+    layer: Callable[[], Layer]  # reads everything
     # Where "codes", "scales", "zeros" and "g_idx" are stored, if they are.
     places: Callable[[str], Place | None]
     order: int | None = None  # after a survey: a hash of g_idx if it is shuffled, to compare modules by
@@ -34,8 +39,11 @@ class Linear:
     @property
     def file(self) -> str | None:
         """The file that holds its codes."""
-        file, _ = self.places("codes") or (None, None)
-        return file
+        return self.place().file
+
+    def place(self, part: str = "codes") -> Place:
+        """Where a part is stored. For one that is not, the nearest thing: the codes, or else the module's name."""
+        return self.places(part) or self.places("codes") or Place(None, self.name)
 
     def fault(
         self,
@@ -50,8 +58,8 @@ class Linear:
         data: Mapping[str, object] | None = None,
     ) -> Fault:
         """A fault placed at one of the module's stored tensors."""
-        file, tensor = self.places(part) or self.places("codes") or (None, self.name)
-        return Fault(rule, message, file, tensor, fix, fatal, config_only, cause, data or {})
+        place = self.place(part)
+        return Fault(rule, message, place.file, place.tensor, fix, fatal, config_only, cause, data or {})
 
     def measured(self, spec: Spec, order: int | None) -> "Linear":
         """The same module, with what a survey found in place of the config's claims."""
@@ -66,18 +74,26 @@ class Linear:
             whole = layer()
             return Groups(whole.scales, whole.zeros, whole.g_idx)
 
-        order = self.order if spec.group_size == self.spec.group_size else hash((self.order, self.spec.group_size))
-        return Linear(name or self.name, spec, groups, layer, self.places, order if spec.act_order else None)
+        if not spec.act_order:
+            order = None
+        elif spec.group_size == self.spec.group_size:
+            order = self.order
+        else:
+            # Modules that shared a g_idx still do, if their groups were split alike.
+            order = hash((self.order, self.spec.group_size))
+        return Linear(name or self.name, spec, groups, layer, self.places, order)
 
 
 @dataclass
 class Model:
+    """A whole checkpoint: its packed modules, its other tensors, its configs, and the faults met in opening it."""
+
     folder: Folder
     layout: "Layout"
     config: ModelConfig
     quantization: QuantizationConfig
     linears: dict[str, Linear] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # those that belong to no packed module
     faults: list[Fault] = field(default_factory=list)
     weight_files: dict[str, dict[str, str]] = field(default_factory=dict)  # each with its metadata
     zero_rule: str | None = None  # how v1 zero points are read; None if nothing says

@@ -1,104 +1,96 @@
-"""Open a checkpoint in any layout."""
+"""Open a checkpoint in any layout: find the layout whose own it is, and have that read it."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.config_files import complete_label, read_config
-from gptqkit.formats.containers.weight_files import read_weights
-from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, unreadable
-from gptqkit.formats.layouts import awq, compressed_tensors, gptq, marlin, prepacked
-from gptqkit.formats.layouts.base import claim_modules
-from gptqkit.formats.layouts.registry import KERNEL_CODECS, LAYOUTS
+from gptqkit.formats.config_files import completed, read_config
+from gptqkit.formats.containers.weight_files import StoredWeights, read_weights
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, Fault, unreadable
+from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.dialects import declared_format
+from gptqkit.formats.layouts.reading import Contents, ReadOptions, Signs, StoredCheckpoint
+from gptqkit.formats.layouts.registry import KERNEL_CODECS, PACKED_SUFFIXES, READABLE, SIGNS_OF_PACKING
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
-from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML
-from gptqkit.formats.layouts.turbomind.reader import read_workspace
 from gptqkit.formats.model import Model
-from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.zero_points import ZeroRule
 
-_GPTQ_FORMATS = {None: "gptq", "gptq": "gptq", "exllama": "gptq", "gptq_v2": "gptq-v2", "marlin": "marlin"}
-_PACKED_SUFFIXES = {"qweight", "weight_packed", *(codec.suffixes["codes"] for codec in KERNEL_CODECS.values())}
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    zero_rule: ZeroRule | None = None
-    zero_format: str | None = None
-    headers_only: bool = False
+__all__ = ["ReadOptions", "open_model"]
 
 
 def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  # noqa: B008 (it is frozen)
     """Read headers and configs. Faults go to `model.faults`; if nothing at all can be read, they are raised."""
-    config, label, faults = read_config(folder)
-    if CONFIG_YAML in folder.files and not folder.chosen:
-        model = Model(folder, LAYOUTS["turbomind"], config, label)
-        read_workspace(model)
-        return model
+    config, quantization, faults = read_config(folder)
+    stored = StoredCheckpoint(folder, config, quantization, StoredWeights(), options, KERNEL_CODECS)
+    for layout in READABLE:
+        if layout.recognises_folder(folder):
+            # Its engine reads none of the quantization configs, so their disagreements do not matter.
+            return _model(stored, layout.read(stored), [])
     if options.zero_format:
+        # The flag settles the one conflict between copies of the config that the tensors cannot.
         faults = [fault for fault in faults if fault.config_only]
-    base_name = label.settings.get("model_file_base_name")
-    weights = read_weights(folder, base_name if isinstance(base_name, str) else None, options.headers_only)
-    complete_label(label, weights, options.headers_only)
-    model = Model(folder, LAYOUTS["dense"], config, label, tensors=weights.tensors, faults=faults + weights.faults)
-    model.weight_files, model.complete = weights.metadata, weights.complete
+    stored = _with_weights(stored)
+    faults = [*faults, *stored.weights.faults]
     try:
-        model.layout = LAYOUTS[_layout(label, {roles.leaf(name) for name in model.tensors})]
-        if model.layout.name == "marlin" and label.method != prepacked.METHOD:
-            model.layout = marlin.ORIGINAL_MARLIN
-        _claim(model, options)
+        contents = _recognise(stored).read(stored)
+        _refuse_strays(contents)
     except CheckpointError as error:
-        raise CheckpointError(*model.faults, *error.faults) from None
-    if model.layout.name != "gptq":
-        model.zero_rule = None
-    return model
+        raise CheckpointError(*faults, *error.faults) from None
+    return _model(stored, contents, faults)
 
 
-def _layout(label: QuantizationConfig, suffixes: set[str]) -> str:
-    method, stated = label.method, label.format
-    if method in ("auto-round", "auto_round"):
-        packing = str(label.settings.get("packing_format") or label.settings.get("backend"))
-        method, stated = (
-            ("gptq", None) if "auto_gptq" in packing else ("awq", None) if "awq" in packing else (method, packing)
-        )
-    if method == prepacked.METHOD:
-        layout = label.settings.get("layout")
-        if isinstance(layout, str) and isinstance(LAYOUTS.get(layout), prepacked.Prepacked):
+def _with_weights(stored: StoredCheckpoint) -> StoredCheckpoint:
+    """Read the headers of the weights files, and add what they say to the quantization config."""
+    headers_only = stored.options.headers_only
+    base_name = stored.quantization.settings.get("model_file_base_name")
+    weights = read_weights(stored.folder, base_name if isinstance(base_name, str) else None, headers_only)
+    return replace(stored, weights=weights, quantization=completed(stored.quantization, weights, headers_only))
+
+
+def _recognise(stored: StoredCheckpoint) -> Layout:
+    """The first layout that knows the checkpoint for its own."""
+    quantization = stored.quantization
+    method, stated_format = declared_format(quantization)
+    suffixes = {roles.leaf(name) for name in stored.weights.tensors}
+    is_bare = method is None and not quantization.copies and suffixes.isdisjoint(SIGNS_OF_PACKING)
+    signs = Signs(method, stated_format, suffixes, is_bare)
+    for layout in READABLE:
+        if layout.recognises(signs):
             return layout
-        stated = str(layout)
-    elif method == "compressed-tensors":
-        compressed_tensors.check_label(label)
-        return method
-    elif method == "awq" and stated in (None, "gemm", "gptq"):
-        return "awq"
-    elif method is None and not label.copies and not suffixes & {*_PACKED_SUFFIXES, "qzeros"}:
-        return "marlin" if {"B", "s"} <= suffixes else "dense"
-    elif method == "marlin":
-        return "marlin"
-    elif method in (None, "gptq") and stated in _GPTQ_FORMATS:
-        return _GPTQ_FORMATS[stated]
-    form = f" in the format {stated!r}" if stated else ""
-    message = f"The config says `quant_method` {method!r}{form}, which gptqkit does not read."
-    raise unreadable(FORMAT_UNSUPPORTED, message, label.file)
+    in_format = f" in the format {stated_format!r}" if stated_format else ""
+    message = f"The config says `quant_method` {method!r}{in_format}, which gptqkit does not read."
+    data = {"quant_method": method, "format": stated_format}
+    raise unreadable(FORMAT_UNSUPPORTED, message, quantization.file, cause="unknown method", data=data)
 
 
-def _claim(model: Model, options: ReadOptions) -> None:
-    if model.quantization.method == prepacked.METHOD:
-        prepacked.claim(model, KERNEL_CODECS)
-    elif model.layout.name == "marlin":
-        claim_modules(model, marlin.ORIGINAL.suffixes, partial(marlin.describe_original, model), ("codes", "scales"))
-    elif model.layout.name == "awq":
-        claim_modules(model, awq.CODEC.suffixes, partial(awq.describe, model))
-    elif model.layout.name == "compressed-tensors":
-        describe = partial(compressed_tensors.describe, model, headers_only=options.headers_only)
-        claim_modules(model, compressed_tensors.CODEC.suffixes, describe, ("codes", "zeros", "shape"))
-    elif model.layout.name != "dense":
-        reader = gptq.GptqReader(model, options.zero_rule, options.zero_format)
-        claim_modules(model, gptq.SUFFIXES, partial(reader.describe, headers_only=options.headers_only))
-    for name, tensor in model.tensors.items():
-        if roles.leaf(name) in _PACKED_SUFFIXES:
-            message = f"This packed tensor belongs to another layout than the config's, which is {model.layout.name}."
-            raise unreadable(
-                CONFIG_TENSOR_MISMATCH, message, tensor.file, name, "Restore the config that came with it."
+def _refuse_strays(contents: Contents) -> None:
+    """Raise if packed codes are left over, which would otherwise pass for an ordinary tensor."""
+    layout = contents.layout.name
+    for name, tensor in contents.tensors.items():
+        if roles.leaf(name) in PACKED_SUFFIXES:
+            stray = Fault(
+                CONFIG_TENSOR_MISMATCH,
+                f"This packed tensor belongs to another layout than the config's, which is {layout}.",
+                tensor.file,
+                name,
+                fix="Restore the config that came with it.",
+                fatal=True,
+                cause="another layout's tensor",
+                data={"layout": layout},
             )
+            raise CheckpointError(*contents.faults, stray)
+
+
+def _model(stored: StoredCheckpoint, contents: Contents, earlier_faults: list[Fault]) -> Model:
+    return Model(
+        stored.folder,
+        contents.layout,
+        stored.config,
+        stored.quantization,
+        linears=contents.linears,
+        tensors=contents.tensors,
+        faults=[*earlier_faults, *contents.faults],
+        weight_files=stored.weights.metadata | {name: {} for name in contents.own_files},
+        zero_rule=contents.zero_rule,
+        unreadable=contents.unreadable,
+        complete=stored.weights.complete,
+    )

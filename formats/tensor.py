@@ -22,7 +22,7 @@ def row_ranges(shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 class Tensor(ABC):
-    """`file` names where it came from, for messages."""
+    """A dtype and a shape, with values to be read. `file` names where it came from, for messages."""
 
     __slots__ = ("dtype", "file", "shape")
 
@@ -40,6 +40,7 @@ class Tensor(ABC):
         """The rows of each of `row_ranges`, in turn."""
 
     def read(self) -> Array:
+        """All the values at once."""
         whole = np.empty(self.shape or (1,), self.dtype)
         for (start, stop), block in zip(row_ranges(self.shape), self.blocks(), strict=True):
             whole[start:stop] = block
@@ -52,7 +53,10 @@ class StoredTensor(Tensor):
     __slots__ = ("offset", "source")
 
     def __init__(self, dtype: DType, shape: Shape, source: File, offset: int) -> None:
-        self.dtype, self.shape, self.file = dtype, shape, source.name
+        # A model may have hundreds of thousands of these, so the call to the base class is spared.
+        self.dtype = dtype
+        self.shape = shape
+        self.file = source.name
         self.source = source
         self.offset = offset
 
@@ -60,10 +64,13 @@ class StoredTensor(Tensor):
         return self._read(self.offset, self.shape)
 
     def rows(self, start: int, stop: int) -> Array:
-        row = self.shape[1:]
-        return self._read(self.offset + start * math.prod(row) * self.dtype.itemsize, (stop - start, *row))
+        """A run of rows, in one read."""
+        row_shape = self.shape[1:]
+        row_bytes = math.prod(row_shape) * self.dtype.itemsize
+        return self._read(self.offset + start * row_bytes, (stop - start, *row_shape))
 
     def take_rows(self, index: Array) -> Array:
+        """Scattered rows, one read each."""
         data = np.empty((len(index), self.nbytes // self.shape[0]), np.uint8)
         for number, row in zip(index.tolist(), data, strict=True):
             self.source.read_into(self.offset + number * len(row), row.data)
@@ -92,6 +99,8 @@ class ComputedTensor(Tensor):
 
 
 def computed_whole(dtype: DType, shape: Shape, file: str | None, compute: Callable[[], Array]) -> Tensor:
+    """A tensor that a function makes in one piece, each time it is read."""
+
     def blocks() -> Iterator[Array]:
         whole = np.atleast_1d(compute())
         return (whole[start:stop] for start, stop in row_ranges(shape))

@@ -1,1 +1,1 @@
-"""One module for each layout. None of them opens a file."""
+"""The layouts, each of which recognises, reads and writes itself. registry.py lists them."""

@@ -9,23 +9,27 @@ u32 = np.uint32
 
 
 def pack_along_outputs(codes: Array, bits: int) -> Array:
-    """[K/P, N] to [K, N/P], for P = 32/bits fields a word."""
+    """Repack 4-bit or 8-bit codes from [K/P, N] to [K, N/P], for P = 32/bits fields a word."""
     per_word = 32 // bits
     result = np.empty((len(codes) * per_word, codes.shape[1] // per_word), u32)
-    (_spread_nibbles if bits == 4 else _spread_bytes)(np.ascontiguousarray(codes), result)
+    spread = _spread_nibbles if bits == 4 else _spread_bytes
+    spread(np.ascontiguousarray(codes), result)
     return result
 
 
 def unpack_along_outputs(words: Array, bits: int) -> Array:
-    """[K, N/P] to [K/P, N]."""
+    """Repack 4-bit or 8-bit codes from [K, N/P] to [K/P, N]."""
     per_word = 32 // bits
     result = np.empty((len(words) // per_word, words.shape[1] * per_word), u32)
-    (_collect_nibbles if bits == 4 else _collect_bytes)(np.ascontiguousarray(words).view(u32), result)
+    collect = _collect_nibbles if bits == 4 else _collect_bytes
+    collect(np.ascontiguousarray(words).view(u32), result)
     return result
 
 
 @hot_loop
 def _spread_nibbles(codes: Array, result: Array) -> None:
+    """Turn each row of words into eight rows, one for each of its inputs."""
+
     def swap(a: np.uint32, b: np.uint32, shift: int, mask: int) -> tuple[np.uint32, np.uint32]:
         moved = u32(u32(a >> shift) ^ b) & u32(mask)
         return u32(a ^ u32(moved << shift)), u32(b ^ moved)
@@ -54,6 +58,7 @@ def _spread_nibbles(codes: Array, result: Array) -> None:
 
 @hot_loop
 def _spread_bytes(codes: Array, result: Array) -> None:
+    """Turn each row of words into four rows, one for each of its inputs."""
     for row in range(codes.shape[0]):
         source = codes[row]
         for j in range(4):
@@ -64,7 +69,7 @@ def _spread_bytes(codes: Array, result: Array) -> None:
 
 @hot_loop
 def _collect_nibbles(words: Array, result: Array) -> None:
-    # As the kernel reads it: byte m of input row k holds outputs 2m and 2m + 1.
+    """Join eight input rows into one, reading as the kernel does: byte m of a row holds outputs 2m and 2m + 1."""
     for row in range(result.shape[0]):
         data = words[8 * row : 8 * row + 8].view(np.uint8)
         k0, k1, k2, k3, k4, k5, k6, k7 = data[0], data[1], data[2], data[3], data[4], data[5], data[6], data[7]
@@ -79,6 +84,7 @@ def _collect_nibbles(words: Array, result: Array) -> None:
 
 @hot_loop
 def _collect_bytes(words: Array, result: Array) -> None:
+    """Join four input rows into one. Byte n of a row holds output n."""
     for row in range(result.shape[0]):
         data, out = words[4 * row : 4 * row + 4].view(np.uint8), result[row]
         k0, k1, k2, k3 = data[0], data[1], data[2], data[3]

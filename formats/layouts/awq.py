@@ -10,21 +10,28 @@ import numpy as np
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array
-from gptqkit.formats.faults import CheckpointError, Fault, unreadable
+from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.fields import pack_rows, unpack_rows
 from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
+from gptqkit.formats.layouts import gptq
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
-from gptqkit.formats.layouts.base import Layout, QuantMethod, outline_of
+from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.codec import Codec, Outline
-from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
+from gptqkit.formats.layouts.gptq_config import dense_modules, provenance, unpacked_weights
+from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, LAYOUT_UNSUPPORTED
-from gptqkit.formats.layouts.shapes import check_kinds, group_size_for, misshapen
+from gptqkit.formats.layouts.shapes import check_dimensions_and_dtypes, checked_linear, group_size_for
+from gptqkit.formats.layouts.stored import StoredModule, claim_modules
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.tensor import Tensor
+from gptqkit.formats.quantization_config import QuantizationConfig
+
+_BITS = 4
+_PER_WORD = 8
 
 
 def _evens_first(columns: Array) -> Array:
+    """Put each eight columns into the order of a word's fields."""
     result = np.empty_like(columns)
     for field, output in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
         result[:, field::8] = columns[:, output::8]
@@ -32,83 +39,113 @@ def _evens_first(columns: Array) -> Array:
 
 
 def _by_output(fields: Array) -> Array:
-    """The kernel shifts a word right by 4i to get outputs 2i and 2i + 1 from its two halves."""
+    """Put fields back into the order of the outputs.
+
+    The kernel shifts a word right by 4i to get outputs 2i and 2i + 1 from its two halves.
+    """
     result = np.empty_like(fields)
     for i in range(4):
-        result[:, 2 * i :: 8], result[:, 2 * i + 1 :: 8] = fields[:, i::8], fields[:, i + 4 :: 8]
+        result[:, 2 * i :: 8] = fields[:, i::8]
+        result[:, 2 * i + 1 :: 8] = fields[:, i + 4 :: 8]
     return result
 
 
 class AwqCodec(Codec):
+    """AWQ's tensors. They have GPTQ's names, and a g_idx among them is a fault."""
+
     name = "awq"
-    suffixes = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "g_idx": "g_idx"}
+    suffixes = gptq.SUFFIXES
     scale_dtypes = (FLOAT16, BFLOAT16)
 
     def refusals(self, spec: Spec) -> list[Reason]:
-        limits = SpecCheck(spec).bits(4).in_order().whole_groups().multiples(8, 8)
-        return limits.zeros_fit_fields().scales(self.scale_dtypes).reasons
+        check = SpecCheck(spec).bits(_BITS).in_order().whole_groups().multiples(_PER_WORD, _PER_WORD)
+        return check.zeros_fit_fields().scales(self.scale_dtypes).reasons
 
     def outline(self, spec: Spec) -> Outline:
+        words = spec.outputs // _PER_WORD
         return {
-            "codes": (INT32, (spec.inputs, spec.outputs // 8)),
-            "zeros": (INT32, (spec.groups, spec.outputs // 8)),
+            "codes": (INT32, (spec.inputs, words)),
+            "zeros": (INT32, (spec.groups, words)),
             "scales": (spec.scale_dtype, (spec.groups, spec.outputs)),
         }
 
     def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]:
         return {
-            "codes": pack_along_outputs(_evens_first(layer.codes), 4).view(np.int32),
-            "zeros": pack_rows(_evens_first(layer.zero_points()), 4).view(np.int32),
+            "codes": pack_along_outputs(_evens_first(layer.codes), _BITS).view(np.int32),
+            "zeros": pack_rows(_evens_first(layer.zero_points()), _BITS).view(np.int32),
             "scales": layer.scales,
         }
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
-        zeros = _by_output(unpack_rows(parts["zeros"], 4, spec.outputs))
-        return Groups(parts["scales"], none_if_symmetric(zeros, 4), in_order(spec.inputs, spec.group_size))
+        zeros = _by_output(unpack_rows(parts["zeros"], _BITS, spec.outputs))
+        return Groups(parts["scales"], none_if_symmetric(zeros, _BITS), in_order(spec.inputs, spec.group_size))
 
     def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
-        return _by_output(unpack_along_outputs(parts["codes"], 4))
+        return _by_output(unpack_along_outputs(parts["codes"], _BITS))
 
 
 CODEC = AwqCodec()
 
 
-def describe(model: Model, module: str, stored: dict[str, Tensor]) -> Linear:
-    check_kinds(CODEC, module, stored)
-    inputs, (groups, outputs) = stored["codes"].shape[0], stored["scales"].shape
-    group_size = group_size_for(inputs, groups, model.quantization.base.group_size)
-    if stored["codes"].shape[1] == outputs:
-        message, fix = "It has GPTQ's shape, but `quant_method` says AWQ.", 'Set `quant_method` to "gptq".'
-        raise unreadable(CONFIG_TENSOR_MISMATCH, message, stored["codes"].file, f"{module}.qweight", fix)
-    if group_size is None or inputs % 8 or outputs % 8:
-        raise misshapen(CODEC, module, stored, "scales", f"Its shape does not fit {inputs} inputs at 4 bits.")
-    spec = Spec(4, inputs, outputs, group_size, stored["scales"].dtype, symmetric=False)
-    if faults := CODEC.misfits(module, stored, outline_of(CODEC, spec)):
-        raise CheckpointError(*faults)
-    return CODEC.linear(module, spec, stored)
+def describe(module: StoredModule, quantization: QuantizationConfig) -> Linear:
+    """The module, with its sizes taken from its shapes."""
+    check_dimensions_and_dtypes(module)
+    inputs, code_columns = module.parts["codes"].shape
+    scales = module.parts["scales"]
+    groups, outputs = scales.shape
+    if code_columns == outputs:
+        message = "It has GPTQ's shape, but `quant_method` says AWQ."
+        fix = 'Set `quant_method` to "gptq".'
+        raise CheckpointError(module.fault(CONFIG_TENSOR_MISMATCH, "codes", message, "GPTQ's shapes", fix))
+    group_size = group_size_for(inputs, groups, quantization.base.group_size)
+    if group_size is None or inputs % _PER_WORD or outputs % _PER_WORD:
+        raise module.misshapen("scales", f"Its shape does not fit {inputs} inputs at 4 bits.", "scales: inputs")
+    return checked_linear(CODEC, module, Spec(_BITS, inputs, outputs, group_size, scales.dtype, symmetric=False))
 
 
 class Awq(Layout):
+    """An AWQ checkpoint in the GEMM format."""
+
     name = "awq"
     method = QuantMethod.AWQ
     uniform = True
     dense_head = True
+
+    def packed_suffixes(self) -> set[str]:
+        return {CODEC.suffixes["codes"]}
+
+    def recognises(self, signs: Signs) -> bool:
+        return signs.method == self.method.value and signs.format in (None, "gemm", "gptq")
+
+    def read(self, stored: StoredCheckpoint) -> Contents:
+        claimed = claim_modules(stored.weights.tensors, CODEC.suffixes, gptq.TELLING_PARTS)
+        return read_modules(self, stored, claimed, lambda module: describe(module, stored.quantization))
 
     def codec(self, module: str, spec: Spec) -> Codec:
         return CODEC
 
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
         sizes = sorted({linear.spec.group_size for linear in model.linears.values()})
+        if len(sizes) <= 1:
+            return []
         message = f"AWQ has one group size for a model, and this one has {sizes}."
-        return [Fault(LAYOUT_UNSUPPORTED, message, fatal=True)] if len(sizes) > 1 else []
+        return [Fault(LAYOUT_UNSUPPORTED, message, fatal=True, cause="several group sizes", data={"sizes": sizes})]
 
     def quantization_config(self, model: Model) -> Json:
-        group_size = next(iter(model.linears.values())).spec.group_size
-        label = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "gemm"}
-        routers = [name[:-7] for name in model.tensors if name.endswith(".weight") and roles.is_router(name[:-7])]
+        quantization: Json = {
+            "quant_method": self.method.value,
+            "bits": _BITS,
+            "group_size": next(iter(model.linears.values())).spec.group_size,
+            "zero_point": True,
+            "version": "gemm",
+        }
+        routers = [module for module in unpacked_weights(model) if roles.is_router(module)]
         # Loaders match these as substrings, and "mlp.gate" is the start of "mlp.gate_proj".
-        dense = dense_modules(model) + [name for name in routers if f"{name}_proj" not in model.linears]
-        return label | ({"modules_to_not_convert": dense} if dense else {}) | {"meta": provenance(model)}
+        dense = dense_modules(model) + [router for router in routers if f"{router}_proj" not in model.linears]
+        if dense:
+            quantization["modules_to_not_convert"] = dense
+        quantization["meta"] = provenance(model)
+        return quantization
 
     def loaded_by(self, model: Model) -> list[str]:
         return [
@@ -117,3 +154,4 @@ class Awq(Layout):
 
 
 AWQ = Awq()
+LAYOUTS = (AWQ,)

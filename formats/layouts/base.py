@@ -1,7 +1,7 @@
 """A layout is a whole checkpoint's form: a codec for each module, tensor names and a config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache, partial
@@ -10,12 +10,13 @@ from typing import NamedTuple
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import Json, dump
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointError, Fault
+from gptqkit.formats.faults import Fault
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.codec import Codec, Outline
-from gptqkit.formats.layouts.rules import MISSING_TENSOR
+from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
+from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import Tensor
 
 
@@ -29,8 +30,10 @@ class Job(NamedTuple):
 
 @dataclass
 class Encoding:
+    """A model as a layout will write it. No value has been computed yet."""
+
     jobs: list[Job]
-    documents: dict[str, bytes]
+    documents: dict[str, bytes]  # the config files, by name
     loaded_by: list[str]
     warnings: list[Fault] = field(default_factory=list)
     raw_folder: str | None = None  # write one headerless file per tensor here, in place of safetensors
@@ -48,64 +51,100 @@ class QuantMethod(Enum):
 
 
 class Layout(ABC):
+    """One form of checkpoint. Other code asks for its traits, and never for its name."""
+
     name: str
     method = QuantMethod.NONE
+    is_selectable = True  # `--to` takes its name
     is_packed = True  # it holds packed modules, and not floats alone
     is_workspace = False  # an engine's own folder: fused, split for one TP size, in float16, under the engine's names
     zero_format: str | None = None  # "v1" or "v2", for plain GPTQ
     uniform = False  # one bit width and group size for the whole model
     dense_head = False  # the head and any router cannot be packed
+    kernel_codecs: tuple[KernelCodec, ...] = ()  # those that its config can name
 
     @property
     def is_gptq(self) -> bool:
         """Whether it is plain GPTQ, v1 or v2."""
         return self.method is QuantMethod.GPTQ
 
+    # Recognising and reading
+
+    def packed_suffixes(self) -> set[str]:
+        """The suffixes of its packed codes, if no ordinary tensor could have them."""
+        return {codec.suffixes["codes"] for codec in self.kernel_codecs}
+
+    def recognises_folder(self, folder: Folder) -> bool:
+        """Whether the file names alone show a checkpoint of its own. Then no weights files are looked for."""
+        return False
+
     @abstractmethod
-    def codec(self, module: str, spec: Spec) -> Codec: ...
+    def recognises(self, signs: Signs) -> bool:
+        """Whether the config and the tensor names show a checkpoint of its own."""
+
+    @abstractmethod
+    def read(self, stored: StoredCheckpoint) -> Contents:
+        """Describe the modules of a checkpoint that it has recognised."""
+
+    # What it can hold
+
+    @abstractmethod
+    def codec(self, module: str, spec: Spec) -> Codec:
+        """The codec that it writes this module with."""
 
     def module_refusals(self, module: str, spec: Spec) -> list[Reason]:
+        """Every reason why it cannot hold this module."""
         return refusals_of(self.codec(module, spec), spec)
 
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
-        """Reasons that concern more than one module."""
+        """The reasons against a model that concern more than one module."""
         return []
+
+    # Writing
 
     @abstractmethod
     def quantization_config(self, model: Model) -> Json:
         """The output's `quantization_config`."""
 
     @abstractmethod
-    def loaded_by(self, model: Model) -> list[str]: ...
+    def loaded_by(self, model: Model) -> list[str]:
+        """Sentences that tell the user what loads the output."""
 
     def warnings(self, model: Model) -> list[Fault]:
+        """Where some version of a kernel or an engine would misread the output."""
         return []
 
     def encode(self, model: Model, tp: int) -> Encoding:
+        """Plan the output for a model that it does not refuse."""
         jobs = [pack_job(linear, self.codec(name, linear.spec)) for name, linear in model.linears.items()]
         jobs += [copy_job(name, tensor) for name, tensor in model.tensors.items()]
         return Encoding(jobs, self.documents(model), self.loaded_by(model), self.warnings(model))
 
     def documents(self, model: Model) -> dict[str, bytes]:
-        label = self.quantization_config(model)
-        documents = {CONFIG: dump(model.config.to_json(label))}
-        if label.get("quant_method") == "gptq":
-            documents["quantize_config.json"] = dump(label)
+        """The output's config files."""
+        quantization = self.quantization_config(model)
+        documents = {CONFIG: dump(model.config.to_json(quantization))}
+        if quantization.get("quant_method") == QuantMethod.GPTQ.value:
+            # Older GPTQ loaders read only this copy.
+            documents["quantize_config.json"] = dump(quantization)
         return documents
 
 
 @lru_cache(maxsize=4096)
 def refusals_of(codec: Codec, spec: Spec) -> list[Reason]:
+    """`codec.refusals`, remembered: thousands of experts share a few specs. Do not change the result."""
     return codec.refusals(spec)
 
 
 @lru_cache(maxsize=4096)
 def outline_of(codec: Codec, spec: Spec) -> Outline:
-    """Thousands of experts share a few specs."""
+    """`codec.outline`, remembered likewise."""
     return codec.outline(spec)
 
 
 def pack_job(linear: Linear, codec: Codec) -> Job:
+    """The job that writes one module's tensors."""
+
     def produce() -> Iterator[tuple[str, Array]]:
         for part, values in codec.pack(linear.layer(), linear.spec).items():
             yield f"{linear.name}.{codec.suffixes[part]}", values
@@ -115,45 +154,9 @@ def pack_job(linear: Linear, codec: Codec) -> Job:
 
 
 def copy_job(name: str, tensor: Tensor) -> Job:
+    """The job that writes a tensor as it is."""
     return Job({name: (tensor.dtype, tensor.shape)}, partial(_named_blocks, name, tensor), (name,))
 
 
 def _named_blocks(name: str, tensor: Tensor) -> Iterator[tuple[str, Array]]:
     return ((name, block) for block in tensor.blocks())
-
-
-def claim_modules(
-    model: Model,
-    suffixes: Mapping[str, str],
-    describe: Callable[[str, dict[str, Tensor]], Linear],
-    telling: tuple[str, ...] = ("codes", "zeros", "g_idx"),
-) -> None:
-    """Move each packed module's tensors out of `model.tensors`, and add the module or its faults.
-
-    Any of the `telling` parts marks a module as packed. Ordinary modules may have a tensor called "scales".
-    """
-    parts = {suffix: part for part, suffix in suffixes.items()}
-    modules: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in model.tensors.items():
-        module, _, suffix = name.rpartition(".")
-        if suffix in parts and module:
-            modules.setdefault(module, {})[parts[suffix]] = tensor
-    for module, stored in modules.items():
-        if stored.keys().isdisjoint(telling):
-            continue
-        for part in stored:
-            del model.tensors[f"{module}.{suffixes[part]}"]
-        try:
-            absent = [suffixes[part] for part in ("codes", "scales") if part not in stored]
-            if absent:
-                file, message = next(iter(stored.values())).file, "The packed module lacks this tensor."
-                raise CheckpointError(
-                    *(Fault(MISSING_TENSOR, message, file, f"{module}.{s}", fatal=True) for s in absent)
-                )
-            model.linears[module] = describe(module, stored)
-        except CheckpointError as error:
-            if error.faults[0].rule in (LIMIT_EXCEEDED, CONFIG_INVALID):
-                raise
-            model.unreadable.add(module)
-            # With a shard unread, absent tensors are that fault's echo.
-            model.faults += [fault for fault in error.faults if model.complete or fault.rule != MISSING_TENSOR]

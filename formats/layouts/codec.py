@@ -6,29 +6,43 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gptqkit.formats.dtypes import INT32, Array, DType, Shape, name_of
-from gptqkit.formats.faults import Fault, unreadable
+from gptqkit.formats.dtypes import INT32, Array, DType, Shape
+from gptqkit.formats.faults import CheckpointError, unreadable
 from gptqkit.formats.fields import gather_fields
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
-from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, G_IDX_INVALID, MISSING_TENSOR, PACKING_MISMATCH
+from gptqkit.formats.layouts.rules import G_IDX_INVALID
+from gptqkit.formats.layouts.stored import StoredModule
 from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.rule import Rule
-from gptqkit.formats.tensor import Tensor
 
+# The dtype and shape of each tensor that is to be written, by part or by name.
 Outline: TypeAlias = dict[str, tuple[DType, Shape]]
+
+# The part of a kernel's layout that says which input each stored row takes.
+PERM = "g_idx"  # TRANSITIONAL: becomes "perm" once serving/ uses this constant
 
 
 class DecodeError(Exception):
-    """Stored values that no sound layer has."""
+    """Stored values that no sound layer has. A codec knows the part, but not where it is stored."""
 
-    def __init__(self, rule: Rule, part: str, message: str) -> None:
+    def __init__(
+        self, rule: Rule, part: str, message: str, cause: str, data: Mapping[str, object] | None = None
+    ) -> None:
         super().__init__(message)
-        self.rule, self.part, self.message = rule, part, message
+        self.rule = rule
+        self.part = part
+        self.message = message
+        self.cause = cause
+        self.data = data
+
+    def at(self, place: Place) -> CheckpointError:
+        """The same error, placed in a checkpoint."""
+        return unreadable(self.rule, self.message, place.file, place.tensor, cause=self.cause, data=self.data)
 
 
 class Codec(ABC):
-    """Works on parts: "codes", "scales", and where it has them "zeros", "g_idx" and "shape".
+    """Packs a layer into parts, and unpacks them: "codes", "scales", and others such as "zeros" and "g_idx".
 
     Decoders are written from the kernel's side and use none of the packer's tables, so that one mistake cannot
     cancel itself in the proof.
@@ -37,131 +51,143 @@ class Codec(ABC):
     name: str
     suffixes: Mapping[str, str]  # each part's tensor name, after the module's
     scale_dtypes: tuple[DType, ...] | None = None  # None: any
+    order_part = "g_idx"  # the part that a layer's g_idx is decoded from
 
     @abstractmethod
     def refusals(self, spec: Spec) -> list[Reason]:
         """Every reason why it cannot hold such a layer."""
 
     @abstractmethod
-    def outline(self, spec: Spec) -> Outline: ...
+    def outline(self, spec: Spec) -> Outline:
+        """The dtype and shape of each part that such a layer has."""
 
     @abstractmethod
-    def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]: ...
+    def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        """The values of each part of the outline."""
 
     @abstractmethod
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
-        """`parts` lacks the codes."""
+        """The scales, zero points and g_idx. `parts` may lack the codes."""
 
     @abstractmethod
-    def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array: ...
+    def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
+        """The codes, as a Layer holds them."""
 
     def unpack(self, parts: Mapping[str, Array], spec: Spec) -> Layer:
         groups = self.unpack_groups(parts, spec)
         return Layer(spec.bits, self.unpack_codes(parts, spec), groups.scales, groups.zeros, groups.g_idx)
 
-    def linear(self, name: str, spec: Spec, stored: Mapping[str, Tensor]) -> Linear:
-        """The module whose parts are these tensors."""
+    def linear(self, module: StoredModule, spec: Spec) -> Linear:
+        """The module that these tensors make. Their shapes must have been checked against the spec."""
 
         def places(part: str) -> Place | None:
-            return (stored[part].file, f"{name}.{self.suffixes[part]}") if part in stored else None
+            stored_as = self.order_part if part == "g_idx" else part
+            return module.place(stored_as) if stored_as in module.parts else None
 
         def groups() -> Groups:
+            parts = {part: tensor.read() for part, tensor in module.parts.items() if part != "codes"}
             try:
-                return self.unpack_groups({part: stored[part].read() for part in stored if part != "codes"}, spec)
+                return self.unpack_groups(parts, spec)
             except DecodeError as error:
-                raise unreadable(error.rule, error.message, *(places(error.part) or (None, name))) from None
+                raise error.at(module.place(error.part)) from None
 
         def layer() -> Layer:
+            parts = {part: tensor.read() for part, tensor in module.parts.items()}
             try:
-                return self.unpack({part: tensor.read() for part, tensor in stored.items()}, spec)
+                return self.unpack(parts, spec)
             except DecodeError as error:
-                raise unreadable(error.rule, error.message, *(places(error.part) or (None, name))) from None
+                raise error.at(module.place(error.part)) from None
 
-        return Linear(name, spec, groups, layer, places)
-
-    def misfits(self, name: str, stored: Mapping[str, Tensor], expected: Outline) -> list[Fault]:
-        """Where a module's stored parts are not the `expected` ones."""
-        faults = []
-        file = next(iter(stored.values())).file
-        for part in sorted(expected.keys() | stored.keys()):
-            tensor, place = stored.get(part), f"{name}.{self.suffixes[part]}"
-            if tensor is None:
-                faults.append(Fault(MISSING_TENSOR, "The packed module lacks this tensor.", file, place, fatal=True))
-            elif part not in expected:
-                message = "The config says that the module has no such tensor."
-                faults.append(Fault(CONFIG_TENSOR_MISMATCH, message, tensor.file, place, fatal=True))
-            elif (tensor.dtype, tensor.shape) != expected[part]:
-                (dtype, shape), found = expected[part], f"{name_of(tensor.dtype)} {list(tensor.shape)}"
-                message = f"It is {found}, but the module needs {name_of(dtype)} {list(shape)}."
-                faults.append(Fault(PACKING_MISMATCH, message, tensor.file, place, fatal=True))
-        return faults
+        return Linear(module.name, spec, groups, layer, places)
 
 
 class KernelCodec(Codec):
-    """A kernel's own layout. The kernel sees an in-order layer; act-order is sorted rows plus a permutation."""
+    """A kernel's own layout. The kernel sees an in-order layer; act-order is sorted rows plus a permutation.
+
+    This class does the sorting, so a subclass deals only with rows in order.
+    """
+
+    order_part = PERM
 
     def __init__(self, name: str, stem: str) -> None:
         self.name = name
+        # The stem keeps a GPTQ loader from taking these tensors for its own.
         self.suffixes = {
             "codes": f"{stem}_qweight",
             "scales": f"{stem}_scales",
             "zeros": f"{stem}_qzeros",
-            "g_idx": f"{stem}_perm",
+            PERM: f"{stem}_perm",
         }
 
     @abstractmethod
-    def sorted_outline(self, spec: Spec) -> Outline: ...
+    def sorted_outline(self, spec: Spec) -> Outline:
+        """The dtype and shape of each part but the permutation."""
 
     @abstractmethod
-    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]: ...
+    def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
+        """The parts of a layer whose rows are in order."""
 
     @abstractmethod
     def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
-        """Scales and zero points."""
+        """The scales and the zero points, as Groups holds them."""
 
     @abstractmethod
-    def unpack_sorted(self, codes: Array, spec: Spec) -> Array: ...
+    def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
+        """The codes as a Layer holds them, with the rows still in their stored order."""
 
     def outline(self, spec: Spec) -> Outline:
-        return self.sorted_outline(spec) | ({"g_idx": (INT32, (spec.inputs,))} if spec.act_order else {})
+        outline = self.sorted_outline(spec)
+        if spec.act_order:
+            outline[PERM] = (INT32, (spec.inputs,))
+        return outline
 
     def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]:
         if not spec.act_order:
             return self.pack_sorted(layer, spec)
-        order = sorting_order(layer.g_idx)
-        codes = gather_fields(layer.codes, order, spec.bits)
-        layer = Layer(spec.bits, codes, layer.scales, layer.zeros, layer.g_idx[order])
-        return self.pack_sorted(layer, spec) | {"g_idx": order}
+        perm = sorting_order(layer.g_idx)
+        codes = gather_fields(layer.codes, perm, spec.bits)
+        sorted_layer = Layer(spec.bits, codes, layer.scales, layer.zeros, layer.g_idx[perm])
+        return self.pack_sorted(sorted_layer, spec) | {PERM: perm}
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
         g_idx = in_order(spec.inputs, spec.group_size)
-        if "g_idx" in parts:
+        if PERM in parts:
             # The kernel feeds input perm[r] to stored row r, whose group is r // group_size.
-            g_idx = g_idx[inverse(checked_permutation(parts["g_idx"]))]
-        return Groups(*self.unpack_scales(parts, spec), g_idx)
+            g_idx = g_idx[inverse(checked_permutation(parts[PERM]))]
+        scales, zeros = self.unpack_scales(parts, spec)
+        return Groups(scales, zeros, g_idx)
 
     def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
         codes = self.unpack_sorted(parts["codes"], spec)
-        return gather_fields(codes, inverse(parts["g_idx"]), spec.bits) if "g_idx" in parts else codes
+        if PERM in parts:
+            return gather_fields(codes, inverse(parts[PERM]), spec.bits)
+        return codes
 
 
-def checked_permutation(order: Array) -> Array:
-    valid = order[(order >= 0) & (order < len(order))]
-    absent = np.flatnonzero(np.bincount(valid, minlength=len(order)) == 0)
-    if len(absent):
-        raise DecodeError(G_IDX_INVALID, "g_idx", f"It is not a permutation: input {absent[0]} is never used.")
-    return order
+def checked_permutation(perm: Array) -> Array:
+    """Return `perm` if it names every input once."""
+    in_range = perm[(perm >= 0) & (perm < len(perm))]
+    unused = np.flatnonzero(np.bincount(in_range, minlength=len(perm)) == 0)
+    if len(unused):
+        message = f"It is not a permutation: input {unused[0]} is never used."
+        raise DecodeError(G_IDX_INVALID, PERM, message, "not a permutation", {"input": int(unused[0])})
+    return perm
 
 
-def checked_g_idx(g_idx: Array, spec: Spec) -> Array:
+def stored_g_idx(parts: Mapping[str, Array], spec: Spec) -> Array:
+    """The part "g_idx" as int32, checked to be in range. Without it, the rows are in order."""
     usual = in_order(spec.inputs, spec.group_size)
-    if g_idx.tobytes() == usual.tobytes():
+    g_idx = parts.get("g_idx")
+    # A survey knows the shared array by its identity, and has nothing more to do.
+    if g_idx is None or g_idx.tobytes() == usual.tobytes():
         return usual
     if g_idx.min() < 0 or g_idx.max() >= spec.groups:
         outside = np.flatnonzero((g_idx < 0) | (g_idx >= spec.groups))
+        row = int(outside[0])
         message = (
-            f"g_idx[{outside[0]}] is {g_idx[outside[0]]}, out of range for the {spec.groups} group(s) that the scales"
+            f"g_idx[{row}] is {g_idx[row]}, out of range for the {spec.groups} group(s) that the scales"
             f" have ({len(outside)} such entries)."
         )
-        raise DecodeError(G_IDX_INVALID, "g_idx", message)
+        data = {"row": row, "group": int(g_idx[row]), "entries": len(outside)}
+        raise DecodeError(G_IDX_INVALID, "g_idx", message, "out of range", data)
     return g_idx.astype(np.int32, copy=False)

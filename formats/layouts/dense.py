@@ -7,16 +7,17 @@ from gptqkit.formats.dtypes import DType
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import Codec
+from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import ComputedTensor, Tensor
 
 
 def dense_weight(linear: Linear, dtype: DType, model_type: str) -> Tensor:
+    """A packed module's `weight`, as the family's float model stores it."""
+    spec = linear.spec
     inputs_first = roles.stores_inputs_first(model_type, linear.name)
-    sizes = (linear.spec.inputs, linear.spec.outputs)
-    file, _ = linear.places("codes") or (None, None)
-    shape = sizes if inputs_first else sizes[::-1]
-    return ComputedTensor(dtype, shape, file, lambda: dense_blocks(linear.layer(), dtype, inputs_first))
+    shape = (spec.inputs, spec.outputs) if inputs_first else (spec.outputs, spec.inputs)
+    return ComputedTensor(dtype, shape, linear.file, lambda: dense_blocks(linear.layer(), dtype, inputs_first))
 
 
 class Dense(Layout):
@@ -24,6 +25,12 @@ class Dense(Layout):
 
     name = "dense"
     is_packed = False
+
+    def recognises(self, signs: Signs) -> bool:
+        return signs.is_bare
+
+    def read(self, stored: StoredCheckpoint) -> Contents:
+        return Contents(self, linears={}, tensors=dict(stored.weights.tensors))
 
     def codec(self, module: str, spec: Spec) -> Codec:
         raise ValueError(f"{module} is still packed")
@@ -38,3 +45,4 @@ class Dense(Layout):
 
 
 DENSE = Dense()
+LAYOUTS = (DENSE,)

@@ -2,77 +2,153 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from gptqkit import __version__
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
+from gptqkit.formats.layer import Spec
 from gptqkit.formats.model import Model
 
-_PROVENANCE = ("damp_percent", "true_sequential")
+# How the model was calibrated. No tensor shows these, so they are carried over.
+_CARRIED_OVER = ("damp_percent", "true_sequential")
+
+
+class _Precision(NamedTuple):
+    """The settings that a `dynamic` rule can give a module."""
+
+    bits: int
+    group_size: int
+
+
+def unpacked_weights(model: Model) -> dict[str, int]:
+    """Every module that has a plain `weight`, with that tensor's number of dimensions."""
+    weights = {}
+    for name, tensor in model.tensors.items():
+        if name.endswith(".weight"):
+            weights[name.removesuffix(".weight")] = len(tensor.shape)
+    return weights
 
 
 def dense_modules(model: Model) -> list[str]:
-    """Unpacked modules that an engine would otherwise expect packed."""
-    matrices = (name for name, tensor in model.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight"))
-    modules = (name.removesuffix(".weight") for name in matrices)
-    return [module for module in modules if "*" in roles.wildcard(module) and not roles.is_router(module)]
+    """Unpacked modules that an engine would otherwise expect packed: the matrices in numbered blocks, but routers."""
+    matrices = (module for module, dimensions in unpacked_weights(model).items() if dimensions == 2)
+    return [module for module in matrices if "*" in roles.wildcard(module) and not roles.is_router(module)]
 
 
 def gptq_config(model: Model, checkpoint_format: str) -> Json:
+    """The `quantization_config` of a GPTQ checkpoint that holds this model."""
     specs = {name: linear.spec for name, linear in model.linears.items()}
-    # Some engines give experts the top-level settings whatever the rules say.
-    deciding = [spec for name, spec in specs.items() if roles.expert_of(name)] or specs.values()
-    bits, group_size = Counter((spec.bits, spec.group_size) for spec in deciding).most_common(1)[0][0]
-    # `sym: false` is true of a symmetric layer too, so one flag serves all.
-    symmetric = all(spec.symmetric for spec in specs.values())
-    label: Json = {
+    dense = dense_modules(model)
+    usual = _usual_precision(specs)
+    quantization: Json = {
         "quant_method": "gptq",
         "checkpoint_format": checkpoint_format,
         "format": checkpoint_format,
-        "bits": bits,
-        "group_size": group_size,
-        "sym": symmetric,
+        "bits": usual.bits,
+        "group_size": usual.group_size,
+        # `sym: false` is true of a symmetric layer too, so one flag serves all.
+        "sym": all(spec.symmetric for spec in specs.values()),
         "desc_act": any(spec.act_order for spec in specs.values()),
         "lm_head": any(map(roles.is_head, specs)),
     }
+    if dynamic := _dynamic_rules(specs, dense, usual):
+        quantization["dynamic"] = dynamic
+    if in_block := _modules_in_block(specs, dense):
+        quantization["modules_in_block_to_quantize"] = [in_block]
+    for key in _CARRIED_OVER:
+        if key in model.quantization.settings:
+            quantization[key] = model.quantization.settings[key]
+    quantization["meta"] = provenance(model)
+    return quantization
+
+
+def _usual_precision(specs: Mapping[str, Spec]) -> _Precision:
+    """The top-level settings. Experts decide, since some engines give them those whatever the rules say."""
+    experts = [spec for name, spec in specs.items() if roles.expert_of(name)]
+    counts = Counter((spec.bits, spec.group_size) for spec in experts or specs.values())
+    return _Precision(*max(counts, key=counts.__getitem__))
+
+
+def _dynamic_rules(specs: Mapping[str, Spec], dense: list[str], usual: _Precision) -> Json:
+    """The `dynamic` rules that exclude the dense modules, and give the unusual ones their own settings."""
     exceptions = defaultdict(list)
     for name, spec in specs.items():
-        if (spec.bits, spec.group_size) != (bits, group_size):
-            exceptions[spec.bits, spec.group_size].append(name)
-    dense = dense_modules(model)
+        if (spec.bits, spec.group_size) != usual:
+            exceptions[_Precision(spec.bits, spec.group_size)].append(name)
     everything = [*specs, *dense]
-    dynamic: Json = {f"-:{pattern}": {} for pattern in name_patterns(dense, everything)}
-    for (own_bits, own_size), names in exceptions.items():
-        dynamic |= {
-            f"+:{pattern}": {"bits": own_bits, "group_size": own_size} for pattern in name_patterns(names, everything)
-        }
-    if dynamic:
-        label["dynamic"] = dynamic
-    kinds = {roles.wildcard(name) for name in specs if not roles.is_head(name)}
-    if dense and kinds.isdisjoint(map(roles.wildcard, dense)) and all(kind.count("*") == 1 for kind in kinds):
-        # transformers knows no `dynamic`, but takes this list, which can only name a module in every layer at once.
-        in_block = sorted({kind.partition("*.")[2] for kind in kinds})
-        if in_block and not any(fragment in name for name in dense for fragment in in_block):
-            label["modules_in_block_to_quantize"] = [in_block]
-    label |= {key: model.quantization.settings[key] for key in _PROVENANCE if key in model.quantization.settings}
-    return label | {"meta": provenance(model)}
+    rules: Json = {f"-:{pattern}": {} for pattern in name_patterns(dense, everything)}
+    for precision, names in exceptions.items():
+        for pattern in name_patterns(names, everything):
+            rules[f"+:{pattern}"] = precision._asdict()
+    return rules
+
+
+def _modules_in_block(packed: Collection[str], dense: list[str]) -> list[str]:
+    """The packed modules' names within a block, or nothing if no such list is needed or none would be true.
+
+    transformers knows no `dynamic`, but takes this list, which can only name a module in every layer at once.
+    """
+    if not dense:
+        return []
+    wildcards = {roles.wildcard(name) for name in packed if not roles.is_head(name)}
+    if not wildcards.isdisjoint(map(roles.wildcard, dense)):
+        return []
+    if any(wildcard.count("*") != 1 for wildcard in wildcards):
+        return []
+    in_block = sorted({wildcard.partition("*.")[2] for wildcard in wildcards})
+    # Loaders match these as substrings.
+    if any(fragment in name for name in dense for fragment in in_block):
+        return []
+    return in_block
 
 
 def provenance(model: Model) -> Json:
-    """Who quantized it stays on record: GPTQModel will not load asymmetric v1 files without its own mark."""
-    name, version = model.quantization.producer
-    quantizer = as_object(model.quantization.settings.get("meta")).get("quantizer") or (
-        [f"{name}:{version}"] if name else None
-    )
-    return ({"quantizer": quantizer} if quantizer else {}) | {"packer": f"gptqkit:{__version__}"}
+    """The config's `meta`. The quantizer stays on record: GPTQModel loads asymmetric v1 only with its own mark."""
+    producer = model.quantization.producer
+    quantizer = as_object(model.quantization.settings.get("meta")).get("quantizer")
+    if not quantizer and producer.name:
+        quantizer = [f"{producer.name}:{producer.version}"]
+    meta: Json = {"quantizer": quantizer} if quantizer else {}
+    meta["packer"] = f"gptqkit:{__version__}"
+    return meta
+
+
+class _Around(NamedTuple):
+    """What stands on either side of the last number in a module's name."""
+
+    before: str
+    after: str
 
 
 def name_patterns(modules: Collection[str], everything: Collection[str]) -> list[str]:
-    """Anchored patterns for these modules and no others, under their own names and those that engines fuse them to."""
-    chosen = set(modules)
-    if not chosen:
+    r"""Anchored patterns for these modules and no others, under their own names and those that engines fuse them to.
+
+    Every number becomes \d+ if that takes in no other module. Failing that the last number does, or else it is listed.
+    """
+    if not modules:
         return []
+    names, others = _with_fused_names(set(modules), everything)
+    wildcards_of_others = {roles.wildcard(name) for name in others}
+    surroundings_of_others = {_split_at_last_number(name)[0] for name in others}
+    patterns = set()
+    last_numbers: dict[_Around, list[str]] = defaultdict(list)
+    for name in names:
+        wildcard = roles.wildcard(name)
+        if wildcard in wildcards_of_others:
+            around, number = _split_at_last_number(name)
+            last_numbers[around].append(number)
+        else:
+            patterns.add(re.escape(wildcard).replace(r"\*", r"\d+") + "$")
+    for around, numbers in last_numbers.items():
+        middle = _any_of(numbers) if around in surroundings_of_others else r"\d+"
+        patterns.add(re.escape(around.before) + middle + re.escape(around.after) + "$")
+    return sorted(patterns)
+
+
+def _with_fused_names(chosen: set[str], everything: Collection[str]) -> tuple[set[str], set[str]]:
+    """The names to match and the names to miss. A fused layer's is matched only if all its members are chosen."""
     names = set(chosen)
     others = set(everything) - chosen
     for served, members in roles.group_by_served_name(everything).items():
@@ -80,23 +156,19 @@ def name_patterns(modules: Collection[str], everything: Collection[str]) -> list
             names.add(served)
         else:
             others.add(served)
-    # Numbers become \d+ where that takes in nothing else, the last number first, or else a list.
-    taken = {roles.wildcard(name) for name in others}
-    stems = {_around_last_number(name)[::2] for name in others}
-    numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
-    patterns = set()
-    for name in names:
-        before, number, after = _around_last_number(name)
-        if roles.wildcard(name) not in taken:
-            patterns.add(re.escape(roles.wildcard(name)).replace(r"\*", r"\d+") + "$")
-        else:
-            numbers[before, after].append(number)
-    for (before, after), found in numbers.items():
-        middle = f"(?:{'|'.join(sorted(found, key=lambda text: (len(text), text)))})" if len(found) > 1 else found[0]
-        patterns.add(re.escape(before) + (middle if (before, after) in stems else r"\d+") + re.escape(after) + "$")
-    return sorted(patterns)
+    return names, others
 
 
-def _around_last_number(name: str) -> tuple[str, str, str]:
+def _split_at_last_number(name: str) -> tuple[_Around, str]:
     match = re.fullmatch(r"(.*\.)(\d+)(\..*)", name)
-    return (match[1], match[2], match[3]) if match else (name, "", "")
+    if match is None:
+        return _Around(name, ""), ""
+    return _Around(match[1], match[3]), match[2]
+
+
+def _any_of(numbers: list[str]) -> str:
+    """A pattern for these numbers, in their order."""
+    if len(numbers) == 1:
+        return numbers[0]
+    in_order = sorted(numbers, key=lambda number: (len(number), number))
+    return f"(?:{'|'.join(in_order)})"

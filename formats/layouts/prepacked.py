@@ -4,95 +4,175 @@
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, unreadable
 from gptqkit.formats.kernels.reasons import joined
-from gptqkit.formats.layer import BIT_WIDTHS, Spec
-from gptqkit.formats.layouts.base import Layout, QuantMethod, claim_modules, outline_of, refusals_of
-from gptqkit.formats.layouts.codec import KernelCodec
-from gptqkit.formats.layouts.gptq_config import provenance
+from gptqkit.formats.layer import BIT_WIDTHS, ONE_GROUP, Spec
+from gptqkit.formats.layouts.base import Layout, QuantMethod, refusals_of
+from gptqkit.formats.layouts.codec import Codec, KernelCodec
+from gptqkit.formats.layouts.gptq_config import provenance, unpacked_weights
+from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
+from gptqkit.formats.layouts.shapes import checked_linear
+from gptqkit.formats.layouts.stored import Claimed, StoredModule, claim_modules
 from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.tensor import Tensor
 
 METHOD = "gptqkit"
 FORMAT_VERSION = 1
-_FIELDS = ("codec", "bits", "group_size", "sym", "act_order", "in_features", "out_features")
-_TYPES = (str, int, int, bool, bool, int, int)
 PLUGIN = "vLLM with gptqkit installed beside it: `vllm serve DST`. Stock engines stop with an error."
+_SHOWN_CHARACTERS = 20
+
+
+class Entry(NamedTuple):
+    """A row of the `modules` table. The fields' names and types are those on disk."""
+
+    codec: str
+    bits: int
+    group_size: int
+    sym: bool
+    act_order: bool
+    in_features: int
+    out_features: int
+
+
+_ENTRY_TYPES = list(Entry.__annotations__.values())
 
 
 class Prepacked(Layout):
+    """A kernel layout. A subclass gives its `name` and `kernel_codecs`, and overrides `codec` if it has several."""
+
     method = QuantMethod.GPTQKIT
 
+    def recognises(self, signs: Signs) -> bool:
+        return signs.method == METHOD and signs.format == self.name
+
+    def read(self, stored: StoredCheckpoint) -> Contents:
+        quantization = stored.quantization
+        codecs = stored.kernel_codecs
+        check_version(quantization.settings, quantization.file)
+        claimed = _claim_for_every_codec(stored.weights.tensors, codecs)
+        return read_modules(self, stored, claimed, lambda module: describe(module, quantization, codecs))
+
+    def codec(self, module: str, spec: Spec) -> Codec:
+        (only,) = self.kernel_codecs
+        return only
+
     def quantization_config(self, model: Model) -> Json:
-        entries: dict[str, dict[str, tuple[object, ...]]] = defaultdict(dict)
-        for name, linear in model.linears.items():
-            spec = linear.spec
-            sizes = (spec.bits, spec.group_size, spec.symmetric, spec.act_order, spec.inputs, spec.outputs)
-            entries[roles.wildcard(name)][name] = (self.codec(name, spec).name, *sizes)
-        modules = {}
-        for pattern, members in entries.items():
-            modules[pattern] = usual = Counter(members.values()).most_common(1)[0][0]
-            modules |= {name: entry for name, entry in members.items() if entry != usual}
-        # A wildcard must not claim a module that stays dense.
-        weights = (name.removesuffix(".weight") for name in model.tensors if name.endswith(".weight"))
-        dense = {name: None for name in weights if roles.wildcard(name) in entries}
         return {
             "quant_method": METHOD,
             "format_version": FORMAT_VERSION,
             "layout": self.name,
-            "modules": {name: dict(zip(_FIELDS, entry, strict=True)) for name, entry in modules.items()} | dense,
+            "modules": self._table(model),
             "meta": provenance(model),
         }
+
+    def _table(self, model: Model) -> Json:
+        """The `modules` table: the commonest entry under each wildcard, and the exceptions by name."""
+        by_wildcard: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for name, linear in model.linears.items():
+            spec = linear.spec
+            codec = self.codec(name, spec)
+            entry = Entry(
+                codec.name, spec.bits, spec.group_size, spec.symmetric, spec.act_order, spec.inputs, spec.outputs
+            )
+            by_wildcard[roles.wildcard(name)][name] = entry
+        table: Json = {}
+        for wildcard, entries in by_wildcard.items():
+            counts = Counter(entries.values())
+            usual = max(counts, key=counts.__getitem__)
+            table[wildcard] = usual._asdict()
+            table |= {name: entry._asdict() for name, entry in entries.items() if entry != usual}
+        # A wildcard must not claim a module that stays dense.
+        for name in unpacked_weights(model):
+            if roles.wildcard(name) in by_wildcard:
+                table[name] = None
+        return table
 
     def loaded_by(self, model: Model) -> list[str]:
         return [PLUGIN]
 
 
 def check_version(settings: Json, file: str | None) -> None:
-    if settings.get("format_version") != FORMAT_VERSION:
-        message = (
-            f"`format_version` is {str(settings.get('format_version'))[:20]}; this release reads {FORMAT_VERSION}."
-        )
-        raise unreadable(FORMAT_UNSUPPORTED, message, file, fix="Upgrade gptqkit.")
+    """Raise unless this release reads the config's `format_version`."""
+    stated = settings.get("format_version")
+    if stated != FORMAT_VERSION:
+        message = f"`format_version` is {str(stated)[:_SHOWN_CHARACTERS]}; this release reads {FORMAT_VERSION}."
+        raise unreadable(FORMAT_UNSUPPORTED, message, file, fix="Upgrade gptqkit.", cause="format_version")
 
 
 def entry_for(settings: Json, module: str) -> Json | None:
-    """A module's row of the table, or None if it is dense."""
+    """A module's row of the table as it is written, or None if it is dense."""
     modules = as_object(settings.get("modules"))
     return as_object(modules.get(module, modules.get(roles.wildcard(module)))) or None
 
 
-def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:
-    settings, file = model.quantization.settings, model.quantization.file
-    check_version(settings, file)
+def codec_of(module: str, quantization: QuantizationConfig, codecs: Mapping[str, KernelCodec]) -> KernelCodec:
+    """The codec that the table names for a module."""
+    return codecs[_valid_entry(module, module, quantization, codecs).codec]
 
-    def describe(module: str, stored: dict[str, Tensor], suffix: str) -> Linear:
-        entry = entry_for(settings, module) or {}
-        place = f"{module}.{suffix}"
-        if tuple(type(entry.get(key)) for key in _FIELDS) != _TYPES or entry["codec"] not in codecs:
-            raise unreadable(CONFIG_TENSOR_MISMATCH, "`modules` has no valid entry for this module.", file, place)
-        name, bits, group_size, symmetric, act_order, inputs, outputs = (entry[key] for key in _FIELDS)
-        codec, spec = (
-            codecs[name],
-            Spec(bits, inputs, outputs, group_size, stored["scales"].dtype, symmetric, act_order),
-        )
-        sane = bits in BIT_WIDTHS and all(0 < size <= limits.DIMENSION for size in (inputs, outputs))
-        sane = sane and (group_size == -1 or group_size > 0) and codec.suffixes["codes"] == suffix
-        if reasons := joined(refusals_of(codec, spec)) if sane else "its sizes or its codec are wrong":
-            message = f"`modules` describes a layer that {name} cannot hold: {reasons}."
-            raise unreadable(CONFIG_TENSOR_MISMATCH, message, file, place)
-        if faults := codec.misfits(module, stored, outline_of(codec, spec)):
-            raise CheckpointError(*faults)
-        return codec.linear(module, spec, stored)
 
-    present = {roles.leaf(name) for name in model.tensors}
-    for suffix, suffixes in {codec.suffixes["codes"]: codec.suffixes for codec in codecs.values()}.items():
+def describe(module: StoredModule, quantization: QuantizationConfig, codecs: Mapping[str, KernelCodec]) -> Linear:
+    """The module as the table describes it, if its tensors agree."""
+    tensor = f"{module.name}.{module.suffixes['codes']}"
+    entry = _valid_entry(module.name, tensor, quantization, codecs)
+    codec = codecs[entry.codec]
+    scale_dtype = module.parts["scales"].dtype
+    spec = Spec(
+        entry.bits, entry.in_features, entry.out_features, entry.group_size, scale_dtype, entry.sym, entry.act_order
+    )
+    if _has_sane_sizes(entry) and codec.suffixes["codes"] == module.suffixes["codes"]:
+        objection = joined(refusals_of(codec, spec))
+    else:
+        objection = "its sizes or its codec are wrong"
+    if objection:
+        message = f"`modules` describes a layer that {codec.name} cannot hold: {objection}."
+        raise unreadable(CONFIG_TENSOR_MISMATCH, message, quantization.file, tensor, cause="modules: impossible layer")
+    return checked_linear(codec, module, spec)
+
+
+def _valid_entry(module: str, tensor: str, quantization: QuantizationConfig, codecs: Collection[str]) -> Entry:
+    """A module's entry, which must have every field and name a known codec. A fault is placed at `tensor`."""
+    written = entry_for(quantization.settings, module) or {}
+    if [type(written.get(field)) for field in Entry._fields] != _ENTRY_TYPES or written["codec"] not in codecs:
+        message = "`modules` has no valid entry for this module."
+        raise unreadable(CONFIG_TENSOR_MISMATCH, message, quantization.file, tensor, cause="modules: no valid entry")
+    return Entry._make(written[field] for field in Entry._fields)
+
+
+def _has_sane_sizes(entry: Entry) -> bool:
+    """Whether a codec can be asked about these sizes without dividing by zero or planning a huge tensor."""
+    return (
+        entry.bits in BIT_WIDTHS
+        and 0 < entry.in_features <= limits.DIMENSION
+        and 0 < entry.out_features <= limits.DIMENSION
+        and (entry.group_size == ONE_GROUP or entry.group_size > 0)
+    )
+
+
+def _claim_for_every_codec(tensors: Mapping[str, Tensor], codecs: Mapping[str, KernelCodec]) -> Claimed:
+    """Gather the modules that are stored under any codec's names. One checkpoint may mix them."""
+    present = {roles.leaf(name) for name in tensors}
+    # Codecs that differ only in their padding share their names.
+    namings = {codec.suffixes["codes"]: codec.suffixes for codec in codecs.values()}
+    claimed = Claimed([], dict(tensors))
+    for suffixes in namings.values():
         if not present.isdisjoint(suffixes.values()):
-            claim_modules(model, suffixes, partial(describe, suffix=suffix), tuple(suffixes))
+            more = claim_modules(claimed.rest, suffixes, telling=suffixes.keys())
+            claimed = Claimed(claimed.modules + more.modules, more.rest)
+    return claimed
+
+
+def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:  # TRANSITIONAL: use ModuleReader
+    for module in _claim_for_every_codec(model.tensors, codecs).modules:
+        try:
+            module.require_codes_and_scales()
+            model.linears[module.name] = describe(module, model.quantization, codecs)
+        except CheckpointError as error:
+            model.faults += error.faults

@@ -14,8 +14,8 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT8, INT32, UINT8, Array
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.fields import pack_rows, transposed, unpack_rows
-from gptqkit.formats.kernels.reasons import Reason, SpecCheck
-from gptqkit.formats.layer import Layer, Spec, none_if_symmetric
+from gptqkit.formats.kernels.reasons import Limit, Reason, SpecCheck
+from gptqkit.formats.layer import ONE_GROUP, Layer, Spec, none_if_symmetric
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
 from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.exllama import ExllamaCodec, shuffle, unshuffle
@@ -27,15 +27,16 @@ _HALF_FLOATS = (FLOAT16, BFLOAT16)
 
 
 class TritonCodec(KernelCodec):
+    """The tensors of the Triton W4A16 kernel, which runs on every card."""
+
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[Reason]:
-        limits = SpecCheck(spec).bits(4, 8).group_size(-1, 16, 32, 64, 128, 256).whole_groups()
-        limits.require(
-            spec.symmetric or spec.bits == 4, "it is asymmetric, and the kernel has zero points only at 4 bits"
-        )
+        check = SpecCheck(spec).bits(4, 8).group_size(ONE_GROUP, 16, 32, 64, 128, 256).whole_groups()
+        text = "it is asymmetric, and the kernel has zero points only at 4 bits"
+        check.require(spec.symmetric or spec.bits == 4, text, Limit.ASYMMETRIC)
         per_word = 4 if spec.bits == 8 else 8
-        return limits.multiples(per_word, per_word).zeros_fit_fields().scales(_HALF_FLOATS).reasons
+        return check.multiples(per_word, per_word).zeros_fit_fields().scales(_HALF_FLOATS).reasons
 
     def sorted_outline(self, spec: Spec) -> Outline:
         words = spec.outputs * spec.bits // 32
@@ -43,11 +44,15 @@ class TritonCodec(KernelCodec):
             "codes": (INT32, (spec.inputs, words)),
             "scales": (spec.scale_dtype, (spec.groups, spec.outputs)),
         }
-        return outline | ({} if spec.symmetric else {"zeros": (INT32, (spec.groups, words))})
+        if not spec.symmetric:
+            outline["zeros"] = (INT32, (spec.groups, words))
+        return outline
 
     def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
         parts = {"codes": pack_along_outputs(layer.codes, spec.bits).view(np.int32), "scales": layer.scales}
-        return parts | ({} if spec.symmetric else {"zeros": pack_rows(layer.zero_points(), spec.bits).view(np.int32)})
+        if not spec.symmetric:
+            parts["zeros"] = pack_rows(layer.zero_points(), spec.bits).view(np.int32)
+        return parts
 
     def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
         if "zeros" not in parts:
@@ -59,47 +64,56 @@ class TritonCodec(KernelCodec):
 
 
 class MoeCodec(KernelCodec):
+    """One expert's share of the tensors of the Triton expert kernel."""
+
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[Reason]:
-        limits = SpecCheck(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
-        return (
-            limits.require(spec.group_size != -1, "the expert kernel has no group size -1").scales(_HALF_FLOATS).reasons
-        )
+        check = SpecCheck(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
+        check.require(spec.group_size != ONE_GROUP, "the expert kernel has no group size -1", Limit.GROUP_SIZE)
+        return check.scales(_HALF_FLOATS).reasons
 
     def sorted_outline(self, spec: Spec) -> Outline:
         outline: Outline = {
             "codes": (UINT8, (spec.outputs, spec.inputs * spec.bits // 8)),
             "scales": (spec.scale_dtype, (spec.outputs, spec.groups)),
         }
-        return outline | ({} if spec.symmetric else {"zeros": (UINT8, (spec.outputs * spec.bits // 8, spec.groups))})
+        if not spec.symmetric:
+            outline["zeros"] = (UINT8, (spec.outputs * spec.bits // 8, spec.groups))
+        return outline
 
     def pack_sorted(self, layer: Layer, spec: Spec) -> dict[str, Array]:
         parts = {"codes": transposed(layer.codes).view(np.uint8), "scales": transposed(layer.scales)}
         if not spec.symmetric:
             zeros = pack_rows(layer.zero_points(), spec.bits).view(np.uint8)
+            # Each row was padded to whole words, and the kernel's rows end at a byte.
             parts["zeros"] = transposed(zeros[:, : spec.outputs * spec.bits // 8])
         return parts
 
     def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
-        zeros = unpack_rows(parts["zeros"].T, spec.bits, spec.outputs) if "zeros" in parts else None
-        return transposed(parts["scales"]), None if zeros is None else none_if_symmetric(zeros, spec.bits)
+        scales = transposed(parts["scales"])
+        if "zeros" not in parts:
+            return scales, None
+        return scales, none_if_symmetric(unpack_rows(parts["zeros"].T, spec.bits, spec.outputs), spec.bits)
 
     def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
         return transposed(codes.view(np.uint32))
 
 
 class Rdna3Codec(ExllamaCodec):
+    """Exllama's bytes, within the limits of the RDNA3 kernel."""
+
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[Reason]:
-        limits = SpecCheck(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
-        return limits.require(
-            spec.group_size % 32 == 0, f"its group size {spec.group_size} is no multiple of 32"
-        ).reasons
+        check = SpecCheck(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
+        text = f"its group size {spec.group_size} is no multiple of 32"
+        return check.require(spec.group_size % 32 == 0, text, Limit.GROUP_SIZE).reasons
 
 
 class HybridCodec(KernelCodec):
+    """The tensors of the RDNA hybrid kernel."""
+
     scale_dtypes = _HALF_FLOATS
 
     def refusals(self, spec: Spec) -> list[Reason]:
@@ -125,23 +139,28 @@ TRITON = TritonCodec("rocm-triton", "triton")
 MOE = MoeCodec("rocm-moe", "moe")
 RDNA3 = Rdna3Codec("rocm-rdna3", "rdna3")
 HYBRID = HybridCodec("rocm-hybrid", "hybrid")
-CODECS = (TRITON, MOE, RDNA3, HYBRID)
 
 
 class Rocm(Prepacked):
-    """As in vLLM, experts always take the MoE layout and 8-bit layers the Triton one."""
+    """The layout for some AMD cards. As in vLLM, experts take the MoE codec and 8-bit layers the Triton one."""
 
     def __init__(self, name: str, codec: KernelCodec, cards: str) -> None:
-        self.name, self._codec, self._cards = name, codec, cards
+        self.name = name
+        self.kernel_codecs = (codec, TRITON, MOE)
+        self._codec = codec
+        self._cards = cards
 
     def codec(self, module: str, spec: Spec) -> Codec:
-        return MOE if roles.expert_of(module) else TRITON if spec.bits == 8 else self._codec
+        if roles.expert_of(module):
+            return MOE
+        return TRITON if spec.bits == 8 else self._codec
 
     def model_refusals(self, model: Model, tp: int) -> list[Fault]:
         if self._codec is TRITON or any(linear.spec.bits != 8 for linear in model.linears.values()):
             return []
         message = f"The {self.name} kernel takes only symmetric 4-bit layers, and this model needs 8 bits."
-        return [Fault(LAYOUT_UNSUPPORTED, message, fix="Use --to rocm, which those cards also run.", fatal=True)]
+        fix = "Use --to rocm, which those cards also run."
+        return [Fault(LAYOUT_UNSUPPORTED, message, fix=fix, fatal=True, cause="all layers have 8 bits")]
 
     def loaded_by(self, model: Model) -> list[str]:
         return [*super().loaded_by(model), f"It is the form that vLLM's kernel takes on {self._cards}."]

@@ -11,58 +11,66 @@ from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_alo
 from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline
 from gptqkit.formats.layouts.rules import WORKSPACE_INVALID
 
+BITS = 4
+CODES_PER_WORD = 8
 GROUP_SIZE = 128
-_EIGHT = 0x4800  # as fp16
+_MIDPOINT = 8
+_MIDPOINT_AS_FLOAT16 = 0x4800
+# A float can hold 16 too, which an unwrapped v1 field gives.
+_ZERO_POINTS = np.arange(17, dtype=FLOAT16)
 
 
 class TurboMindCodec(Codec):
+    """One rank's share of a matrix."""
+
     name = "turbomind"
     suffixes = {"codes": "qweight", "scales": "scales", "zeros": "zeros"}
     scale_dtypes = (FLOAT16,)
 
     def refusals(self, spec: Spec) -> list[Reason]:
-        return (
-            SpecCheck(spec)
-            .bits(4)
-            .in_order()
-            .group_size(GROUP_SIZE)
-            .whole_groups()
-            .multiples(outputs=8)
-            .scales()
-            .reasons
-        )
+        check = SpecCheck(spec).bits(BITS).in_order().group_size(GROUP_SIZE).whole_groups()
+        return check.multiples(outputs=CODES_PER_WORD).scales().reasons
 
     def outline(self, spec: Spec) -> Outline:
-        groups = (FLOAT16, (spec.groups, spec.outputs))
-        return {"codes": (INT32, (spec.inputs, spec.outputs // 8)), "scales": groups, "zeros": groups}
+        return {
+            "codes": (INT32, (spec.inputs, spec.outputs // CODES_PER_WORD)),
+            "scales": (FLOAT16, (spec.groups, spec.outputs)),
+            "zeros": (FLOAT16, (spec.groups, spec.outputs)),
+        }
 
     def pack(self, layer: Layer, spec: Spec) -> dict[str, Array]:
-        zeros = (
-            np.full(layer.scales.shape, 8, FLOAT16)
-            if layer.zeros is None
-            else np.arange(17, dtype=FLOAT16)[layer.zeros]
-        )
-        return {"codes": pack_along_outputs(layer.codes, 4).view(np.int32), "scales": layer.scales, "zeros": zeros}
+        zeros = _float_zero_points(layer)
+        return {"codes": pack_along_outputs(layer.codes, BITS).view(np.int32), "scales": layer.scales, "zeros": zeros}
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
-        zeros = None
-        if (raw_bits(parts["zeros"]) != _EIGHT).any():
-            numbers = parts["zeros"].astype(np.float32)
-            wrong = np.argwhere(~np.isin(numbers, np.arange(17)))
-            if len(wrong):
-                message = (
-                    f"The zero point at {wrong[0].tolist()} is {numbers[tuple(wrong[0])]}, not a whole number up to 16."
-                )
-                raise DecodeError(WORKSPACE_INVALID, "zeros", message)
-            zeros = numbers.astype(np.int16)
-        return Groups(parts["scales"], zeros, in_order(spec.inputs, GROUP_SIZE))
+        return Groups(parts["scales"], _whole_zero_points(parts["zeros"]), in_order(spec.inputs, GROUP_SIZE))
 
     def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
-        return unpack_along_outputs(parts["codes"], 4)
+        return unpack_along_outputs(parts["codes"], BITS)
+
+
+def _float_zero_points(layer: Layer) -> Array:
+    if layer.zeros is None:
+        return np.full(layer.scales.shape, _MIDPOINT, FLOAT16)
+    return np.asarray(_ZERO_POINTS[layer.zeros])  # a look-up is quicker than NumPy's cast
+
+
+def _whole_zero_points(stored: Array) -> Array | None:
+    """The float zero points as integers, or None if all are the midpoint."""
+    if (raw_bits(stored) == _MIDPOINT_AS_FLOAT16).all():
+        return None
+    numbers = stored.astype(np.float32)
+    wrong = np.argwhere(~np.isin(numbers, _ZERO_POINTS))
+    if len(wrong):
+        position = wrong[0].tolist()
+        message = f"The zero point at {position} is {numbers[tuple(position)]}, not a whole number up to 16."
+        raise DecodeError(WORKSPACE_INVALID, "zeros", message, "zero point", {"position": position})
+    return numbers.astype(np.int16)
 
 
 CODEC = TurboMindCodec()
 
 
-def matrix_spec(inputs: int, outputs: int) -> Spec:
-    return Spec(4, inputs, outputs, GROUP_SIZE, FLOAT16)
+def matrix_spec(inputs: int, outputs: int, symmetric: bool = True) -> Spec:
+    """The spec of a workspace's matrix, which has no choice of bits, group size or dtype."""
+    return Spec(BITS, inputs, outputs, GROUP_SIZE, FLOAT16, symmetric)

@@ -1,258 +1,246 @@
-"""Read a workspace as the engine would, and present it under the model's usual names."""
+"""Read a workspace as the engine would, and present it under the model's usual names.
+
+A `stem` is the start of a file's name in the workspace. A `name` is the model's own.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
-
-from gptqkit.formats.containers.json_file import Json, as_int, as_object
+from gptqkit.formats.config import CONFIG, ModelConfig
 from gptqkit.formats.containers.rules import SHARD_CORRUPT
-from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape, raw_bits, same_bits
-from gptqkit.formats.faults import CONFIG_INVALID, CheckpointError, Fault, unreadable
+from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape
+from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.layer import Groups, Layer
+from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import DecodeError
-from gptqkit.formats.layouts.rules import MISSING_TENSOR, PADDING_NOT_ZERO, WORKSPACE_INVALID
-from gptqkit.formats.layouts.turbomind.codec import CODEC, GROUP_SIZE, matrix_spec
-from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, architecture_refusal
-from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.tensor import ComputedTensor, StoredTensor, computed_whole, row_ranges
+from gptqkit.formats.layouts.reading import Contents, StoredCheckpoint
+from gptqkit.formats.layouts.rules import MISSING_TENSOR, WORKSPACE_INVALID
+from gptqkit.formats.layouts.turbomind import config_yaml
+from gptqkit.formats.layouts.turbomind.codec import BITS, CODEC, CODES_PER_WORD, GROUP_SIZE, matrix_spec
+from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, Mlp, architecture_obstacle
+from gptqkit.formats.layouts.turbomind.joins import (
+    AlongInputs,
+    AlongOutputs,
+    Join,
+    Section,
+    VocabularyMatrix,
+    halves_apart,
+)
+from gptqkit.formats.model import Linear, Model, Place
+from gptqkit.formats.sources.folder import Folder
+from gptqkit.formats.tensor import ComputedTensor, StoredTensor, Tensor, computed_whole
 
-_YAML_BYTES = 1 << 20
-# The operator's choices. Every other key of config.yaml follows from the model.
-_FREE_KEYS = {"model_name", "chat_template", "model_format", "session_len", "cache_block_seq_len", "tune_layer_num"}
+_MAX_TP = 1024
+_ENOUGH_FAULTS = 1000  # a config can call for far more files than it is worth listing as absent
+
+MatrixFiles = dict[str, list[StoredTensor]]  # each part's file on every rank
+Reorder = Callable[[Array], Array]
 
 
-def read_workspace(model: Model) -> None:
-    """Fill `model`, whose folder is a workspace and whose config is the config.json at its root."""
-    stated = _read_yaml(model)
-    if reason := architecture_refusal(model.config):
-        raise unreadable(WORKSPACE_INVALID, reason, CONFIG_YAML)
-    tp = stated_tp(model)
-    if tp is None or not 0 < tp <= 1024:
-        raise unreadable(WORKSPACE_INVALID, "It has no valid `tp`, as lmdeploy 0.7.3 needs.", CONFIG_YAML)
-    geometry = Geometry.of(model.config, tp)
-    if reasons := geometry.refusals():
-        raise unreadable(WORKSPACE_INVALID, f"The engine cannot run it: {'; '.join(reasons)}.", CONFIG_YAML)
-    for section, expected in geometry.config_yaml("", True).items():
-        for key in sorted(expected.keys() - _FREE_KEYS):
-            value = as_object(stated.get(section)).get(key)
-            if value != expected[key] and not (
-                isinstance(value, float) and math.isclose(value, expected[key] or 0, rel_tol=1e-12)
-            ):
-                message = f"`{key}` is {str(value)[:60]}, but the model's config.json calls for {expected[key]}."
-                model.faults.append(Fault(WORKSPACE_INVALID, message, CONFIG_YAML))
-    symmetric = as_object(stated.get("model_config")).get("model_format") == "gptq"
-    _Reader(model, geometry, symmetric).read()
+def read_workspace(layout: Layout, stored: StoredCheckpoint) -> Contents:
+    """Describe a workspace, whose model's config is the config.json at its root."""
+    stated = config_yaml.read_config_yaml(stored.folder)
+    geometry = _runnable_geometry(stored.config, config_yaml.tp_in(stated))
+    disagreements = config_yaml.disagreements(stated, geometry)
+    contents = _Reader(stored.folder, geometry, config_yaml.claims_symmetry(stated)).read(layout)
+    return replace(contents, faults=[*disagreements, *contents.faults])
 
 
 def stated_tp(model: Model) -> int | None:
-    return as_int(as_object(_read_yaml(model).get("model_config")).get("tp"))
+    """The number of ranks that a workspace was split for."""
+    return config_yaml.tp_in(config_yaml.read_config_yaml(model.folder))
 
 
-def _read_yaml(model: Model) -> Json:
-    import yaml
+def _runnable_geometry(config: ModelConfig, tp: int | None) -> Geometry:
+    """The workspace's sizes. Raises if the engine could not run it."""
+    if family := architecture_obstacle(config):
+        raise unreadable(WORKSPACE_INVALID, family.text, CONFIG_YAML, cause=family.cause)
+    if tp is None or not 0 < tp <= _MAX_TP:
+        raise unreadable(WORKSPACE_INVALID, "It has no valid `tp`, as lmdeploy 0.7.3 needs.", CONFIG_YAML, cause="tp")
+    geometry = Geometry.of(config, tp)
+    if obstacles := geometry.obstacles():
+        message = f"The engine cannot run it: {'; '.join(obstacle.text for obstacle in obstacles)}."
+        data = {"obstacles": [obstacle.cause for obstacle in obstacles]}
+        raise unreadable(WORKSPACE_INVALID, message, CONFIG_YAML, cause="engine's limits", data=data)
+    return geometry
 
-    text = bytes(model.folder.files[CONFIG_YAML].read(0, _YAML_BYTES))
-    try:
-        # Aliases can expand without bound, and lmdeploy writes none.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
-            raise yaml.YAMLError("it uses aliases")
-        return as_object(yaml.safe_load(text))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise unreadable(CONFIG_INVALID, f"The file is not plain YAML: {error}", CONFIG_YAML) from None
+
+class _Files:
+    """A workspace's files as tensors. It remembers which were asked for, and which of those were absent or cut."""
+
+    def __init__(self, folder: Folder, tp: int) -> None:
+        self._folder = folder
+        self._tp = tp
+        self.asked_for: list[str] = []
+        self.faults: list[Fault] = []
+
+    def tensor(self, file_name: str, dtype: DType, shape: Shape) -> StoredTensor:
+        path = f"{WEIGHTS}/{file_name}"
+        self.asked_for.append(path)
+        file = self._folder.files.get(path)
+        size = math.prod(shape) * dtype.itemsize
+        if file is None:
+            message = "The workspace lacks this file. lmdeploy would only log a warning, and run without it."
+            self.faults.append(Fault(MISSING_TENSOR, message, path, file_name, fatal=True, cause="workspace file"))
+            # A stand-in lets the search for more faults go on. It is never read.
+            file = self._folder.files[CONFIG_YAML]
+        elif file.size != size:
+            message = f"The file has {file.size:,} bytes, but {dtype} {list(shape)} takes {size:,}."
+            data = {"size": file.size, "expected": size}
+            self.faults.append(Fault(SHARD_CORRUPT, message, path, file_name, fatal=True, cause="raw size", data=data))
+        return StoredTensor(dtype, shape, file, 0)
+
+    def per_rank(self, stem: str, suffix: str, dtype: DType, shape: Shape) -> list[StoredTensor]:
+        return [self.tensor(f"{stem}.{rank}.{suffix}", dtype, shape) for rank in range(self._tp)]
+
+    def matrix(self, stem: str, inputs: int, outputs: int) -> MatrixFiles:
+        """The files of a packed matrix, of which each rank holds so many inputs and outputs."""
+        return {
+            "codes": self.per_rank(stem, "qweight", INT32, (inputs, outputs // CODES_PER_WORD)),
+            "scales": self.per_rank(stem, "scales", FLOAT16, (inputs // GROUP_SIZE, outputs)),
+            "zeros": self.per_rank(stem, "zeros", FLOAT16, (inputs // GROUP_SIZE, outputs)),
+        }
+
+    def surplus(self) -> list[Fault]:
+        """A fault for each file among the weights that nothing asked for."""
+        known = {CONFIG_YAML, *self.asked_for}
+        unread = [path for path in self._folder.files if path.startswith(f"{WEIGHTS}/") and path not in known]
+        message = "lmdeploy 0.7.3 never reads this file, so the model would run without it."
+        return [Fault(WORKSPACE_INVALID, message, path, cause="unread file") for path in unread]
 
 
 class _Reader:
-    def __init__(self, model: Model, geometry: Geometry, symmetric: bool) -> None:
-        self.model, self.geometry, self.symmetric = model, geometry, symmetric
-        self.faults: list[Fault] = []
+    """Walks the files that the engine would load, and collects the modules and tensors that they make."""
 
-    def read(self) -> None:
-        model, geometry = self.model, self.geometry
-        self.embeddings()
-        self.plain("model.norm.weight", "norm.weight")
-        for number in range(geometry.layers):
-            name, place = f"model.layers.{number}", f"layers.{number}"
-            self.plain(f"{name}.input_layernorm.weight", f"{place}.attention_norm.weight")
-            self.plain(f"{name}.post_attention_layernorm.weight", f"{place}.ffn_norm.weight")
-            self.attention(f"{name}.self_attn", f"{place}.attention")
-            if geometry.experts:
-                router = self.stored(f"{place}.moe_ffn.gate.weight", FLOAT16, (geometry.hidden, geometry.experts))
-                model.tensors[f"{name}.block_sparse_moe.gate.weight"] = computed_whole(
-                    FLOAT16, router.shape[::-1], router.file, partial(_transposed, router)
-                )
-            share = geometry.padded_width // geometry.tp
-            for block, (gate, up, down) in geometry.mlps(number):
-                for module, stem in ((gate, "w1"), (up, "w3")):
-                    ranks = self.matrices(f"{block}.{stem}", geometry.hidden, share)
-                    self.linear(module, geometry.hidden, geometry.width, ranks, partial(_joined, 1, geometry.width))
-                ranks = self.matrices(f"{block}.w2", share, geometry.hidden)
-                self.linear(down, geometry.width, geometry.hidden, ranks, partial(_joined, 0, geometry.width))
-            if len(self.faults) > 1000:
+    def __init__(self, folder: Folder, geometry: Geometry, symmetric: bool) -> None:
+        self._files = _Files(folder, geometry.tp)
+        self._geometry = geometry
+        self._symmetric = symmetric
+        self._linears: dict[str, Linear] = {}
+        self._tensors: dict[str, Tensor] = {}
+
+    def read(self, layout: Layout) -> Contents:
+        files = self._files
+        self._add_embedding_and_head()
+        self._add_norm("model.norm.weight", "norm.weight")
+        for number in range(self._geometry.layers):
+            self._add_decoder_layer(number)
+            if len(files.faults) > _ENOUGH_FAULTS:
                 break
-        if self.faults:
-            raise CheckpointError(*self.faults)
-        model.faults += [
-            Fault(WORKSPACE_INVALID, "lmdeploy 0.7.3 never reads this file, so the model would run without it.", name)
-            for name in model.folder.files
-            if name.startswith(f"{WEIGHTS}/") and name not in model.weight_files and name != CONFIG_YAML
-        ]
+        if files.faults:
+            raise CheckpointError(*files.faults)
+        return Contents(layout, self._linears, self._tensors, files.surplus(), own_files=files.asked_for)
 
-    def stored(self, name: str, dtype: DType, shape: Shape) -> StoredTensor:
-        path, size = f"{WEIGHTS}/{name}", math.prod(shape) * dtype.itemsize
-        file = self.model.folder.files.get(path)
-        self.model.weight_files[path] = {}
-        if file is None:
-            message = "The workspace lacks this file. lmdeploy would only log a warning, and run without it."
-            self.faults.append(Fault(MISSING_TENSOR, message, path, name, fatal=True))
-        elif file.size != size:
-            message = f"The file has {file.size:,} bytes, but {dtype} {list(shape)} takes {size:,}."
-            self.faults.append(Fault(SHARD_CORRUPT, message, path, name, fatal=True))
-        return StoredTensor(dtype, shape, file or self.model.folder.files[CONFIG_YAML], 0)
+    def _add_decoder_layer(self, number: int) -> None:
+        block = f"model.layers.{number}"
+        stem = f"layers.{number}"
+        self._add_norm(f"{block}.input_layernorm.weight", f"{stem}.attention_norm.weight")
+        self._add_norm(f"{block}.post_attention_layernorm.weight", f"{stem}.ffn_norm.weight")
+        self._add_qkv(f"{block}.self_attn", f"{stem}.attention.w_qkv")
+        self._add_attention_output(f"{block}.self_attn.o_proj", f"{stem}.attention.wo")
+        if self._geometry.experts:
+            self._add_router(f"{block}.block_sparse_moe.gate.weight", f"{stem}.moe_ffn.gate.weight")
+        for mlp in self._geometry.mlps(number):
+            self._add_mlp(mlp)
 
-    def per_rank(self, stem: str, suffix: str, dtype: DType, *shape: int) -> list[StoredTensor]:
-        return [self.stored(f"{stem}.{rank}.{suffix}", dtype, shape) for rank in range(self.geometry.tp)]
+    def _add_norm(self, name: str, file_name: str) -> None:
+        self._tensors[name] = self._files.tensor(file_name, FLOAT16, (self._geometry.hidden,))
 
-    def plain(self, name: str, file: str) -> None:
-        self.model.tensors[name] = self.stored(file, FLOAT16, (self.geometry.hidden,))
+    def _add_router(self, name: str, file_name: str) -> None:
+        geometry = self._geometry
+        stored = self._files.tensor(file_name, FLOAT16, (geometry.hidden, geometry.experts))
+        shape = (geometry.experts, geometry.hidden)
+        self._tensors[name] = computed_whole(FLOAT16, shape, stored.file, lambda: stored.read().T)
 
-    def embeddings(self) -> None:
-        geometry = self.geometry
-        shape, padded = (geometry.vocabulary, geometry.hidden), geometry.padded_vocabulary
-        columns = self.per_rank("tok_embeddings", "weight", FLOAT16, padded, geometry.hidden // geometry.tp)
-        share = padded // geometry.tp
-        rows = self.per_rank("output", "weight", FLOAT16, share, geometry.hidden)
+    def _add_embedding_and_head(self) -> None:
+        geometry = self._geometry
+        rows = geometry.padded_vocabulary
+        embedding = self._files.per_rank("tok_embeddings", "weight", FLOAT16, (rows, geometry.hidden // geometry.tp))
+        head = self._files.per_rank("output", "weight", FLOAT16, (rows // geometry.tp, geometry.hidden))
+        self._add_vocabulary_matrix("model.embed_tokens.weight", embedding, split_by_rows=False)
+        self._add_vocabulary_matrix("lm_head.weight", head, split_by_rows=True)
 
-        def embedding_rows(start: int, stop: int) -> Array:
-            return _concatenated([rank.rows(start, stop) for rank in columns], 1)
+    def _add_vocabulary_matrix(self, name: str, ranks: list[StoredTensor], split_by_rows: bool) -> None:
+        geometry = self._geometry
+        matrix = VocabularyMatrix(
+            ranks, split_by_rows, geometry.vocabulary, geometry.padded_vocabulary, geometry.hidden
+        )
+        shape = (geometry.vocabulary, geometry.hidden)
+        self._tensors[name] = ComputedTensor(FLOAT16, shape, ranks[0].file, matrix.blocks)
 
-        def output_rows(start: int, stop: int) -> Array:
-            spans = ((rank, max(start - n * share, 0), min(stop - n * share, share)) for n, rank in enumerate(rows))
-            return _concatenated([rank.rows(first, last) for rank, first, last in spans if first < last], 0)
+    def _add_mlp(self, mlp: Mlp) -> None:
+        hidden = self._geometry.hidden
+        width = self._geometry.width
+        share = self._geometry.padded_width // self._geometry.tp
+        gate = self._files.matrix(f"{mlp.stem}.w1", hidden, share)
+        up = self._files.matrix(f"{mlp.stem}.w3", hidden, share)
+        down = self._files.matrix(f"{mlp.stem}.w2", share, hidden)
+        self._add_linear(mlp.gate, hidden, width, gate, AlongOutputs(width))
+        self._add_linear(mlp.up, hidden, width, up, AlongOutputs(width))
+        self._add_linear(mlp.down, width, hidden, down, AlongInputs(width))
 
-        def blocks(read: Callable[[int, int], Array], file: str | None) -> Iterator[Array]:
-            if padded > geometry.vocabulary and raw_bits(read(geometry.vocabulary, padded)).any():
-                raise unreadable(PADDING_NOT_ZERO, "The rows that pad the vocabulary are not all zero.", file)
-            yield from (read(start, stop) for start, stop in row_ranges(shape))
+    def _add_qkv(self, attention: str, stem: str) -> None:
+        """Take q, k and v, and any biases, out of the matrix that fuses them."""
+        geometry = self._geometry
+        query = geometry.query_width // geometry.tp
+        kv = geometry.stored_kv_heads * geometry.head_dim // geometry.tp
+        fused_outputs = query + 2 * kv
+        fused = self._files.matrix(stem, geometry.hidden, fused_outputs)
+        biases = self._files.per_rank(stem, "bias", FLOAT16, (fused_outputs,)) if geometry.attention_bias else None
+        rotary = partial(halves_apart, head_dim=geometry.head_dim)
 
-        for name, read, file in (
-            ("model.embed_tokens.weight", embedding_rows, columns[0].file),
-            ("lm_head.weight", output_rows, rows[0].file),
-        ):
-            self.model.tensors[name] = ComputedTensor(FLOAT16, shape, file, partial(blocks, read, file))
+        def add(name: str, section: Section, reorder: Reorder) -> None:
+            outputs = (section.stop - section.start) * geometry.tp // section.copies
+            self._add_linear(name, geometry.hidden, outputs, fused, section, reorder)
+            if biases:
+                self._add_bias(name, outputs, biases, section, reorder)
 
-    def matrices(self, stem: str, inputs: int, outputs: int) -> dict[str, list[StoredTensor]]:
-        return {
-            "codes": self.per_rank(stem, "qweight", INT32, inputs, outputs // 8),
-            "scales": self.per_rank(stem, "scales", FLOAT16, inputs // GROUP_SIZE, outputs),
-            "zeros": self.per_rank(stem, "zeros", FLOAT16, inputs // GROUP_SIZE, outputs),
-        }
+        add(f"{attention}.q_proj", Section(0, query, copies=1), rotary)
+        add(f"{attention}.k_proj", Section(query, query + kv, geometry.kv_copies), rotary)
+        add(f"{attention}.v_proj", Section(query + kv, fused_outputs, geometry.kv_copies), _as_stored)
 
-    def linear(
-        self,
-        name: str,
-        inputs: int,
-        outputs: int,
-        ranks: dict[str, list[StoredTensor]],
-        join: Callable[[list[StoredTensor], bool], Array],
-        rotary: bool = False,
+    def _add_attention_output(self, name: str, stem: str) -> None:
+        geometry = self._geometry
+        inputs = geometry.query_width
+        files = self._files.matrix(stem, inputs // geometry.tp, geometry.hidden)
+        self._add_linear(name, inputs, geometry.hidden, files, AlongInputs(inputs))
+        if geometry.attention_bias:
+            copies = self._files.per_rank(stem, "bias", FLOAT16, (geometry.hidden,))
+            self._add_bias(name, geometry.hidden, copies, Section(0, geometry.hidden, geometry.tp), _as_stored)
+
+    def _add_bias(self, module: str, outputs: int, ranks: list[StoredTensor], join: Join, reorder: Reorder) -> None:
+        bias = computed_whole(FLOAT16, (outputs,), ranks[0].file, lambda: reorder(join("bias", ranks)))
+        self._tensors[f"{module}.bias"] = bias
+
+    def _add_linear(
+        self, name: str, inputs: int, outputs: int, files: MatrixFiles, join: Join, reorder: Reorder | None = None
     ) -> None:
-        spec = matrix_spec(inputs, outputs)._replace(symmetric=self.symmetric)
-        if inputs % GROUP_SIZE or outputs % 8:
-            raise unreadable(WORKSPACE_INVALID, f"{name} is not made of whole groups and words.", "config.json")
-        restore: Callable[[Array], Array] = self.halves_apart if rotary else np.asarray
+        """Add a packed module. `join` puts each part's files together, and `reorder` then moves its columns."""
+        if inputs % GROUP_SIZE or outputs % CODES_PER_WORD:
+            message = f"{name} is not made of whole groups and words."
+            raise unreadable(WORKSPACE_INVALID, message, CONFIG, cause="partial groups")
+        spec = matrix_spec(inputs, outputs, self._symmetric)
+        restore = reorder or _as_stored
 
-        def places(part: str) -> tuple[str | None, str] | None:
-            return (ranks[part][0].file, name) if part in ranks else None
+        def places(part: str) -> Place | None:
+            return Place(files[part][0].file, name) if part in files else None
 
         def groups() -> Groups:
+            parts = {part: restore(join(part, files[part])) for part in ("scales", "zeros")}
             try:
-                found = CODEC.unpack_groups(
-                    {part: restore(join(ranks[part], False)) for part in ("scales", "zeros")}, spec
-                )
+                return CODEC.unpack_groups(parts, spec)
             except DecodeError as error:
-                raise unreadable(error.rule, error.message, ranks[error.part][0].file, name) from None
-            return found
+                raise error.at(Place(files[error.part][0].file, name)) from None
 
         def layer() -> Layer:
             found = groups()
-            codes = restore(CODEC.unpack_codes({"codes": join(ranks["codes"], True)}, spec))
-            return Layer(4, codes, found.scales, found.zeros, found.g_idx)
+            codes = restore(CODEC.unpack_codes({"codes": join("codes", files["codes"])}, spec))
+            return Layer(BITS, codes, found.scales, found.zeros, found.g_idx)
 
-        self.model.linears[name] = Linear(name, spec, groups, layer, places)
-
-    def halves_apart(self, values: Array) -> Array:
-        """The engine rotates neighbouring columns together, where the model rotates column i with i + d/2."""
-        column = np.arange(values.shape[-1])
-        size = self.geometry.head_dim
-        within = column % size
-        stored_at: Array = column - within + 2 * (within % (size // 2)) + within // (size // 2)
-        return np.asarray(values.take(stored_at, axis=-1))
-
-    def attention(self, name: str, place: str) -> None:
-        geometry = self.geometry
-        query, kv = (count * geometry.head_dim // geometry.tp for count in (geometry.heads, geometry.stored_kv_heads))
-        copies = geometry.stored_kv_heads // geometry.kv_heads
-        fused = self.matrices(f"{place}.w_qkv", geometry.hidden, query + 2 * kv)
-        biases = self.per_rank(f"{place}.w_qkv", "bias", FLOAT16, query + 2 * kv) if geometry.attention_bias else None
-        for letter, start, width, repeats in (
-            ("q", 0, query, 1),
-            ("k", query, kv, copies),
-            ("v", query + kv, kv, copies),
-        ):
-            module, outputs = f"{name}.{letter}_proj", width * geometry.tp // repeats
-            join = partial(_section, start, start + width, repeats)
-            self.linear(module, geometry.hidden, outputs, fused, join, rotary=letter != "v")
-            if biases:
-                restore: Any = self.halves_apart if letter != "v" else np.asarray
-                self.model.tensors[f"{module}.bias"] = computed_whole(
-                    FLOAT16, (outputs,), biases[0].file, partial(_then, partial(join, biases, False), restore)
-                )
-        ranks = self.matrices(f"{place}.wo", query, geometry.hidden)
-        self.linear(
-            f"{name}.o_proj", query * geometry.tp, geometry.hidden, ranks, partial(_joined, 0, query * geometry.tp)
-        )
-        if geometry.attention_bias:
-            copies_of_bias = self.per_rank(f"{place}.wo", "bias", FLOAT16, geometry.hidden)
-            self.model.tensors[f"{name}.o_proj.bias"] = computed_whole(
-                FLOAT16,
-                (geometry.hidden,),
-                copies_of_bias[0].file,
-                partial(_section, 0, geometry.hidden, geometry.tp, copies_of_bias, False),
-            )
+        self._linears[name] = Linear(name, spec, groups, layer, places)
 
 
-def _then(read: Callable[[], Array], change: Callable[[Array], Array]) -> Array:
-    return change(read())
-
-
-def _transposed(tensor: StoredTensor) -> Array:
-    return tensor.read().T
-
-
-def _concatenated(parts: list[Array], axis: int) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
-
-
-def _joined(axis: int, size: int, ranks: list[StoredTensor], codes: bool) -> Array:
-    """The ranks' slices side by side, less the padding, which must be zero."""
-    whole = _concatenated([rank.read() for rank in ranks], axis)
-    unit = (1 if codes else GROUP_SIZE) if axis == 0 else (8 if codes else 1)
-    real, padding = np.split(whole, [size // unit], axis)
-    if raw_bits(padding).any():
-        raise unreadable(PADDING_NOT_ZERO, "The MLP's padding holds a value that is not zero.", ranks[-1].file)
-    return real
-
-
-def _section(start: int, stop: int, repeats: int, ranks: list[StoredTensor], codes: bool) -> Array:
-    """These columns of every rank, where each run of `repeats` ranks must hold the same values."""
-    unit = 8 if codes else 1
-    parts = [rank.read()[..., start // unit : stop // unit].copy() for rank in ranks]
-    for number, part in enumerate(parts):
-        first = number - number % repeats
-        if not same_bits(part, parts[first]):
-            message = f"It must repeat values of {ranks[first].file}, and does not."
-            raise unreadable(WORKSPACE_INVALID, message, ranks[number].file)
-    return _concatenated(parts[::repeats], -1)
+def _as_stored(values: Array) -> Array:
+    return values
