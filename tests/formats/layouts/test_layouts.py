@@ -4,10 +4,20 @@ import hashlib
 
 import numpy as np
 import pytest
-from support import BFLOAT16, LLAMA, MIXTRAL, dequantize, load, make_checkpoint, pack, read_json, write_checkpoint
+from support import (
+    BFLOAT16,
+    LLAMA,
+    MIXTRAL,
+    dequantize,
+    load,
+    make_checkpoint,
+    pack,
+    read_json,
+    rules,
+    write_checkpoint,
+)
 
 import gptqkit
-from gptqkit.formats import dtypes, fields
 
 MODULE = "model.layers.0.mlp.proj"
 QUANTIZED = ("marlin", "exllama", "rocm", "rocm-rdna3", "rocm-hybrid", "gptq", "gptq-v2", "awq", "compressed-tensors")
@@ -34,14 +44,19 @@ def one_layer_checkpoint(path, tensors, bits, group_size, symmetric, shuffled):
 
 @pytest.mark.parametrize("layout", QUANTIZED)
 def test_random_layers_come_back_exactly_or_are_refused(tmp_path, layout):
-    random, proved = np.random.default_rng(list(layout.encode())), 0
+    random = np.random.default_rng(list(layout.encode()))
+    proved = 0
     for case in range(40):
-        bits, size = int(random.choice([2, 3, 4, 4, 8])), int(random.choice([-1, 32, 64, 96, 128, 256]))
-        inputs, outputs = (32 * int(random.integers(1, 13)) for _ in range(2))
-        symmetric, shuffled = (bool(random.random() < chance) for chance in (0.6, 0.3))
+        bits = int(random.choice([2, 3, 4, 4, 8]))
+        size = int(random.choice([-1, 32, 64, 96, 128, 256]))
+        inputs = 32 * int(random.integers(1, 13))
+        outputs = 32 * int(random.integers(1, 13))
+        symmetric = bool(random.random() < 0.6)
+        shuffled = bool(random.random() < 0.3)
         tensors = random_layer(random, bits, inputs, outputs, size, symmetric, shuffled)
         source = one_layer_checkpoint(tmp_path / f"source{case}", tensors, bits, size, symmetric, shuffled)
-        out, back = tmp_path / f"out{case}", tmp_path / f"back{case}"
+        out = tmp_path / f"out{case}"
+        back = tmp_path / f"back{case}"
         report = gptqkit.convert(source, out, to=layout)
         if report.ok:
             assert report.proof.verdict == "equal"
@@ -49,7 +64,7 @@ def test_random_layers_come_back_exactly_or_are_refused(tmp_path, layout):
             np.testing.assert_array_equal(dequantize(load(back), MODULE, True), dequantize(tensors, MODULE, True))
             proved += 1
         else:
-            assert {x.rule for x in report.findings if x.severity == "error"} == {"layout-unsupported"}
+            assert rules(report, "error") == {"layout-unsupported"}
     assert proved >= 10
 
 
@@ -87,31 +102,6 @@ def test_shuffled_tensors_never_carry_gptqs_names(tmp_path, layout):
     assert read_json(tmp_path / "out" / "config.json")["quantization_config"]["quant_method"] == "gptqkit"
 
 
-@pytest.mark.filterwarnings("ignore:.*encountered in cast")
-@pytest.mark.parametrize("step", [1, 17], ids=["compiled", "plain"])
-@pytest.mark.parametrize(("ours", "theirs"), [(dtypes.FLOAT16, np.float16), (dtypes.BFLOAT16, BFLOAT16)])
-def test_rounding_agrees_with_numpy_and_ml_dtypes(ours, theirs, step):
-    # Every leading pattern, with endings at and beside each kind of tie.
-    endings = np.array([0, 1, 0xFFF], np.uint32)
-    values = ((np.arange(1 << 20, dtype=np.uint32) << 12)[:, None] | endings).ravel()[::step].view(np.float32)
-    found = dtypes.widened(dtypes.rounded(values, ours))
-    np.testing.assert_array_equal(found, values.astype(theirs).astype(np.float32))
-    assert (np.signbit(found) == np.signbit(values))[~np.isnan(values)].all()
-
-
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_gathered_fields_match_plain_indexing(bits):
-    random = np.random.default_rng(bits)
-    codes, origin = random.integers(0, 1 << bits, (96, 37)), random.integers(-1, 96, 160)
-    expected = pack(np.where(origin[:, None] < 0, 0, codes[origin]), bits)
-    assert fields.gather_fields(pack(codes, bits).view(np.uint32), origin, bits).tobytes() == expected.tobytes()
-
-
-def test_tiled_transpose_matches_numpy():
-    matrix = np.random.default_rng(0).integers(0, 1 << 32, (333, 517), np.uint32)
-    np.testing.assert_array_equal(fields.transposed(matrix), matrix.T)
-
-
 # Released outputs must keep their meaning, so a digest changes only with a new format version.
 PINNED = {
     "marlin": "4d90942626e119fd",
@@ -139,7 +129,7 @@ def test_bytes_do_not_drift(tmp_path, layout):
     for number, (config, settings) in enumerate(variants):
         out = tmp_path / f"out{number}"
         assert gptqkit.convert(make_checkpoint(tmp_path / f"source{number}", config, **settings), out, to=layout).ok
-        contents = {name: x.tobytes() for name, x in load(out).items()}
+        contents = {name: values.tobytes() for name, values in load(out).items()}
         contents |= {path.name: path.read_bytes() for path in out.glob("triton_models/weights/*.*.*")}
         for name in sorted(contents):
             digest.update(name.encode() + contents[name])

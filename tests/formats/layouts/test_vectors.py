@@ -9,7 +9,7 @@ import gptqkit
 from gptqkit.formats.dtypes import FLOAT16
 from gptqkit.formats.layer import Spec, in_order
 from gptqkit.formats.layouts.gptq import codec_for
-from gptqkit.formats.layouts.marlin import permute_single
+from gptqkit.formats.layouts.marlin_codec import permute_single
 from gptqkit.formats.layouts.turbomind.codec import CODEC as TURBOMIND
 
 DENSE, EXPERTS = "model.layers.0.mlp.proj", "model.layers.0.mlp.experts"

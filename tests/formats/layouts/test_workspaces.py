@@ -7,11 +7,18 @@ import yaml
 from support import LLAMA, QWEN2, SHARED, load, make_checkpoint, read_json, rules
 
 import gptqkit
+from gptqkit.formats.layouts.turbomind.layout import TURBOMIND
+from gptqkit.formats.reader import open_model
+from gptqkit.formats.sources.folder import open_folder
 
 WEIGHTS = "triton_models/weights"
 CASES = sorted(
     (path.parents[1].name, int(path.name[2:])) for path in SHARED.glob("turbomind-workspaces/*/expected/tp*")
 ) or [("absent", 1)]
+
+
+def refusal_causes(source):
+    return {fault.cause for fault in TURBOMIND.model_refusals(open_model(open_folder(source)), tp=1)}
 
 
 @pytest.mark.parametrize(("name", "tp"), [case for case in CASES if case[0] != "qwen2_moe"])
@@ -39,9 +46,10 @@ def test_lmdeploys_own_workspace_is_read(shared, tp):
 
 
 def test_qwen2_moe_is_refused_because_the_reader_skips_its_shared_expert(shared, tmp_path):
-    report = gptqkit.convert(shared / "turbomind-workspaces/qwen2_moe/source", tmp_path / "out", to="turbomind")
+    source = shared / "turbomind-workspaces/qwen2_moe/source"
+    report = gptqkit.convert(source, tmp_path / "out", to="turbomind")
     assert rules(report, "error") == {"layout-unsupported"}
-    assert "shared expert" in report.findings[0].message
+    assert refusal_causes(source) == {"tensors skipped by the engine"}
     assert not list(tmp_path.iterdir())
 
 
@@ -54,19 +62,20 @@ def test_awq_matches_vllms_packer(shared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "reason"),
+    ("config", "cause"),
     [
-        (LLAMA | {"attention_bias": True}, "no file for this"),
-        (LLAMA | {"num_attention_heads": 8}, "head size is 32"),
-        (LLAMA | {"hidden_act": "gelu"}, "not SiLU"),
+        (LLAMA | {"attention_bias": True}, "no file in a workspace"),
+        (LLAMA | {"num_attention_heads": 8}, "head size"),
+        (LLAMA | {"hidden_act": "gelu"}, "activation"),
         (LLAMA | {"rope_scaling": {"rope_type": "longrope"}}, "rope scaling"),
-        (QWEN2 | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "q_norm"),
+        (QWEN2 | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "tensors skipped by the engine"),
     ],
 )
-def test_what_the_engine_would_skip_is_refused(tmp_path, config, reason):
-    report = gptqkit.convert(make_checkpoint(tmp_path / "source", config), tmp_path / "out", to="turbomind")
-    assert not report.ok
-    assert any(reason in finding.message for finding in report.findings)
+def test_what_the_engine_would_skip_is_refused(tmp_path, config, cause):
+    source = make_checkpoint(tmp_path / "source", config)
+    report = gptqkit.convert(source, tmp_path / "out", to="turbomind")
+    assert rules(report, "error") == {"layout-unsupported"}
+    assert cause in refusal_causes(source)
 
 
 def test_tied_head_and_odd_vocabulary_come_back(tmp_path):
