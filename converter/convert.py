@@ -17,7 +17,7 @@ from gptqkit.formats.containers.json_file import Json, dump
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.receipt import RECEIPT
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.sources.hub import Source, resolve
+from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import system_errors
 

@@ -12,7 +12,7 @@ from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.reader import ReadOptions
-from gptqkit.formats.sources.hub import Source
+from gptqkit.formats.sources.resolve import Source
 from gptqkit.validators.arguments import check_choice, read_options
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import parse_target, with_plugin

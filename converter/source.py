@@ -15,7 +15,7 @@ from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.sources.hub import is_remote
+from gptqkit.formats.sources.resolve import is_remote
 from gptqkit.formats.tensor import ComputedTensor, Tensor
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.audit import Audit, audit_folder
