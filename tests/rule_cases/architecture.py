@@ -59,7 +59,9 @@ SIZES = {
 
 INVENTORY = {
     "a layer is gone": Damage(d.drop("model.layers.1."), "missing-tensor", "absent", "model.layers.1.mlp.down_proj"),
-    "a module's scales are gone": Damage(d.drop(f"{Q_PROJ}.scales"), "missing-tensor", "", f"{Q_PROJ}.scales"),
+    "a module's scales are gone": Damage(
+        d.drop(f"{Q_PROJ}.scales"), "missing-tensor", "part of a packed module", f"{Q_PROJ}.scales"
+    ),
     "the last norm is gone": Damage(d.drop(NORM), "missing-tensor", "absent", NORM),
     "an expert is gone": Damage(
         d.drop(f"{MOE}.experts.7."), "missing-tensor", "absent", f"{MOE}.experts.7.w1", base="mixtral"

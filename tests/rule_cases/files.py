@@ -60,7 +60,13 @@ DAMAGE = {
     "pickled weights": Damage(d.pickled, "file-layout", "pickle", file="pytorch_model.bin"),
     "no metadata": Damage(d.without_metadata, "metadata-missing"),
     "a pickle that runs code": Damage(d.pickle_that_runs_code, "pickle-unsafe", "code", file="pytorch_model.bin"),
-    "another quantization method": Damage(d.label(quant_method="bitsandbytes"), "format-unsupported", "", file=CONFIG),
+    "another quantization method": Damage(
+        d.label(quant_method="bitsandbytes"),
+        "format-unsupported",
+        "unknown method",
+        file=CONFIG,
+        data={"quant_method": "bitsandbytes"},
+    ),
     "a billion layers": Damage(d.config(num_hidden_layers=10**9), "limit-exceeded", "num_hidden_layers", file=CONFIG),
     "a bit flipped after conversion": Damage(
         d.together(d.converted("marlin"), d.flip_last_bit(d.FILE)), "receipt-mismatch", "sha256"

@@ -20,11 +20,21 @@ TINY_BFLOAT16_SCALES = d.replace(SCALES, lambda scales: (scales.astype(np.float3
 K_PROJ_IN_ANOTHER_ORDER = d.replace(f"{K_PROJ}.g_idx", np.flip)
 
 SHAPES = {
-    "scales too narrow": Damage(d.replace(SCALES, lambda scales: scales[:, :-8]), "packing-mismatch", "", SCALES),
-    "too few zero points": Damage(d.replace(ZEROS, lambda zeros: zeros[:1]), "packing-mismatch", "", ZEROS),
-    "g_idx too short": Damage(d.replace(G_IDX, lambda g_idx: g_idx[:-8]), "packing-mismatch", "", G_IDX),
+    "scales too narrow": Damage(
+        d.replace(SCALES, lambda scales: scales[:, :-8]),
+        "packing-mismatch",
+        "scales: outputs",
+        SCALES,
+        data={"shape": [2, 248]},
+    ),
+    "too few zero points": Damage(
+        d.replace(ZEROS, lambda zeros: zeros[:1]), "packing-mismatch", "qzeros: groups", ZEROS, data={"shape": [1, 32]}
+    ),
+    "g_idx too short": Damage(
+        d.replace(G_IDX, lambda g_idx: g_idx[:-8]), "packing-mismatch", "g_idx: inputs", G_IDX, data={"shape": [248]}
+    ),
     "codes cast to float": Damage(
-        d.replace(CODES, lambda codes: codes.astype(np.float32)), "packing-mismatch", "", CODES
+        d.replace(CODES, lambda codes: codes.astype(np.float32)), "packing-mismatch", "not integers", CODES
     ),
     "a bias of another length": Damage(
         d.replace(f"{Q_PROJ}.bias", lambda bias: bias[:-8]),
@@ -37,7 +47,7 @@ SHAPES = {
     "a scale in Marlin's padding": Damage(
         d.together(d.converted("marlin"), d.assign(f"{DOWN}.marlin_scales", (-1, 0), 1)),
         "padding-not-zero",
-        "",
+        "tile padding",
         f"{DOWN}.marlin_scales",
         base="narrow MLP",
     ),
@@ -47,8 +57,9 @@ SHAPES = {
             d.rewrite(WORKSPACE_CONFIG, lambda text: text.replace(b"rope_theta: 10000.0", b"rope_theta: 50000.0")),
         ),
         "workspace-invalid",
-        "",
+        "config.yaml: rope_theta",
         file=WORKSPACE_CONFIG,
+        data={"expected": 10000.0},
     ),
 }
 
@@ -96,8 +107,17 @@ PAYLOAD = {
 }
 
 ZERO_POINTS = {
-    "symmetric v2 called v1": Damage(CALLED_V1, "zero-convention", "", f"{DOWN}.qzeros", base="v2"),
-    "symmetric v1 called v2": Damage(CALLED_V2, "zero-convention", "", f"{DOWN}.qzeros"),
+    "symmetric v2 called v1": Damage(
+        CALLED_V1,
+        "zero-convention",
+        "checkpoint_format",
+        f"{DOWN}.qzeros",
+        base="v2",
+        data={"stated": "v1", "found": "v2"},
+    ),
+    "symmetric v1 called v2": Damage(
+        CALLED_V2, "zero-convention", "checkpoint_format", f"{DOWN}.qzeros", data={"stated": "v2", "found": "v1"}
+    ),
     "asymmetric v2 called v1": Damage(
         CALLED_V1,
         "zero-convention",
@@ -130,8 +150,12 @@ ZERO_POINTS = {
 }
 
 ROW_ORDER = {
-    "a group past the last": Damage(d.assign(G_IDX, 5, 2), "g-idx-invalid", "", G_IDX),
-    "a negative group": Damage(d.assign(G_IDX, 5, -1), "g-idx-invalid", "", G_IDX),
+    "a group past the last": Damage(
+        d.assign(G_IDX, 5, 2), "g-idx-invalid", "out of range", G_IDX, data={"row": 5, "group": 2}
+    ),
+    "a negative group": Damage(
+        d.assign(G_IDX, 5, -1), "g-idx-invalid", "out of range", G_IDX, data={"row": 5, "group": -1}
+    ),
     "blank g_idx": Damage(d.assign(G_IDX, ..., 0), "g-idx-invalid", "all zero", G_IDX),
     "uneven groups": Damage(
         d.assign(f"{DOWN}.g_idx", 200, 2),

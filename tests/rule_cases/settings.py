@@ -70,7 +70,7 @@ DAMAGE = {
         f"{DOWN}.qweight",
         data={"stated": 8, "found": 4},
     ),
-    "GPTQ tensors called AWQ": Damage(d.label(quant_method="awq"), MISMATCH, "", f"{DOWN}.qweight"),
+    "GPTQ tensors called AWQ": Damage(d.label(quant_method="awq"), MISMATCH, "GPTQ's shapes", f"{DOWN}.qweight"),
     "a packed module off the list": Damage(
         d.label(modules_in_block_to_quantize=[["self_attn.q_proj"]]),
         "module-list-mismatch",
