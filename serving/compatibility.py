@@ -4,6 +4,7 @@ import importlib
 import inspect
 import logging
 from importlib import metadata
+from operator import attrgetter
 
 TESTED = "0.35.0"
 _KERNELS = "vllm.model_executor.kernels.linear"
@@ -38,6 +39,7 @@ def installed_version() -> str:
 
 
 def mismatch(detail: str) -> str:
+    """The message for a vLLM whose internals differ in this detail."""
     return (
         f"gptqkit: its plugin cannot serve act-order or pre-packed checkpoints on vLLM {installed_version()}, whose"
         f" internals differ from those of {TESTED} ({detail}). Install vllm=={TESTED}, upgrade gptqkit, or run"
@@ -45,14 +47,19 @@ def mismatch(detail: str) -> str:
     )
 
 
+def _parameters_of(module: str, name: str) -> list[str]:
+    """The parameters of a class, a function or a method of vLLM's."""
+    found = attrgetter(name)(importlib.import_module(module))
+    return list(inspect.signature(found).parameters)
+
+
 def require_known_internals() -> None:
+    """Stop if vLLM's internals differ from those that the plugin calls, and warn if only its version does."""
     try:
         for (module, name), expected in _ARGUMENTS.items():
-            found = importlib.import_module(module)
-            for attribute in name.split("."):
-                found = getattr(found, attribute)
-            if list(inspect.signature(found).parameters) != expected.split():  # type: ignore[arg-type]
+            if _parameters_of(module, name) != expected.split():
                 raise LoadError(mismatch(f"{name} takes other arguments"))
+        # These import everything else that the plugin takes from vLLM.
         for module in ("linear", "experts"):
             importlib.import_module(f"gptqkit.serving.{module}")
     except (ImportError, AttributeError, TypeError) as error:

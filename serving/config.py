@@ -16,17 +16,17 @@ _OUR_FLAGS = (None, METHOD, "gptq", "gptq_marlin", "auto_gptq", "marlin")  # val
 
 
 def needs_plugin(settings: dict[str, Any]) -> bool:
-    """Only for what stock vLLM cannot load."""
-    method = str(settings.get("quant_method")).lower()
-    if method not in ("gptq", "marlin"):
-        return method == METHOD
-    stated = settings.get("checkpoint_format") or settings.get("format")
-    if "marlin" in (method, stated) or settings.get("is_marlin_format"):
+    """Whether this `quantization_config` is one that the plugin serves and the installed vLLM does not."""
+    from gptqkit.formats.kernels import plugin_claims
+
+    if plugin_claims.is_prepacked(settings):
+        return True
+    if plugin_claims.is_original_marlin(settings):
         return "marlin" not in quantization.QUANTIZATION_METHODS  # up to 0.10.1 it read `B` and `s` itself
-    rules = [rule for key, rule in (settings.get("dynamic") or {}).items() if key[:2] != "-:"]
-    schemes = [settings, *(settings | rule for rule in rules if isinstance(rule, dict))]
-    if not any(scheme.get("desc_act") and scheme.get("group_size") != -1 for scheme in schemes):
-        return False
+    return plugin_claims.declares_act_order(settings) and _stock_gptq_refuses(settings)
+
+
+def _stock_gptq_refuses(settings: dict[str, Any]) -> bool:
     try:
         quantization.get_quantization_config("gptq").from_config(settings)
     except ValueError:
@@ -35,6 +35,8 @@ def needs_plugin(settings: dict[str, Any]) -> bool:
 
 
 class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
+    """The `gptqkit` method. vLLM calls each of these by name."""
+
     def __init__(self, checkpoint: "Checkpoint") -> None:
         super().__init__()
         self.checkpoint = checkpoint
@@ -49,7 +51,7 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def get_min_capability(cls) -> int:
-        return 60
+        return 60  # that of the exllama kernel
 
     @staticmethod
     def get_config_filenames() -> list[str]:
@@ -57,6 +59,7 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: Any, *_: Any, **__: Any) -> str | None:
+        """Claim a checkpoint that needs the plugin, unless the user asked for an unrelated method."""
         try:
             return METHOD if user_quant in _OUR_FLAGS and needs_plugin(hf_quant_cfg) else None
         except Exception:  # vLLM asks about every quantized model; what we cannot read is for it to judge
@@ -64,6 +67,7 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "GptqkitConfig":
+        """Begin on a claimed checkpoint, if this vLLM can serve it."""
         require_known_internals()
         from vllm import envs
 
@@ -77,10 +81,12 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
         return cls(Checkpoint(config))
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        """Tell the checkpoint where it is, and what its headers and its second config say."""
         from vllm.transformers_utils.config import get_safetensors_params_metadata
         from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-        names, second_copy = (), None
+        names = ()
+        second_copy = None
         if not self.checkpoint.has_table:
             names = get_safetensors_params_metadata(model_name, revision=revision)
             second_copy = get_hf_file_to_dict(*self.get_config_filenames(), model_name, revision)
@@ -88,10 +94,11 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
         self.checkpoint.locate(model_name, getattr(hf_config, "model_type", ""), names, settings)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        """Follow the model's own renaming of its tensors."""
         self.checkpoint.rename(hf_to_vllm_mapper.map_name)
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        """Unlike the stock one, it keeps g_idx. `workspace` is a scratch buffer that old Marlin writers saved."""
+        """Undo GPTQModel's renaming, and drop the scratch buffer of old Marlin writers. Unlike vLLM's, keep g_idx."""
         from vllm.model_executor.models.utils import WeightsMapper
 
         def with_standard_names(weights: Any) -> Any:
@@ -100,6 +107,7 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
         return WeightsMapper(weights_transforms=[with_standard_names], orig_to_new_suffix={".workspace": None})
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        """The method that loads and runs one layer."""
         from gptqkit.serving import experts, linear
 
         if isinstance(layer, experts.LAYERS):

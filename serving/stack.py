@@ -1,4 +1,4 @@
-"""A rank's share of a block of experts, stacked in the form that an expert kernel reads."""
+"""Collect a rank's block of experts into the stacked tensors that an expert kernel reads."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,199 +6,183 @@ from typing import Any
 import numpy as np
 
 from gptqkit.formats.dtypes import FLOAT16, Array, all_zero
-from gptqkit.formats.layer import Spec, sorting_order
-from gptqkit.formats.layouts import rocm
-from gptqkit.formats.layouts.codec import Codec, KernelCodec
-from gptqkit.formats.transforms import take_outputs
-from gptqkit.serving import packed, plain
-from gptqkit.serving.checkpoint import Checkpoint, Module
-from gptqkit.serving.inbox import Inbox, log_unpacking, log_widening
-from gptqkit.serving.kernels import NAMES
-from gptqkit.serving.packed import Parts, Window
+from gptqkit.formats.layer import sorting_order
+from gptqkit.serving import packed
+from gptqkit.serving.checkpoint import Checkpoint
+from gptqkit.serving.errors import TO_DENSE, WITHOUT_PLUGIN, tp_flag
+from gptqkit.serving.expert_share import DOWN, GATE, UP, ExpertCutter, ExpertForm
+from gptqkit.serving.kernels import PARAMETER_NAMES
+from gptqkit.serving.receiver import TensorReceiver
+from gptqkit.serving.stored import StoredModule
 
-
-def tp_flag(layer: Any) -> str:
-    return f" --tp {layer.moe_config.tp_size}" if layer.moe_config.tp_size > 1 else ""
+_ON_ANOTHER_RANK = -1  # as an expert's local number
 
 
 class Stack:
-    """`scheme` is a spec without its sizes. vLLM calls the gate, up and down projections w1, w3 and w2.
+    """The experts of one layer, as their tensors arrive.
 
     Every module's rows are sorted. Gate and up then produce their outputs in down's order, and `input_orders` says in
     which order they take their inputs. `obstacle` is why the inputs cannot be reordered, if they cannot.
     """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        layer: Any,
-        prefix: str,
-        scheme: Spec,
-        codecs: tuple[Codec, Codec],
-        obstacle: str | None,
-    ) -> None:
-        self._checkpoint, self._layer, self._prefix, self._scheme = checkpoint, layer, prefix, scheme
-        self._codecs, self._obstacle = {"w1": codecs[0], "w3": codecs[0], "w2": codecs[1]}, obstacle
-        leaves = {"w1": layer.ckpt_gate_proj_name, "w3": layer.ckpt_up_proj_name, "w2": layer.ckpt_down_proj_name}
-        self._leaves = {shard: leaf for shard, leaf in leaves.items() if leaf}
-        self._sets = {"w13": tuple(shard for shard in self._leaves if shard != "w2"), "w2": ("w2",)}
-        # By the expert's number in the checkpoint.
-        self._arrived: dict[int, dict[str, dict[str, Array]]] = {}
+    def __init__(self, checkpoint: Checkpoint, layer: Any, prefix: str, form: ExpertForm, obstacle: str | None) -> None:
+        self._checkpoint = checkpoint
+        self._errors = checkpoint.errors
+        self._layer = layer
+        self._prefix = prefix
+        self._form = form
+        self._obstacle = obstacle
+        self._cutter = ExpertCutter(checkpoint.errors, layer, form)
+        leaves = {GATE: layer.ckpt_gate_proj_name, UP: layer.ckpt_up_proj_name, DOWN: layer.ckpt_down_proj_name}
+        self._leaves = {projection: leaf for projection, leaf in leaves.items() if leaf}  # an ungated MLP has no w3
+        # vLLM's two stacks, each with the projections that lie side by side in it.
+        self._members = {"w13": [projection for projection in self._leaves if projection != DOWN], "w2": [DOWN]}
+        self._stacked: dict[str, Any] = {}  # under vLLM's names
+        # These go by the expert's number in the checkpoint.
+        self._arrived: dict[int, dict[str, dict[str, Array]]] = {}  # then by projection and suffix
         self._biases: dict[tuple[int, str], Array] = {}
         self._input_orders: dict[int, Array] = {}
         self._channel_orders: dict[int, Array] = {}
         self._placed: set[int] = set()
-        self._stacks: dict[str, Any] = {}  # under vLLM's names
 
     def open(self, dtype: Any) -> None:
-        self.inbox = Inbox(self._checkpoint, self._layer, self._prefix, dtype)
-        self._experts = sorted(
-            (expert for expert in range(self._layer.global_num_experts) if self._local(expert) != -1), key=self._local
-        )
-        for name, shards in self._sets.items():
-            self.inbox.open(self._checkpoint.suffixes(self._name(0, shards[0])), self._receive, f"{name}_")
-            self.inbox.open({"bias": "bias"}, self._receive, f"{name}_")
+        """Wait for the stored tensors of this rank's experts."""
+        self.receiver = TensorReceiver(self._errors, self._layer, self._prefix, dtype)
+        here = [expert for expert in range(self._layer.global_num_experts) if self._local(expert) != _ON_ANOTHER_RANK]
+        self._experts = sorted(here, key=self._local)
+        for stack, projections in self._members.items():
+            parts_by_suffix = self._checkpoint.parts_by_suffix(self._name(0, projections[0]))
+            self.receiver.expect(parts_by_suffix | {"bias": "bias"}, self._receive, f"{stack}_")
 
-    def _name(self, expert: int, shard: str) -> str:
-        return f"{self._prefix}.{expert}.{self._leaves[shard]}"
+    def _name(self, expert: int, projection: str) -> str:
+        return f"{self._prefix}.{expert}.{self._leaves[projection]}"
 
     def _local(self, expert: int) -> int:
+        """An expert's place in this rank's stacks."""
         return int(self._layer.expert_map_manager.map_global_to_local(expert))
+
+    # While tensors arrive
 
     def _receive(
         self, suffix: str, tensor: Any, weight_name: str, shard_id: str, expert_id: int, return_success: bool = False
     ) -> bool:
-        if self._local(expert_id) == -1:
+        """Keep one tensor, and say whether it is this rank's. The names are vLLM's: `shard_id` is the projection."""
+        if self._local(expert_id) == _ON_ANOTHER_RANK:
             return False
         name = f"{self._name(expert_id, shard_id)}.{suffix}"
-        values = self.inbox.array(name, tensor)
+        values = self.receiver.to_array(name, tensor)
         if suffix == "bias":
-            if values.shape != self._stored_shape(shard_id)[1:]:
-                raise self._checkpoint.damaged(name, f"Its shape {list(values.shape)} is not the module's outputs.")
+            _, outputs = self._cutter.stored_shape(shard_id)
+            if values.shape != (outputs,):
+                raise self._errors.damaged(name, f"Its shape {list(values.shape)} is not the module's outputs.")
             self._biases[expert_id, shard_id] = values
             return True
-        arrived = self._arrived.setdefault(expert_id, {shard: {} for shard in self._leaves})
+        arrived = self._arrived.setdefault(expert_id, {projection: {} for projection in self._leaves})
         if expert_id in self._placed or suffix in arrived[shard_id]:
-            raise self._checkpoint.surplus(name)
+            raise self._errors.surplus(name)
         arrived[shard_id][suffix] = values
-        if all(self._checkpoint.is_complete(self._name(expert_id, shard), x) for shard, x in arrived.items()):
+        if self._is_complete(expert_id):
             self._place(expert_id)
         return True
 
-    def _stored_shape(self, shard: str) -> tuple[int, int]:
-        moe = self._layer.moe_config
-        width = moe.intermediate_size_per_partition * moe.tp_size
-        return (width, moe.hidden_dim) if shard == "w2" else (moe.hidden_dim, width)
-
-    def _window(self, shard: str) -> Window:
-        moe = self._layer.moe_config
-        width = moe.intermediate_size_per_partition
-        hidden, channels = range(moe.hidden_dim), range(moe.tp_rank * width, (moe.tp_rank + 1) * width)
-        return Window(channels, hidden) if shard == "w2" else Window(hidden, channels)
+    def _is_complete(self, expert: int) -> bool:
+        return all(
+            self._checkpoint.is_complete(self._name(expert, projection), tensors)
+            for projection, tensors in self._arrived[expert].items()
+        )
 
     def _place(self, expert: int) -> None:
         """Write the expert into the stacks at once, so that the host never holds more than a few."""
         arrived = self._arrived.pop(expert, {})
-        modules = {x: self._checkpoint.read(self._name(expert, x), arrived.get(x, {})) for x in self._leaves}
-        for shard, module in modules.items():
-            self._check(module, shard)
-        self._note_orders(expert, modules)
-        for name, shards in self._sets.items():
-            axis, channels = int(self._codecs[shards[0]] is not rocm.MOE), self._channel_orders.get(expert)
-            for position, shard in enumerate(shards):
-                for part, values in self._share(modules[shard], shard, None if shard == "w2" else channels).items():
-                    piece, key = self.inbox.tensor(values), f"{name}_{NAMES[part]}"
-                    if key not in self._stacks:
-                        shape = list(piece.shape)
-                        shape[axis] *= len(shards)
-                        self._stacks[key] = piece.new_empty(len(self._experts), *shape)
-                    self._stacks[key][self._local(expert)].chunk(len(shards), axis)[position].copy_(piece)
+        modules = {}
+        for projection in self._leaves:
+            modules[projection] = self._checkpoint.read(self._name(expert, projection), arrived.get(projection, {}))
+        for projection, module in modules.items():
+            self._cutter.check(module, projection)
+        if modules[DOWN].spec.act_order:
+            self._channel_orders[expert] = sorting_order(modules[DOWN].g_idx)
+        input_order = self._input_order(modules)
+        if input_order is not None:
+            self._input_orders[expert] = input_order
+        for stack, projections in self._members.items():
+            for projection in projections:
+                self._write(stack, expert, projection, modules[projection])
         self._placed.add(expert)
 
-    def _note_orders(self, expert: int, modules: Mapping[str, Module]) -> None:
-        gate, up, down = modules["w1"], modules.get("w3", modules["w1"]), modules["w2"]
-        if down.spec.act_order:
-            self._channel_orders[expert] = sorting_order(down.g_idx)
+    def _input_order(self, modules: Mapping[str, StoredModule]) -> Array | None:
+        """The order in which an expert's gate and up take their inputs, or None if that is the usual one."""
+        gate = modules[GATE]
+        up = modules.get(UP, gate)
         if not gate.spec.act_order and not up.spec.act_order:
-            return
-        order, flag = sorting_order(gate.g_idx), tp_flag(self._layer)
+            return None
+        tp_size = self._layer.moe_config.tp_size
+        order = sorting_order(gate.g_idx)
         if not np.array_equal(order, sorting_order(up.g_idx)):
-            raise self._checkpoint.disagreement(up.name, gate.name, flag)
+            raise self._errors.orders_disagree(up.name, gate.name, tp_size)
         if self._obstacle:
             cause = f"The expert is in act-order, which the plugin cannot serve {self._obstacle}."
-            raise self._checkpoint.refusal(gate.name, cause, f"--for vllm --act-order dense{flag}")
-        self._input_orders[expert] = order
+            raise self._errors.refusal(gate.name, cause, WITHOUT_PLUGIN + tp_flag(tp_size))
+        return order
 
-    def _share(self, module: Module, shard: str, output_order: Array | None) -> Parts:
-        codec, window, stored = self._codecs[shard], self._window(shard), module.spec
-        spec = self._scheme._replace(inputs=len(window.inputs), outputs=len(window.outputs))
-        same = (stored.bits, stored.group_size, stored.symmetric) == (spec.bits, spec.group_size, spec.symmetric)
-        if isinstance(codec, KernelCodec) and module.codec is codec:
-            sorted_alike = not stored.act_order or np.array_equal(module.parts["g_idx"], sorting_order(module.g_idx))
-            if same and sorted_alike and output_order is None and packed.can_cut(codec, stored, window, is_last=True):
-                return packed.join(codec, spec, [packed.cut(codec, stored, module.parts, window)])
-            log_unpacking(f"the experts' {codec.name} tensors cannot be cut or reordered as needed")
-        elif module.codec:
-            log_unpacking(f"no expert kernel here reads their {module.codec.name} tensors")
-        layer = module.layer() if output_order is None else take_outputs(module.layer(), output_order)
-        layer = plain.cut(layer, window, spec.group_size)
-        if layer.bits < spec.bits:
-            log_widening(layer.bits, spec.bits)
-            layer = plain.widen(layer, spec.bits)
-        if not plain.zeros_fit(layer):
-            cause = f"It has a zero point of {1 << layer.bits}, which no expert kernel can hold."
-            raise self._checkpoint.refusal(module.name, cause, f"--for vllm+gptqkit{tp_flag(self._layer)}")
-        # Marlin is packed here, not by vLLM, which orders the scales wrongly where a rank's width is one group.
-        return {part: values for part, values in codec.pack(layer, spec).items() if part != "g_idx"}
+    def _write(self, stack: str, expert: int, projection: str, module: StoredModule) -> None:
+        """Copy this rank's share of a module to its place. The first one to come gives the stack its shape."""
+        members = self._members[stack]
+        axis = packed.output_axis(self._form.codec(projection))
+        output_order = None if projection == DOWN else self._channel_orders.get(expert)
+        for part, values in self._cutter.share(module, projection, output_order).items():
+            piece = self.receiver.to_tensor(values)
+            name = f"{stack}_{PARAMETER_NAMES[part]}"
+            if name not in self._stacked:
+                shape = list(piece.shape)
+                shape[axis] *= len(members)
+                self._stacked[name] = piece.new_empty(len(self._experts), *shape)
+            places = self._stacked[name][self._local(expert)].chunk(len(members), axis)
+            places[members.index(projection)].copy_(piece)
 
-    def _check(self, module: Module, shard: str) -> None:
-        spec, scheme, needed = module.spec, self._scheme, self._stored_shape(shard)
-        if (spec.inputs, spec.outputs) != needed:
-            sizes = f"{spec.inputs} x {spec.outputs}, but the model needs {needed[0]} x {needed[1]}"
-            raise self._checkpoint.damaged(module.name, f"Its inputs and outputs are {sizes}.")
-        groups_fit = spec.groups == 1 or (scheme.group_size > 0 and spec.group_size % scheme.group_size == 0)
-        codes_fit = spec.bits < scheme.bits or (spec.bits == scheme.bits and (spec.symmetric or not scheme.symmetric))
-        if not groups_fit or not codes_fit:
-            cause = "Its bits, group size or symmetry are not those that the config gives the block's first expert."
-            raise self._checkpoint.refusal(module.name, cause, f"--for vllm+gptqkit{tp_flag(self._layer)}")
+    # Once everything has arrived
 
     def weights(self) -> dict[str, Any]:
-        """The stacked tensors, under vLLM's names. Call it first, once everything has arrived."""
-        self.inbox.close()
+        """Hand over the stacked tensors, under vLLM's names. Call it before `input_orders` and `biases`."""
+        self.receiver.close()
         for expert in self._experts:
             if expert not in self._placed:
                 self._place(expert)
-        stacks, self._stacks = self._stacks, {}
-        return stacks
+        stacked = self._stacked
+        self._stacked = {}
+        return stacked
 
     def input_orders(self) -> Any:
-        """[experts of all ranks, inputs], or None if this rank's are all in order."""
+        """Each expert's input order, as [experts of all ranks, inputs]. None if this rank's are all in order."""
         if not self._input_orders:
             return None
         in_order = np.arange(self._layer.moe_config.hidden_dim, dtype=np.int32)
         orders = [self._input_orders.get(expert, in_order) for expert in range(self._layer.global_num_experts)]
-        return self.inbox.tensor(np.stack(orders))
+        return self.receiver.to_tensor(np.stack(orders))
 
     def biases(self) -> dict[str, Any]:
-        """[experts, projections, outputs], in no kernel's order, for each stack that has any."""
+        """The biases of each stack that has any, as [experts, projections, outputs], in no kernel's order."""
+        biased = {projection for _, projection in self._biases}
+        stacked = {}
+        for stack, projections in self._members.items():
+            if biased.isdisjoint(projections):
+                continue
+            shares = [[self._bias_share(expert, projection) for projection in projections] for expert in self._experts]
+            stacked[f"{stack}_bias"] = self.receiver.to_tensor(np.array(shares))
+        return stacked
 
-        def share(expert: int, shard: str) -> Array:
-            outputs, bias = self._window(shard).outputs, self._biases.get((expert, shard))
-            # The ranks' outputs of the down projection are summed, so only one adds the bias.
-            if bias is None or (shard == "w2" and self._layer.moe_config.tp_rank):
-                return np.zeros(len(outputs), FLOAT16)
-            if shard != "w2" and expert in self._channel_orders:
-                bias = bias[self._channel_orders[expert]]
-            return bias[outputs.start : outputs.stop]
-
-        return {
-            f"{name}_bias": self.inbox.tensor(np.array([[share(x, shard) for shard in shards] for x in self._experts]))
-            for name, shards in self._sets.items()
-            if any(shard in shards for _, shard in self._biases)
-        }
+    def _bias_share(self, expert: int, projection: str) -> Array:
+        outputs = self._cutter.window(projection).outputs
+        bias = self._biases.get((expert, projection))
+        # The ranks' outputs of the down projection are summed, so only the first adds the bias.
+        if bias is None or (projection == DOWN and self._layer.moe_config.tp_rank > 0):
+            return np.zeros(len(outputs), FLOAT16)
+        if projection != DOWN and expert in self._channel_orders:
+            bias = bias[self._channel_orders[expert]]
+        return bias[outputs.start : outputs.stop]
 
     def refuse_biases(self) -> None:
-        for key, bias in self._biases.items():
+        """Stop at any bias that has an effect, for a kernel that adds none."""
+        for (expert, projection), bias in self._biases.items():
             if not all_zero(bias):
                 cause = "vLLM's Triton expert kernel would drop this bias."
-                raise self._checkpoint.refusal(f"{self._name(*key)}.bias", cause, "--to dense")
+                raise self._errors.refusal(f"{self._name(expert, projection)}.bias", cause, TO_DENSE)

@@ -13,7 +13,8 @@ import gptqkit
 from gptqkit.formats.dtypes import FLOAT16
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import exllama, gptq, marlin, rocm
-from gptqkit.serving import packed, plain
+from gptqkit.formats.transforms import widen
+from gptqkit.serving import packed, unpacked
 from gptqkit.serving.packed import Window
 
 
@@ -42,7 +43,7 @@ def test_sliced_tensors_hold_the_windows_weights(codec, sym, group_size):
     layer, spec, weights = random_layer(group_size=group_size, sym=sym)
     windows = [Window(range(128, 256), columns) for columns in (range(192, 256), range(64, 192))]
     assert all(packed.can_cut(codec, spec, window, is_last=False) for window in windows)
-    shard = packed.shard_spec(spec, 128, 192)
+    shard = packed.rank_spec(spec, 128, 192)
     parts = packed.join(codec, shard, [packed.cut(codec, spec, codec.pack(layer, spec), x) for x in windows])
     assert np.array_equal(weights_of(codec.unpack(parts, shard)), weights[128:, np.r_[192:256, 64:192]])
 
@@ -57,7 +58,7 @@ def test_no_cut_inside_a_tile_or_a_group(window):
 @pytest.mark.parametrize(("bits", "wider"), [(2, 4), (3, 4), (3, 8), (4, 8)])
 def test_sorting_splitting_and_widening_are_exact(bits, wider):
     layer, _, weights = random_layer(bits, sym=False, act_order=True, inputs=384)
-    shard = plain.widen(plain.cut(layer, Window(range(192, 384), range(64, 128)), group_size=64), wider)
+    shard = widen(unpacked.cut(layer, Window(range(192, 384), range(64, 128)), group_size=64), wider)
     assert (shard.bits, shard.zeros) == (wider, None)
     assert np.array_equal(weights_of(shard), weights[np.argsort(layer.g_idx, kind="stable")[192:], 64:128])
 
