@@ -14,7 +14,8 @@ from gptqkit.formats.layouts import gptq, marlin, prepacked
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.layouts.codec import KernelCodec
 from gptqkit.formats.layouts.registry import KERNEL_CODECS
-from gptqkit.formats.quantization_config import QuantizationConfig, normalise, stated_format
+from gptqkit.formats.quantization_config import QuantizationConfig
+from gptqkit.formats.quantization_keys import normalise, stated_format
 from gptqkit.serving.errors import Errors
 from gptqkit.serving.stored import ModuleReader, StoredModule
 

@@ -147,5 +147,7 @@ def _loader_parameters(receiver: TensorReceiver, share: Layer, spec: Spec) -> di
         if part == "scales":
             parameters[part] = GroupQuantScaleParameter(**common)
         else:
-            parameters[part] = PackedvLLMParameter(packed_dim=packed_axes[part], packed_factor=32 // spec.bits, **common)
+            parameters[part] = PackedvLLMParameter(
+                packed_dim=packed_axes[part], packed_factor=32 // spec.bits, **common
+            )
     return parameters

@@ -1,5 +1,6 @@
 """What needs no vLLM: cutting and joining packed tensors, the profile's part in `convert`, and a vLLM that differs."""
 
+import copy
 import subprocess
 import sys
 import textwrap
@@ -44,7 +45,8 @@ def test_sliced_tensors_hold_the_windows_weights(codec, sym, group_size):
     windows = [Window(range(128, 256), columns) for columns in (range(192, 256), range(64, 192))]
     assert all(packed.can_cut(codec, spec, window, is_last=False) for window in windows)
     shard = packed.rank_spec(spec, 128, 192)
-    parts = packed.join(codec, shard, [packed.cut(codec, spec, codec.pack(layer, spec), x) for x in windows])
+    stored = codec.pack(layer, spec)
+    parts = packed.join(codec, shard, [packed.cut(codec, spec, stored, window) for window in windows])
     assert np.array_equal(weights_of(codec.unpack(parts, shard)), weights[128:, np.r_[192:256, 64:192]])
 
 
@@ -53,6 +55,13 @@ def test_sliced_tensors_hold_the_windows_weights(codec, sym, group_size):
 )
 def test_no_cut_inside_a_tile_or_a_group(window):
     assert not packed.can_cut(marlin.LINEAR, random_layer()[1], window, is_last=True)
+
+
+def test_no_cut_in_a_layout_that_the_plugin_has_no_kernel_for():
+    _, spec, _ = random_layer()
+    whole = Window(range(256), range(256))
+    assert packed.can_cut(exllama.CODEC, spec, whole, is_last=True)
+    assert not packed.can_cut(copy.copy(exllama.CODEC), spec, whole, is_last=True)
 
 
 @pytest.mark.parametrize(("bits", "wider"), [(2, 4), (3, 4), (3, 8), (4, 8)])
@@ -72,8 +81,11 @@ def test_converting_for_the_plugin_only_folds(tmp_path, config, scheme):
     report = gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35", act_order="plugin", tp=2)
     assert report.ok
     assert support.kinds(report) - {"relabel"} == {"fold"}
-    before, after = (sum(x.nbytes for x in support.load(path).values()) for path in (source, tmp_path / "out"))
-    assert before == after
+    assert tensor_bytes(source) == tensor_bytes(tmp_path / "out")
+
+
+def tensor_bytes(folder):
+    return sum(tensor.nbytes for tensor in support.load(folder).values())
 
 
 def verdicts(path, *engines):
@@ -102,6 +114,11 @@ def python(script):
 def test_import_loads_nothing_heavy():
     loaded = python("import sys, gptqkit.serving; print(*sys.modules)").stdout.split()
     assert not {"numba", "numpy", "torch", "vllm", "gptqkit.formats"} & set(loaded)
+
+
+def test_deciding_a_claim_loads_nothing_heavy():
+    loaded = python("import sys, gptqkit.formats.kernels.plugin_claims; print(*sys.modules)").stdout.split()
+    assert not {"numba", "numpy", "torch"} & set(loaded)
 
 
 def test_registering_with_an_unknown_vllm_warns_and_returns():

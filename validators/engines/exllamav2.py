@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.containers.weight_files import PICKLE_SUFFIXES
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.reasons import Limit, Reason, SpecCheck
 from gptqkit.formats.layer import Spec
@@ -11,6 +10,7 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.exllama import exllamav2_reads_groups
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
 from gptqkit.validators.engines.objections import (
     Objection,
     check_exllama_overflow,

@@ -13,7 +13,7 @@ from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.layouts.turbomind.reader import stated_tp
-from gptqkit.formats.quantization_config import Scheme
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import (
     Objection,
     check_unwrapped_zeros,

@@ -13,7 +13,7 @@ from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.quantization_config import Scheme
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import Objection, caution, refused, wrong
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
@@ -54,10 +54,6 @@ class Profile(ABC):
     @abstractmethod
     def output_layouts(self) -> tuple[Layout, ...]:
         """The layouts that `convert --for` may write, best first."""
-
-    @property
-    def layouts(self) -> tuple[str, ...]:  # TRANSITIONAL
-        return tuple(layout.name for layout in self.output_layouts)
 
     @abstractmethod
     def cannot_open(self) -> Objection | None:

@@ -12,7 +12,7 @@ from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import all_zero
 from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.quantization_config import Scheme
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.rules.quantization_config import orders_disagree
 
 
@@ -48,10 +48,7 @@ class ModelSummary:
         """A module's settings by the first `dynamic` rule that matches its fused name. None if that excludes it."""
         quantization = self.model.quantization
         rule = quantization.dynamic_rule(roles.served_name(module), exclusions_first=False)
-        if rule is None:
-            return quantization.base
-        _, scheme = rule
-        return scheme
+        return rule.scheme if rule else quantization.base
 
     # The modules
 

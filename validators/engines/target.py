@@ -41,8 +41,3 @@ def parse_version(text: str) -> Version:
     if not match:
         raise CannotRunError(f"{text!r} is not a version.", "Give one such as vllm@0.29 or lmdeploy@0.7.3.")
     return Version(match[1])
-
-
-def dotted(version: Version) -> str:
-    """A version as reports print it."""
-    return str(version)

@@ -12,7 +12,7 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
-from gptqkit.formats.quantization_config import Scheme
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import (
     Objection,
     check_first_release,

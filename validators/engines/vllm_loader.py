@@ -14,7 +14,7 @@ from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
-from gptqkit.formats.quantization_config import Scheme
+from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines import vllm_checks
 from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.profile import Profile

@@ -1,17 +1,25 @@
 """`validate --for`: each known trap, beside the nearest setting that works."""
 
+from dataclasses import replace
+
 import damage as d
 import numpy as np
 import pytest
-from support import LLAMA, MIXTRAL, Q_PROJ, QWEN2, make_checkpoint, rules
+from support import LLAMA, MIXTRAL, Q_PROJ, QWEN2, audit_of, make_checkpoint, rules
 
 import gptqkit
-from gptqkit.validators.engines import verdict as verdicts
+from gptqkit.formats.kernels.reasons import Limit
+from gptqkit.validators.engines.summary import ModelSummary
+from gptqkit.validators.engines.verdict import PROFILES, judge, parse_target
+from gptqkit.validators.engines.vllm import Vllm
 
-WRONG, REFUSED, SERVED = "silently wrong", "refused", "served"
+SERVED = "served"
+REFUSED = "refused"
+WRONG = "silently wrong"
 EXPERT = "model.layers.0.block_sparse_moe.experts.0.w1"
 NEW_ROPE = LLAMA | {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
 QWEN3 = LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
+# The settings of each model, and the damage then done to it.
 MODELS = {
     "plain": ({}, None),
     "three groups": ({"config": LLAMA | {"intermediate_size": 384}}, None),
@@ -43,7 +51,7 @@ MODELS = {
 }
 # model, engine, GPU, TP, verdict, the error's rule
 CASES = [
-    *(("plain", engine, "a100", 1, SERVED, None) for engine in verdicts.PROFILES),
+    *(("plain", engine, "a100", 1, SERVED, None) for engine in PROFILES),
     ("plain", "vllm", "a100", 2, SERVED, None),
     ("plain", "vllm", "a100", 3, REFUSED, "tp-misaligned"),
     ("plain", "vllm", "v100", 1, REFUSED, "engine-cannot-load"),
@@ -99,20 +107,68 @@ CASES = [
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, (settings, edit) in MODELS.items():
-        (edit or d.together())(make_checkpoint(root / name, **settings))
+        folder = make_checkpoint(root / name, **settings)
+        if edit:
+            edit(folder)
     return root
 
 
-def judged(folder, engine, gpu=None, tp=None):
-    report = gptqkit.validate(folder, engine=engine, gpu=gpu, tp=tp)
-    return report, report.checkpoints[0].verdicts[0]
+def verdict_in(report):
+    (verdict,) = report.checkpoints[0].verdicts
+    return verdict
+
+
+def verdict_on(folder, engine, tp=None):
+    return verdict_in(gptqkit.validate(folder, engine=engine, tp=tp))
+
+
+def engine_faults(folder, engine, tp=None):
+    audit = audit_of(folder)
+    _, faults = judge(ModelSummary(audit.model, audit.blueprint), parse_target(engine, tp=tp))
+    return faults
 
 
 @pytest.mark.parametrize(("model", "engine", "gpu", "tp", "status", "rule"), CASES)
 def test_verdict(models, model, engine, gpu, tp, status, rule):
-    report, verdict = judged(models / model, engine, gpu, tp)
+    report = gptqkit.validate(models / model, engine=engine, gpu=gpu, tp=tp)
+    verdict = verdict_in(report)
     assert (verdict.status, report.ok) == (status, status == SERVED), report.findings
-    assert rule in rules(report, "error") if rule else verdict.kernels
+    if status == SERVED:
+        assert verdict.kernels
+    else:
+        assert rule in rules(report, "error")
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "tp", "module", "status", "modules", "limit"),
+    [
+        ("three groups", "vllm@0.35", 2, "model.layers.0.mlp.down_proj", WRONG, 2, Limit.OTHER),
+        ("narrow mixtral", "vllm@0.35", 2, EXPERT, WRONG, 9, Limit.OTHER),
+        ("3 bits", "vllm@0.35", 1, "model.layers.0.mlp.down_proj", REFUSED, 14, Limit.BITS),
+        ("asymmetric", "sglang@1.0", 1, "model.layers.0.mlp.down_proj", REFUSED, 14, Limit.ASYMMETRIC),
+        ("groups of 16", "lmdeploy@0.18", 1, "model.layers.0.mlp.down_proj", REFUSED, 14, Limit.GROUP_SIZE),
+        ("declared zero bias", "exllamav2@0.3", 1, Q_PROJ, REFUSED, 1, Limit.OTHER),
+    ],
+)
+def test_one_fault_stands_at_the_first_module_and_counts_all(models, model, engine, tp, module, status, modules, limit):
+    (error,) = [fault for fault in engine_faults(models / model, engine, tp) if fault.is_error]
+    assert (error.file, error.tensor) == ("model.safetensors", f"{module}.qweight")
+    assert (error.data["status"], error.data["modules"], error.data["limit"]) == (status, modules, limit)
+
+
+def test_the_same_objection_from_several_releases_stays_apart(models):
+    releases = ["vllm@0.30", "vllm@0.31", "vllm@0.32", "vllm@0.33"]
+    findings = gptqkit.validate(models / "act-order", engine=releases).findings
+    assert [finding.count for finding in findings if finding.rule == "act-order-unsupported"] == [1, 1, 1, 1]
+
+
+def test_a_change_in_vllm_leaves_sglang_alone(models, monkeypatch):
+    folder = models / "act-order"
+    model = audit_of(folder).model
+    features = Vllm(ModelSummary(model, None), parse_target("vllm@0.29")).features
+    monkeypatch.setattr(Vllm, "features", replace(features, act_order=False))
+    assert verdict_on(folder, "vllm@0.29").status == REFUSED
+    assert verdict_on(folder, "sglang@1.0.1").status == SERVED
 
 
 @pytest.mark.parametrize(
@@ -127,35 +183,34 @@ def test_verdict(models, model, engine, gpu, tp, status, rule):
     ],
 )
 def test_kernel_and_its_warnings(models, engine, gpu, kernel, warnings):
-    report, verdict = judged(models / "plain", engine, gpu)
+    report = gptqkit.validate(models / "plain", engine=engine, gpu=gpu)
+    verdict = verdict_in(report)
     assert verdict.kernels == (kernel,)
     assert rules(report) == warnings
 
 
 def test_working_tp_sizes(models):
-    assert judged(models / "plain", "vllm", tp=3)[1].working_tp == (1, 2)
-    assert judged(models / "three groups", "vllm")[1].working_tp == (1,)
+    assert verdict_on(models / "plain", "vllm", tp=3).working_tp == (1, 2)
+    assert verdict_on(models / "three groups", "vllm").working_tp == (1,)
 
 
-def test_version_is_named_installed_or_newest(models, monkeypatch):
-    folder = models / "plain"
-    monkeypatch.setattr(verdicts, "_installed_version", lambda package: None)
-    assert (judged(folder, "vllm")[1].version, judged(folder, "vllm")[1].version_from) == ("0.35.0", "newest known")
-    monkeypatch.setattr(verdicts, "_installed_version", lambda package: "0.29.1+cu128")
-    assert (judged(folder, "vllm")[1].version, judged(folder, "vllm")[1].version_from) == ("0.29.1", "installed")
-    report, verdict = judged(folder, "vllm@0.99")
-    assert (report.ok, rules(report), verdict.version_from) == (True, {"engine-version-unknown"}, "named")
+@pytest.mark.parametrize(("version", "known"), [("0.99", False), ("0.35.9", True), ("0.6.0", True), ("0.5", False)])
+def test_a_version_outside_the_profile_is_only_a_warning(models, version, known):
+    report = gptqkit.validate(models / "plain", engine=f"vllm@{version}")
+    verdict = verdict_in(report)
+    assert (report.ok, verdict.version, verdict.version_from) == (True, version, "named")
+    assert rules(report) == (set() if known else {"engine-version-unknown"})
 
 
 @pytest.mark.parametrize("layout", ["marlin", "exllama", "rocm", "turbomind"])
 def test_stock_vllm_refuses_kernel_layouts(models, tmp_path, layout):
     assert gptqkit.convert(models / "plain", tmp_path / "out", to=layout).ok
-    assert judged(tmp_path / "out", "vllm")[1].status == REFUSED
+    assert verdict_on(tmp_path / "out", "vllm").status == REFUSED
 
 
 def test_workspace_runs_only_on_the_release_that_reads_it(models, tmp_path):
     assert gptqkit.convert(models / "plain", tmp_path / "out", to="turbomind", tp=2).ok
-    found = [judged(tmp_path / "out", f"lmdeploy@{version}", tp=2)[1].status for version in ("0.7.3", "0.9", "0.18")]
+    found = [verdict_on(tmp_path / "out", f"lmdeploy@{version}", tp=2).status for version in ("0.7.3", "0.9", "0.18")]
     assert found == [SERVED, WRONG, REFUSED]
 
 
@@ -164,4 +219,4 @@ def test_inspect_shows_the_real_settings(models):
     (group,) = report.groups
     assert (group.modules, group.bits, group.group_size, group.act_order) == (14, 4, 128, True)
     assert (report.architecture, report.bits_per_weight) == ("LlamaForCausalLM", 4.125)
-    assert [verdict.engine for verdict in report.verdicts] == list(verdicts.PROFILES)
+    assert [verdict.engine for verdict in report.verdicts] == list(PROFILES)
