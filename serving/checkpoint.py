@@ -17,7 +17,7 @@ from gptqkit.formats.layouts.registry import KERNEL_CODECS
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_keys import normalise, stated_format
 from gptqkit.serving.errors import Errors
-from gptqkit.serving.stored import ModuleReader, StoredModule
+from gptqkit.serving.loaded import LoadedModule, ModuleLoader
 
 SECOND_COPY = "quantize_config.json"
 # Stands in for a table's `*` while a name passes through renaming rules that expect digits.
@@ -55,7 +55,7 @@ class Checkpoint:
             self.has_table = self._quantization.method == QuantMethod.GPTQKIT.value
             if self.has_table:
                 prepacked.check_version(self._quantization.settings, CONFIG)
-        self._reader = ModuleReader(self._quantization, self.errors)
+        self._loader = ModuleLoader(self._quantization)
 
     def locate(self, path: str, model_type: str, tensors: Iterable[str], second_copy: Json) -> None:
         """Learn where the checkpoint is and which tensors it has.
@@ -66,8 +66,6 @@ class Checkpoint:
         self.model_type = model_type
         if second_copy:
             self._read_settings(self._merged_with(second_copy))
-        else:
-            self._reader = ModuleReader(self._quantization, self.errors)
         for tensor in tensors:
             module, _, suffix = tensor.rpartition(".")
             if suffix == "weight" or suffix in _PACKED_CODES:
@@ -172,14 +170,10 @@ class Checkpoint:
             return len(tensors) == len(marlin.ORIGINAL.suffixes)
         return len(tensors) == len(gptq.SUFFIXES)
 
-    def read(self, module: str, tensors: Mapping[str, Array]) -> StoredModule:
+    def read(self, module: str, tensors: Mapping[str, Array]) -> LoadedModule:
         """Read a module from its tensors, which go by suffix."""
-        codec = self.settings_of(module).codec
-        if _ORIGINAL_MARLIN_CODES in tensors:
-            codec = marlin.ORIGINAL
-        part_of = self.parts_by_suffix(module)
-        parts = {part_of[suffix]: values for suffix, values in tensors.items()}
-        return self._reader.read(self.stored_name(module) or module, codec, parts)
+        name = self.stored_name(module) or module
+        return self._loader.load(name, tensors, self.parts_by_suffix(module), self.errors)
 
 
 def _inverted(suffixes: Mapping[str, str]) -> dict[str, str]:

@@ -6,14 +6,15 @@ import numpy as np
 
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Spec, sorting_order
-from gptqkit.formats.layouts.codec import Codec, KernelCodec
+from gptqkit.formats.layouts.codec import PERM, Codec, KernelCodec
 from gptqkit.formats.transforms import take_outputs, widen
 from gptqkit.serving import packed, unpacked
 from gptqkit.serving.compatibility import LoadError
 from gptqkit.serving.errors import FOR_PLUGIN, Errors, tp_flag
+from gptqkit.serving.kernels import PARAMETER_NAMES
+from gptqkit.serving.loaded import LoadedModule
 from gptqkit.serving.notes import log_unpacking, log_widening
 from gptqkit.serving.packed import Parts, Window
-from gptqkit.serving.stored import StoredModule
 
 # vLLM's names for an expert's projections.
 GATE = "w1"
@@ -58,7 +59,7 @@ class ExpertCutter:
             return Window(channels, hidden)
         return Window(hidden, channels)
 
-    def check(self, module: StoredModule, projection: str) -> None:
+    def check(self, module: LoadedModule, projection: str) -> None:
         """Require a module of the model's sizes, which can be split and widened to the kernel's form."""
         spec = module.spec
         inputs, outputs = self.stored_shape(projection)
@@ -73,7 +74,7 @@ class ExpertCutter:
             cause = "Its bits, group size or symmetry are not those that the config gives the block's first expert."
             raise self._refusal(module, cause)
 
-    def share(self, module: StoredModule, projection: str, output_order: Array | None) -> Parts:
+    def share(self, module: LoadedModule, projection: str, output_order: Array | None) -> Parts:
         """The kernel's parts for this rank, with the rows sorted and the outputs in `output_order` if one is given."""
         codec = self._form.codec(projection)
         window = self.window(projection)
@@ -88,7 +89,7 @@ class ExpertCutter:
         return self._repacked(module, codec, spec, window, output_order)
 
     def _repacked(
-        self, module: StoredModule, codec: Codec, spec: Spec, window: Window, output_order: Array | None
+        self, module: LoadedModule, codec: Codec, spec: Spec, window: Window, output_order: Array | None
     ) -> Parts:
         layer = module.layer()
         if output_order is not None:
@@ -101,15 +102,15 @@ class ExpertCutter:
             raise self._refusal(module, f"It has a zero point of {1 << layer.bits}, which no expert kernel can hold.")
         # Marlin is packed here, not by vLLM, which orders the scales wrongly where a rank's width is one group.
         parts = codec.pack(layer, spec)
-        return {part: values for part, values in parts.items() if part != "g_idx"}
+        return {part: values for part, values in parts.items() if part in PARAMETER_NAMES}
 
-    def _refusal(self, module: StoredModule, cause: str) -> LoadError:
+    def _refusal(self, module: LoadedModule, cause: str) -> LoadError:
         return self._errors.refusal(module.name, cause, FOR_PLUGIN + tp_flag(self._layer.moe_config.tp_size))
 
 
-def _is_stored_as(module: StoredModule, spec: Spec) -> bool:
+def _is_stored_as(module: LoadedModule, spec: Spec) -> bool:
     """Whether a module in a kernel's layout has this coding already, and its rows in the order that sorting gives."""
     stored = module.spec
     if (stored.bits, stored.group_size, stored.symmetric) != (spec.bits, spec.group_size, spec.symmetric):
         return False
-    return not stored.act_order or np.array_equal(module.parts["g_idx"], sorting_order(module.g_idx))
+    return not stored.act_order or np.array_equal(module.parts[PERM], sorting_order(module.g_idx))

@@ -11,16 +11,16 @@ from gptqkit.formats.dtypes import Array
 from gptqkit.formats.kernels import plugin
 from gptqkit.formats.layer import Layer, Spec, sorting_order
 from gptqkit.formats.layouts import exllama, marlin
-from gptqkit.formats.layouts.codec import KernelCodec
+from gptqkit.formats.layouts.codec import PERM, KernelCodec
 from gptqkit.formats.transforms import widen
 from gptqkit.serving import packed, unpacked
 from gptqkit.serving.compatibility import LoadError
 from gptqkit.serving.errors import FOR_PLUGIN, TO_DENSE, Errors, tp_flag
 from gptqkit.serving.kernels import Install, KernelFinder, stage_packed, stage_unpacked
+from gptqkit.serving.loaded import LoadedModule
 from gptqkit.serving.notes import log_unpacking, log_widening
 from gptqkit.serving.packed import Window
 from gptqkit.serving.receiver import TensorReceiver
-from gptqkit.serving.stored import StoredModule
 
 # A conversion can pad these to suit a kernel, if their groups can be split to the smallest usual size.
 _MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "fc1", "fc2")
@@ -30,7 +30,7 @@ _SMALLEST_GROUP = 32
 class Piece(NamedTuple):
     """The window of a stored module that one rank holds."""
 
-    module: StoredModule
+    module: LoadedModule
     window: Window
 
 
@@ -58,7 +58,7 @@ class Fuser:
         self._require_alike(pieces)
         first = pieces[0].module
         if first.codec and (staged := self._stage_as_stored(first.codec, pieces)):
-            return staged._replace(input_order=first.parts.get("g_idx"))
+            return staged._replace(input_order=first.parts.get(PERM))
         staged = self._stage_unpacked(pieces)
         if first.spec.act_order:
             return staged._replace(input_order=sorting_order(first.g_idx))
@@ -120,7 +120,7 @@ class Fuser:
             return self._stage_for_exllama(first.name, share, spec)
         return self._stage_for_chosen_kernel(first.name, share, spec)
 
-    def _misfit(self, module: StoredModule) -> LoadError:
+    def _misfit(self, module: LoadedModule) -> LoadError:
         """The error for sizes that no kernel takes."""
         group_size = plugin.rank_group_size(module.spec, self.inputs)
         cause = f"No kernel takes a rank's {self.inputs} x {self.outputs} in groups of {group_size}."
@@ -159,6 +159,6 @@ def _stored_alike(pieces: Sequence[Piece]) -> bool:
     for module, _ in pieces:
         if module.codec is not first.codec or module.spec.symmetric != first.spec.symmetric:
             return False
-        if not np.array_equal(module.parts.get("g_idx", ()), first.parts.get("g_idx", ())):
+        if not np.array_equal(module.parts.get(PERM, ()), first.parts.get(PERM, ())):
             return False
     return True

@@ -10,8 +10,8 @@ from gptqkit.formats.fields import round_up
 from gptqkit.formats.kernels import plugin
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import rocm
-from gptqkit.formats.layouts.codec import Codec, KernelCodec
-from gptqkit.formats.layouts.marlin import MarlinCodec, permute_grouped, permute_single
+from gptqkit.formats.layouts.codec import PERM, Codec, KernelCodec
+from gptqkit.formats.layouts.marlin_codec import MarlinCodec, permute_grouped, permute_single
 
 Parts: TypeAlias = dict[str, Array]
 
@@ -54,7 +54,7 @@ def cut(codec: KernelCodec, spec: Spec, parts: Mapping[str, Array], window: Wind
     own = plugin.OWN_KERNELS[codec]
     stored = codec.padded(spec) if isinstance(codec, MarlinCodec) else spec
     result = {}
-    for part in parts.keys() - {"g_idx"}:
+    for part in parts.keys() - {PERM}:
         values = _outputs_last(codec, parts[part])
         if part == "scales" and isinstance(codec, MarlinCodec) and len(values) == 1:
             values = permute_grouped(permute_single(values))

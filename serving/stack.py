@@ -12,8 +12,8 @@ from gptqkit.serving.checkpoint import Checkpoint
 from gptqkit.serving.errors import TO_DENSE, WITHOUT_PLUGIN, tp_flag
 from gptqkit.serving.expert_share import DOWN, GATE, UP, ExpertCutter, ExpertForm
 from gptqkit.serving.kernels import PARAMETER_NAMES
+from gptqkit.serving.loaded import LoadedModule
 from gptqkit.serving.receiver import TensorReceiver
-from gptqkit.serving.stored import StoredModule
 
 _ON_ANOTHER_RANK = -1  # as an expert's local number
 
@@ -109,7 +109,7 @@ class Stack:
                 self._write(stack, expert, projection, modules[projection])
         self._placed.add(expert)
 
-    def _input_order(self, modules: Mapping[str, StoredModule]) -> Array | None:
+    def _input_order(self, modules: Mapping[str, LoadedModule]) -> Array | None:
         """The order in which an expert's gate and up take their inputs, or None if that is the usual one."""
         gate = modules[GATE]
         up = modules.get(UP, gate)
@@ -124,7 +124,7 @@ class Stack:
             raise self._errors.refusal(gate.name, cause, WITHOUT_PLUGIN + tp_flag(tp_size))
         return order
 
-    def _write(self, stack: str, expert: int, projection: str, module: StoredModule) -> None:
+    def _write(self, stack: str, expert: int, projection: str, module: LoadedModule) -> None:
         """Copy this rank's share of a module to its place. The first one to come gives the stack its shape."""
         members = self._members[stack]
         axis = packed.output_axis(self._form.codec(projection))
