@@ -35,13 +35,20 @@ def marlin_single(values):
 
 
 def _marlin(codes, scales, zeros):
+    """Read input k and output n from their place in a 16 x 64 tile. The letters are the digits of k and n."""
     bits = 2 * codes.shape[1] // scales.shape[1]
-    k, n = np.arange(16 * len(codes))[:, None], np.arange(scales.shape[1])
-    h, t, e, c, w, m, u = k // 8 % 2, k // 2 % 4, k % 2, n // 64, n // 16 % 4, n // 8 % 2, n % 8
+    k = np.arange(16 * len(codes))[:, None]
+    n = np.arange(scales.shape[1])
+    h, t, e = np.unravel_index(k % 16, (2, 4, 2))
+    c = n // 64
+    w, m, u = np.unravel_index(n % 64, (4, 2, 8))
     lane = 4 * u + t
-    word, field = (
-        (128 * c + 4 * lane + w, 4 * e + 2 * m + h) if bits == 4 else (256 * c + 8 * lane + 2 * w + m, 2 * e + h)
-    )
+    if bits == 4:
+        word = 128 * c + 4 * lane + w
+        field = 4 * e + 2 * m + h
+    else:
+        word = 256 * c + 8 * lane + 2 * w + m
+        field = 2 * e + h
     values = codes.view(np.uint32)[k // 16, word] >> (bits * field) & (1 << bits) - 1
     scales = marlin_single(scales) if len(scales) == 1 else scales[:, 64 * c + 8 * u + n // 8 % 8]
     if zeros is None or not zeros.size:
@@ -51,9 +58,14 @@ def _marlin(codes, scales, zeros):
 
 def kernel_weight(call):
     """[K, N] in float32, padding included."""
-    kernel, codes, scales, zeros, bits = (call.get(key) for key in ("kernel", "codes", "scales", "zeros", "bits"))
+    kernel = call["kernel"]
+    codes = call["codes"]
+    scales = call["scales"]
+    zeros = call.get("zeros")
+    bits = call.get("bits")
     if (size := call.get("group_size", -1)) != -1:
-        assert size * scales.shape[kernel == "RDNAHybridW4A16"] == len(call["inputs"])
+        group_axis = 1 if kernel == "RDNAHybridW4A16" else 0
+        assert size * scales.shape[group_axis] == len(call["inputs"])
     if kernel == "Marlin":
         return _marlin(codes, scales, zeros)
     if kernel == "Machete":  # its zero points come multiplied by the scales
@@ -71,7 +83,8 @@ def kernel_weight(call):
 
 def layer_weight(call, inputs, outputs):
     """What one rank's call makes of the layer's inputs: zero rows for those that it does not see."""
-    weight, seen = kernel_weight(call), call["inputs"] >= 0
+    weight = kernel_weight(call)
+    seen = call["inputs"] >= 0
     result = np.zeros((inputs, outputs), np.float32)
     np.add.at(result, call["inputs"][seen], weight[seen, :outputs])
     return result
@@ -79,8 +92,12 @@ def layer_weight(call, inputs, outputs):
 
 def expert_weight(call, stack, expert):
     """[K, N] of "w13" or "w2", padding included."""
-    codes, scales, zeros = (call[f"{stack}_{part}"] for part in ("codes", "scales", "zeros"))
-    codes, scales, zeros, bits = codes[expert], scales[expert], None if zeros is None else zeros[expert], call["bits"]
+    bits = call["bits"]
+    codes = call[f"{stack}_codes"][expert]
+    scales = call[f"{stack}_scales"][expert]
+    zeros = call[f"{stack}_zeros"]
+    if zeros is not None:
+        zeros = zeros[expert]
     if call["kernel"] == "Marlin MoE":
         assert bits == 2 * codes.shape[1] // scales.shape[1]
         return _marlin(codes, scales, zeros)

@@ -35,11 +35,13 @@ class EngineError(Exception):
 
 
 class Worker:
-    """`log` is what the last request printed."""
+    """A process in vLLM's environment that runs functions on request. `log` is what the last one printed."""
 
     def __init__(self, python, modules, log_file, environment):
         ours, theirs = socket.socketpair()
-        self._modules, self._log_file, self.log = modules, log_file, ""
+        self._modules = modules
+        self._log_file = log_file
+        self.log = ""
         with theirs, log_file.open("w") as output:
             self._process = subprocess.Popen(
                 [*python, HERE / "plugin_worker.py", str(theirs.fileno()), *modules],
@@ -76,7 +78,7 @@ class Worker:
 
 
 def stop(process):
-    """A process that leads its own group, and its children."""
+    """End a process that leads its own group, and its children."""
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
@@ -90,6 +92,7 @@ def converted(source, name, **options):
 
 
 def pack_head(source):
+    """Quantize the checkpoint's head, in act-order."""
     with support.edit_tensors(source) as tensors:
         weight = tensors.pop("lm_head.weight").T.astype(np.float32)
         order = np.random.default_rng(1).permutation(len(weight))
@@ -108,17 +111,22 @@ def follow_advice(message, destination):
 
 def true_weights(source):
     """[K, N] in float32 by module, for a checkpoint from `support.make_checkpoint`."""
-    tensors, label = support.load(source), support.read_json(source / "config.json")["quantization_config"]
+    tensors = support.load(source)
+    quantization = support.read_json(source / "config.json")["quantization_config"]
+    is_v2 = quantization["checkpoint_format"] == "gptq_v2"
     modules = [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]
-    return {name: support.dequantize(tensors, name, label["checkpoint_format"] == "gptq_v2") for name in modules}
+    return {name: support.dequantize(tensors, name, is_v2) for name in modules}
 
 
 def reference_logprobs(source):
     """transformers in float32, on weights that none of gptqkit's code has touched."""
-    weights, config = true_weights(source), support.read_json(source / "config.json")
-    tensors = support.load(source)
-    dense = {name: x for name, x in tensors.items() if name.rpartition(".")[0] not in weights or name.endswith(".bias")}
-    dense |= {f"{name}.weight": weight.T for name, weight in weights.items()}
+    weights = true_weights(source)
+    dense = {f"{name}.weight": weight.T for name, weight in weights.items()}
+    for name, tensor in support.load(source).items():
+        module, _, suffix = name.rpartition(".")
+        if module not in weights or suffix == "bias":
+            dense[name] = tensor
+    config = support.read_json(source / "config.json")
     del config["quantization_config"]
     return dense_logprobs(support.write_checkpoint(source.with_name(f"{source.name}-reference"), dense, config))
 

@@ -26,10 +26,12 @@ ODD = BIASED | {"hidden_size": 288, "intermediate_size": 320}  # every layer nee
 NARROW = QWEN3 | {"intermediate_size": 384}  # two ranks cut a group of 128
 ONE_KV_HEAD = QWEN3 | {"num_key_value_heads": 1}
 SMALL_HEADS = QWEN3 | {"head_dim": 32}  # two ranks cut a tile of k and v
-ASYMMETRIC, SHUFFLED = {"sym": False}, {"act_order": True}
+ASYMMETRIC = {"sym": False}
+SHUFFLED = {"act_order": True}
 
 
 def prepare(tmp_path, layout, config=QWEN3, **scheme):
+    """A GPTQ checkpoint, and the one to serve: itself, or its conversion to `layout`."""
     source = support.make_checkpoint(tmp_path / "plain", config, **scheme)
     return source, converted(source, layout, to=layout) if layout else source
 
@@ -55,13 +57,20 @@ def rank_weight(weights, name, rank, tp, kv_heads):
 
 def assert_exact(ranks, source):
     """Every weight that any kernel would use equals the source's, with no tolerance."""
-    weights, config, tp = true_weights(source), support.read_json(source / "config.json"), len(ranks)
+    weights = true_weights(source)
+    config = support.read_json(source / "config.json")
+    tp = len(ranks)
     assert set(ranks[0]) == set(map(roles.served_name, weights))
     for name in ranks[0].keys() - {EXPERTS}:
         wanted = [rank_weight(weights, name, rank, tp, config["num_key_value_heads"]) for rank in range(tp)]
         found = [layer_weight(calls[name], *wanted[0].shape) for calls in ranks]
-        assert np.array_equal(*((sum(found), wanted[0]) if roles.split_of(name) == "row" else (found, wanted))), name
-    for rank, calls in enumerate(ranks if EXPERTS in ranks[0] else ()):
+        if roles.split_of(name) == "row":
+            assert np.array_equal(sum(found), wanted[0]), name
+        else:
+            assert np.array_equal(found, wanted), name
+    if EXPERTS not in ranks[0]:
+        return
+    for rank, calls in enumerate(ranks):
         for expert in range(config["num_experts"]):
             assert_expert(calls[EXPERTS], expert, source, weights, expert, rank, tp)
 
@@ -105,8 +114,10 @@ def assert_same_calls(ours, stock):
                     # Stock vLLM passes on GPTQ's stored zero points, which are not in this kernel's form.
                     value = None
                 if isinstance(value, np.ndarray):
-                    found, value = ((x.dtype, x.shape, x.tobytes()) for x in (found, value))
-                assert found == value, (name, key)
+                    assert (found.dtype, found.shape) == (value.dtype, value.shape), (name, key)
+                    assert found.tobytes() == value.tobytes(), (name, key)
+                else:
+                    assert found == value, (name, key)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +248,8 @@ def test_mixtral_under_each_producers_names(stubbed, shared, tmp_path, name, lay
     source = support.copy_of(shared / "checkpoints" / name, tmp_path / name)
     path = converted(source, layout, to=layout) if layout else source
     ranks, _ = stubbed("model_calls", path=path, gpu="sm80")
-    tensors, module = support.load(source), f"model.layers.0.{stored}"
+    tensors = support.load(source)
+    module = f"model.layers.0.{stored}"
     expected = support.dequantize(tensors, module)[np.argsort(tensors[f"{module}.g_idx"], kind="stable")]
     assert np.array_equal(expert_weight(ranks[0]["model.layers.0.block_sparse_moe.experts"], "w2", 1), expected)
     assert_profile_agrees(ranks, path, "sm80")
@@ -271,14 +283,17 @@ def test_expert_biases_are_added_once_or_refused(stubbed, tmp_path):
 @pytest.mark.parametrize(("layout", "tp", "scheme"), [("rocm", 1, {}), (None, 2, SHUFFLED | ASYMMETRIC)])
 def test_triton_expert_kernel_runs_on_our_bytes(stubbed, tmp_path, layout, tp, scheme):
     source, path = prepare(tmp_path, layout, QWEN3_MOE, **scheme)
-    random, weights = np.random.default_rng(0), true_weights(source)
-    x, shares = random.standard_normal((3, 256)).astype(np.float16), random.random((3, 2), np.float32)
-    chosen, expected = np.array([[0, 3], [2, 1], [3, 2]]), np.zeros((3, 256))
+    weights = true_weights(source)
+    random = np.random.default_rng(0)
+    inputs = random.standard_normal((3, 256)).astype(np.float16)
+    shares = random.random((3, 2), np.float32)
+    chosen = np.array([[0, 3], [2, 1], [3, 2]])
+    expected = np.zeros((3, 256))
     for (token, choice), expert in np.ndenumerate(chosen):
         gate, up, down = (weights[f"{EXPERTS}.{expert}.{leaf}_proj"] for leaf in ("gate", "up", "down"))
-        gated = x[token] @ gate
-        expected[token] += shares[token, choice] * (gated / (1 + np.exp(-gated)) * (x[token] @ up)) @ down
-    outputs = stubbed("expert_outputs", path=path, gpu="gfx942", tp=tp, block=EXPERTS, routing=(x, shares, chosen))
+        gated = inputs[token] @ gate
+        expected[token] += shares[token, choice] * (gated / (1 + np.exp(-gated)) * (inputs[token] @ up)) @ down
+    outputs = stubbed("expert_outputs", path=path, gpu="gfx942", tp=tp, block=EXPERTS, routing=(inputs, shares, chosen))
     assert np.abs(sum(outputs) - expected).max() < 0.002 * np.abs(expected).max()  # a few roundings to float16
 
 
@@ -343,10 +358,14 @@ _ALL_OF_DOWN = [f"layers.1.mlp.down_proj.{part}" for part in ("qweight", "qzeros
         (None, _drop("down_proj.g_idx"), r"down_proj\.g_idx: .*lacks this tensor"),
         (None, _drop("k_proj.scales"), r"k_proj: The checkpoint has no scales"),
         (None, _drop(*_ALL_OF_DOWN), r"down_proj: The checkpoint has no packed tensors"),
-        (None, lambda x: x[f"{support.DOWN}.g_idx"].put(0, 99), r"down_proj\.g_idx: .*out of range"),
-        (None, lambda x: x[f"{support.DOWN}.scales"].put(0, np.nan), r"down_proj\.scales: .*not finite"),
+        (None, lambda tensors: tensors[f"{support.DOWN}.g_idx"].put(0, 99), r"down_proj\.g_idx: .*out of range"),
+        (None, lambda tensors: tensors[f"{support.DOWN}.scales"].put(0, np.nan), r"down_proj\.scales: .*not finite"),
         ("marlin", _drop("down_proj.marlin_perm"), r"down_proj\.marlin_perm: .*lacks this tensor"),
-        ("marlin", lambda x: x[f"{support.DOWN}.marlin_perm"].put([0, 1], 0), r"marlin_perm: .*not a permutation"),
+        (
+            "marlin",
+            lambda tensors: tensors[f"{support.DOWN}.marlin_perm"].put([0, 1], 0),
+            r"marlin_perm: .*not a permutation",
+        ),
     ],
 )
 def test_damage_stops_the_load(stubbed, tmp_path, layout, change, message):

@@ -30,12 +30,12 @@ _LAYERS = [name for pattern in _PATTERNS for name in support.shared_names("vecto
 class Vector:
     def __init__(self, file, folder):
         self.tensors, self.about = support.load(file), safetensors.safe_open(file, "np").metadata()
-        self.label = {key: json.loads(self.about[key]) for key in ("bits", "group_size", "sym", "desc_act")}
-        self.label |= {"quant_method": "gptq"}
+        self.quantization = {key: json.loads(self.about[key]) for key in ("bits", "group_size", "sym", "desc_act")}
+        self.quantization |= {"quant_method": "gptq"}
         self.tp, self._folder = int(self.about.get("tp_size", 1)), folder
 
     def under(self, prefix):
-        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
+        return {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items() if name.startswith(prefix)}
 
     def write_layer(self):
         """Returns the checkpoint, and the arguments that describe its layer."""
@@ -43,11 +43,13 @@ class Vector:
         widths = json.loads(self.about.get("output_sizes", "null"))
         tensors = {f"layers.0.o_proj.{part}": values for part, values in stored.items()}
         if widths:
-            tensors = {f"layers.0.{x}_proj.g_idx": stored["g_idx"] for x in "qkv"}
+            tensors = {f"layers.0.{letter}_proj.g_idx": stored["g_idx"] for letter in "qkv"}
             for part in stored.keys() - {"g_idx"}:
                 pieces = np.split(stored[part], np.cumsum(widths[:2]) * stored[part].shape[-1] // outputs, -1)
-                tensors |= {f"layers.0.{x}_proj.{part}": piece for x, piece in zip("qkv", pieces, strict=True)}
-        path = support.write_checkpoint(self._folder / "plain", tensors, {"quantization_config": self.label})
+                tensors |= {
+                    f"layers.0.{letter}_proj.{part}": piece for letter, piece in zip("qkv", pieces, strict=True)
+                }
+        path = support.write_checkpoint(self._folder / "plain", tensors, {"quantization_config": self.quantization})
         layer = {"inputs": inputs, "outputs": widths or outputs, "split": "qkv" if widths else "row", "tp": self.tp}
         return path, layer | {"dtype": stored["scales"].dtype.name}
 
@@ -95,7 +97,9 @@ def test_unconverted_act_order(stubbed, shared, tmp_path, name):
     source, layer = vector.write_layer()
     calls, _ = stubbed("layer_calls", path=source, gpu="sm80", **layer)
     reference = vector.tensors["ref.weight"]
-    assert np.array_equal(sum(layer_weight(x, *reference.shape) for x in calls).astype(reference.dtype), reference)
+    assert np.array_equal(
+        sum(layer_weight(call, *reference.shape) for call in calls).astype(reference.dtype), reference
+    )
     if not any(mark in name for mark in _OTHER_BYTES):
         vector.assert_reached(calls)
 
@@ -143,7 +147,9 @@ def test_experts(stubbed, shared, tmp_path, name):
         "moe_intermediate_size": len(stored["0.down_proj.g_idx"]),
         "num_experts": len({key.partition(".")[0] for key in stored}),
     }
-    source = support.make_checkpoint(tmp_path / "plain", QWEN3_MOE | sizes, group_size=vector.label["group_size"])
+    source = support.make_checkpoint(
+        tmp_path / "plain", QWEN3_MOE | sizes, group_size=vector.quantization["group_size"]
+    )
     with support.edit_tensors(source) as tensors:
         tensors |= {f"{EXPERTS}.{key}": values for key, values in stored.items()}
     layout, gpu = ("rocm", "gfx942") if name.startswith("rocm") else ("marlin", "sm90")
