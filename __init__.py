@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from gptqkit.converter.convert import ConvertReport, convert
+    from gptqkit.converter.convert import convert
     from gptqkit.converter.demo import DemoReport, demo
+    from gptqkit.converter.report import ConvertReport
     from gptqkit.converter.upload import UploadReport, upload
     from gptqkit.formats.faults import CannotRunError
     from gptqkit.validators.explain import ExplainReport, explain
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 
 # Imported on first use: vLLM imports this package in every process, for the plugin alone.
 _HOMES = {
-    "converter.convert": ("ConvertReport", "convert"),
+    "converter.convert": ("convert",),
+    "converter.report": ("ConvertReport",),
     "converter.demo": ("DemoReport", "demo"),
     "validators.probe.command": ("probe",),
     "converter.upload": ("UploadReport", "upload"),

@@ -1,4 +1,8 @@
-"""The command line: flags in, a record out. Each command calls one library function and names its record's view."""
+"""The command line: flags in, a record out.
+
+Each command calls one library function and presents its record. It imports both itself, so that none waits for the
+others' code to load.
+"""
 
 import functools
 import gc
@@ -9,44 +13,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from gptqkit import __version__
-from gptqkit.converter.convert import ConvertReport, convert
-from gptqkit.converter.demo import DemoReport, demo
-from gptqkit.converter.plan import ACT_ORDER_MODES
-from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
+from gptqkit.converter.options import ACT_ORDER_MODES, DEFAULT_SHARD_SIZE
 from gptqkit.converter.tuning import tune_for_streaming
-from gptqkit.converter.upload import UploadReport, upload
-from gptqkit.converter.views import present_convert, present_demo, present_upload
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
 from gptqkit.validators.arguments import ZERO_FORMATS, system_errors
 from gptqkit.validators.engines.verdict import PROFILES
-from gptqkit.validators.explain import ExplainReport, explain
 from gptqkit.validators.findings import Report, to_findings
-from gptqkit.validators.inspect import InspectReport, inspect
-from gptqkit.validators.probe.command import DEFAULT_TIMEOUT, probe
-from gptqkit.validators.probe.records import ProbeReport, Thresholds
+from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, Thresholds
 from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports.document import Document
 from gptqkit.validators.reports.formats import FORMATS
 from gptqkit.validators.reports.words import printable
-from gptqkit.validators.validate import ValidateReport, validate
-from gptqkit.validators.verify import VerifyReport, verify
-from gptqkit.validators.views.explain import present_explain
-from gptqkit.validators.views.inspect import present_inspect
-from gptqkit.validators.views.probe import present_probe
-from gptqkit.validators.views.validate import present_validate
-from gptqkit.validators.views.verify import present_verify
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
-Record = TypeVar("Record", bound=Report)
 
 _PASSED = 0
 _FAILED = 1
@@ -109,21 +97,18 @@ class Display:
     heat_maps: bool
 
 
-def _prints(view: Callable[[Record], Document]) -> Callable[[Callable[..., Record]], Command]:
-    """Give a command the output flags, print its record through `view`, and return its exit code."""
+def _prints(make_document: Callable[..., Document]) -> Command:
+    """Give a command the output flags, print its document, and return its exit code."""
 
-    def decorate(make_record: Callable[..., Record]) -> Command:
-        @_output_flags
-        @functools.wraps(make_record)
-        def command(format_name: str, output: str | None, quiet: bool, **arguments: Any) -> int:
-            display = Display(progress=not quiet, heat_maps=format_name == "html")
-            record = make_record(display, **arguments)
-            _print_document(view(record), format_name, output)
-            return _PASSED if record.ok else _FAILED
+    @_output_flags
+    @functools.wraps(make_document)
+    def command(format_name: str, output: str | None, quiet: bool, **arguments: Any) -> int:
+        display = Display(progress=not quiet, heat_maps=format_name == "html")
+        document = make_document(display, **arguments)
+        _print_document(document, format_name, output)
+        return _PASSED if document.record.ok else _FAILED
 
-        return command
-
-    return decorate
+    return command
 
 
 def _print_document(document: Document, format_name: str, output: str | None) -> None:
@@ -171,8 +156,8 @@ def gptqkit() -> None:
 @_reading_flags
 @_revision_flag
 @_jobs_flag
-@_prints(present_convert)
-def convert_command(display: Display, /, **arguments: Any) -> ConvertReport:
+@_prints
+def convert_command(display: Display, /, **arguments: Any) -> Document:
     """Repack SRC into DST, read DST back, and prove the two equal.
 
     --for writes an ordinary checkpoint that a stock engine serves. --to writes the layout that you name.
@@ -181,7 +166,11 @@ def convert_command(display: Display, /, **arguments: Any) -> ConvertReport:
       gptqkit convert ./model ./fixed --for vllm --gpu h100 --tp 4
       gptqkit convert ./model ./model-marlin --to marlin
     """
-    return convert(**arguments, progress=display.progress)
+    from gptqkit.converter.convert import convert
+    from gptqkit.converter.views import present_convert
+
+    report = convert(**arguments, progress=display.progress)
+    return present_convert(report)
 
 
 @gptqkit.command("verify", short_help="Prove two checkpoints equal, in any layouts.")
@@ -190,14 +179,18 @@ def convert_command(display: Display, /, **arguments: Any) -> ConvertReport:
 @_reading_flags
 @_revision_flag
 @_jobs_flag
-@_prints(present_verify)
-def verify_command(display: Display, /, **arguments: Any) -> VerifyReport:
+@_prints
+def verify_command(display: Display, /, **arguments: Any) -> Document:
     """Prove that A and B hold the same model: every weight, tensor and setting.
 
     \b
       gptqkit verify ./model ./model-marlin
     """
-    return verify(**arguments, progress=display.progress)
+    from gptqkit.validators.verify import verify
+    from gptqkit.validators.views.verify import present_verify
+
+    report = verify(**arguments, progress=display.progress)
+    return present_verify(report)
 
 
 @gptqkit.command("validate", short_help="Find faults, and say whether an engine will serve it.")
@@ -208,16 +201,20 @@ def verify_command(display: Display, /, **arguments: Any) -> VerifyReport:
 @_reading_flags
 @_revision_flag
 @_jobs_flag
-@_prints(present_validate)
-def validate_command(display: Display, /, settings: str | None, **arguments: Any) -> ValidateReport:
+@_prints
+def validate_command(display: Display, /, settings: str | None, **arguments: Any) -> Document:
     """Check that each SRC is sound, and with --for, that an engine will read it correctly.
 
     \b
       gptqkit validate ./model
       gptqkit validate ./model --for vllm@0.29 --gpu mi300x --tp 4
     """
+    from gptqkit.validators.validate import validate
+    from gptqkit.validators.views.validate import present_validate
+
     settings_file = settings or find_settings(Path.cwd())
-    return validate(**arguments, settings=settings_file, statistics=display.heat_maps, progress=display.progress)
+    report = validate(**arguments, settings=settings_file, statistics=display.heat_maps, progress=display.progress)
+    return present_validate(report)
 
 
 @gptqkit.command("inspect", short_help="Show what a checkpoint is, and where it runs.")
@@ -225,14 +222,18 @@ def validate_command(display: Display, /, settings: str | None, **arguments: Any
 @_hardware_flags
 @_reading_flags
 @_revision_flag
-@_prints(present_inspect)
-def inspect_command(display: Display, /, **arguments: Any) -> InspectReport:
+@_prints
+def inspect_command(display: Display, /, **arguments: Any) -> Document:
     """Show SRC's producer, architecture and real settings, and each engine's verdict.
 
     \b
       gptqkit inspect ./model --gpu mi300x --tp 2
     """
-    return inspect(**arguments, progress=display.progress)
+    from gptqkit.validators.inspect import inspect
+    from gptqkit.validators.views.inspect import present_inspect
+
+    report = inspect(**arguments, progress=display.progress)
+    return present_inspect(report)
 
 
 @gptqkit.command("probe", short_help="Run it on the CPU: is it the checkpoint or the engine?")
@@ -253,8 +254,8 @@ def inspect_command(display: Display, /, **arguments: Any) -> InspectReport:
 @_number_flag("--timeout", DEFAULT_TIMEOUT, "Seconds to wait for each reply.")
 @_reading_flags
 @_revision_flag
-@_prints(present_probe)
-def probe_command(display: Display, /, **arguments: Any) -> ProbeReport:
+@_prints
+def probe_command(display: Display, /, **arguments: Any) -> Document:
     """Run SRC on the CPU, one layer at a time, and say whether the checkpoint or the engine is at fault.
 
     \b
@@ -262,7 +263,11 @@ def probe_command(display: Display, /, **arguments: Any) -> ProbeReport:
       gptqkit probe ./model --for vllm@0.6.4 --gpu v100
       gptqkit probe ./model --endpoint http://127.0.0.1:8000/v1
     """
-    return probe(**arguments, progress=display.progress)
+    from gptqkit.validators.probe.command import probe
+    from gptqkit.validators.views.probe import present_probe
+
+    report = probe(**arguments, progress=display.progress)
+    return present_probe(report)
 
 
 @gptqkit.command("upload", short_help="Validate, then push to the Hub.")
@@ -274,34 +279,44 @@ def probe_command(display: Display, /, **arguments: Any) -> ProbeReport:
 @click.option("--dry-run", is_flag=True, help="Check and list the files, and contact nobody.")
 @_reading_flags
 @_jobs_flag
-@_prints(present_upload)
-def upload_command(display: Display, /, settings: str | None, **arguments: Any) -> UploadReport:
+@_prints
+def upload_command(display: Display, /, settings: str | None, **arguments: Any) -> Document:
     """Validate the folder SRC, check it for publishing, push it on a pass, and compare the Hub's copy with it.
 
     \b
       gptqkit upload ./model my-org/my-model-GPTQ --for vllm --dry-run
     """
+    from gptqkit.converter.upload import upload
+    from gptqkit.converter.views import present_upload
+
     settings_file = settings or find_settings(Path.cwd())
-    return upload(**arguments, settings=settings_file, progress=display.progress)
+    report = upload(**arguments, settings=settings_file, progress=display.progress)
+    return present_upload(report)
 
 
 @gptqkit.command("explain", short_help="Say what a rule checks, and what to do about it.")
 @click.argument("rule", required=False)
-@_prints(present_explain)
-def explain_command(display: Display, /, rule: str | None) -> ExplainReport:
+@_prints
+def explain_command(display: Display, /, rule: str | None) -> Document:
     """Explain RULE, or every rule.
 
     \b
       gptqkit explain zero-convention
     """
-    return explain(rule)
+    from gptqkit.validators.explain import explain
+    from gptqkit.validators.views.explain import present_explain
+
+    return present_explain(explain(rule))
 
 
 @gptqkit.command("demo", short_help="Try it on a small made-up checkpoint, offline.")
-@_prints(present_demo)
-def demo_command(display: Display, /) -> DemoReport:
+@_prints
+def demo_command(display: Display, /) -> Document:
     """Make a small checkpoint, convert it to four layouts with proofs, then damage one and catch it."""
-    return demo()
+    from gptqkit.converter.demo import demo
+    from gptqkit.converter.views import present_demo
+
+    return present_demo(demo())
 
 
 def run(arguments: list[str]) -> int:

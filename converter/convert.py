@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from gptqkit.converter.options import DEFAULT_SHARD_SIZE
 from gptqkit.converter.output import lay_out_output
 from gptqkit.converter.pipeline import write_and_prove
 from gptqkit.converter.planner import make_plan
@@ -10,7 +11,6 @@ from gptqkit.converter.receipt import make_receipt
 from gptqkit.converter.report import ConvertReport, Outcome, make_report
 from gptqkit.converter.request import Request, parse_request
 from gptqkit.converter.serving_check import confirm_serving, expect_serving
-from gptqkit.converter.shards import DEFAULT_SHARD_SIZE
 from gptqkit.converter.source import audit_source
 from gptqkit.converter.staging import Staging, check_destination, flush
 from gptqkit.formats.containers.json_file import Json, dump
@@ -20,8 +20,6 @@ from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import system_errors
-
-__all__ = ["ConvertReport", "convert"]
 
 
 def convert(

@@ -4,7 +4,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from gptqkit.converter.convert import ConvertReport, convert
+from gptqkit.converter.convert import convert
+from gptqkit.converter.report import ConvertReport
 from gptqkit.converter.sample import SMALL_LLAMA, write_sample
 from gptqkit.formats.containers.safetensors_file import read_header
 from gptqkit.formats.receipt import RECEIPT

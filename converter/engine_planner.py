@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from gptqkit.converter.fitting import Demands, fit
-from gptqkit.converter.plan import ACT_ORDER_COSTS, ACT_ORDER_MODES, Choice, Plan
+from gptqkit.converter.options import ACT_ORDER_COSTS, ACT_ORDER_MODES
+from gptqkit.converter.plan import Choice, Plan
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.legacy_rope import add_legacy_rope

@@ -21,8 +21,9 @@ from gptqkit.converter.source import AuditedSource, Watcher
 from gptqkit.converter.staging import Staging, flush
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layouts.base import Job
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Model
-from gptqkit.formats.reader import ReadOptions, open_model
+from gptqkit.formats.reader import open_model
 from gptqkit.formats.receipt import sha256_of
 from gptqkit.formats.sources.folder import LocalFile, open_folder
 from gptqkit.formats.workers import Workers, batches

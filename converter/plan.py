@@ -8,14 +8,6 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import Verdict
 
-# The ways to serve act-order that an engine refuses, each with what it costs.
-ACT_ORDER_COSTS = {
-    "plugin": "exact; served by vLLM with gptqkit installed",
-    "dense": "equal after one rounding",
-    "requantize": "lossy, to in-order 8 bits",
-}
-ACT_ORDER_MODES = tuple(ACT_ORDER_COSTS)
-
 
 @dataclass(frozen=True)
 class Choice:

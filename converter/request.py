@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gptqkit.converter.plan import ACT_ORDER_MODES
+from gptqkit.converter.options import ACT_ORDER_MODES
 from gptqkit.converter.rewrites.rescale import Exponents, read_exponents
 from gptqkit.converter.shards import parse_size
 from gptqkit.formats.dtypes import FLOATS, DType
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.registry import LAYOUTS
-from gptqkit.formats.reader import ReadOptions
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.validators.arguments import check_choice, read_options
 from gptqkit.validators.engines.target import Target

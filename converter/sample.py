@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gptqkit.converter.shards import DEFAULT_SHARD_SIZE, lay_out, parse_size
+from gptqkit.converter.options import DEFAULT_SHARD_SIZE
+from gptqkit.converter.shards import lay_out, parse_size
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.table import build_blueprint
 from gptqkit.formats.config import ModelConfig

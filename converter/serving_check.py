@@ -8,7 +8,7 @@ from gptqkit.converter.request import Request
 from gptqkit.converter.source import AuditedSource
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.faults import Fault, errors_among
-from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.sources.folder import open_folder
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import audit_folder

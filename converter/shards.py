@@ -15,8 +15,6 @@ from gptqkit.formats.dtypes import DType, Shape
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.base import Encoding, Job
 
-DEFAULT_SHARD_SIZE = "4GB"
-
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>I?))?B?")
 _PREFIX_POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
 _NUMBER = re.compile(r"\d+")

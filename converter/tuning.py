@@ -4,21 +4,19 @@ import ctypes
 import gc
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-
-
-def _call(name: str, *arguments: object) -> None:
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
-        function(*arguments)
-
-
-def reserve_blocks(descriptor: int, size: int) -> None:
-    """Not os.posix_fallocate, which writes the whole file where the file system cannot reserve."""
-    _call("fallocate64", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+# glibc's names for the parameters of mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def tune_for_streaming() -> None:
-    """Only for a process of our own. One module's freed buffers serve the next, with no new page faults."""
-    for setting, value in ((_ARENA_MAX, 1), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 256 << 20)):
-        _call("mallopt", setting, value)
+    """Let one module's freed buffers serve the next, with no new page faults. Only for a process of our own."""
     gc.set_threshold(100_000)  # the records of many small tensors hold no cycles to find
+    if sys.platform != "linux":
+        return
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # musl has none
+    if mallopt:
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

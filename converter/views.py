@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from gptqkit.converter.convert import ConvertReport
 from gptqkit.converter.demo import DemoReport
+from gptqkit.converter.report import ConvertReport
 from gptqkit.converter.upload import UploadReport
 from gptqkit.formats.receipt import RECEIPT
 from gptqkit.validators.proof.records import Loss

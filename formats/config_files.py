@@ -158,12 +158,6 @@ def completed(quantization: QuantizationConfig, weights: StoredWeights, headers_
     return QuantizationConfig(settings, quantization.copies, find_producer(settings, metadata))
 
 
-def complete_label(label: QuantizationConfig, weights: StoredWeights, headers_only: bool) -> None:  # TRANSITIONAL
-    whole = completed(label, weights, headers_only)
-    label.settings = whole.settings
-    label.producer = whole.producer
-
-
 def find_producer(settings: Json, metadata: dict[str, str]) -> Producer:
     """Tell the producer by its marks in the settings and in the safetensors headers' metadata."""
     versions = _quantizer_versions(settings)

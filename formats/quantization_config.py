@@ -8,8 +8,6 @@ from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.quantization_keys import normalise, stated_format
 from gptqkit.formats.quantization_schemes import ConfigGroups, DynamicRule, DynamicRules, ModuleLists, Scheme
 
-__all__ = ["Producer", "QuantizationConfig", "Scheme", "normalise", "stated_format"]  # TRANSITIONAL: the last three
-
 # AutoRound marks a module that it left in floats by giving it this many bits, or more.
 _FLOAT_BITS = 16
 

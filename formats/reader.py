@@ -14,8 +14,6 @@ from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Model
 from gptqkit.formats.sources.folder import Folder
 
-__all__ = ["ReadOptions", "open_model"]
-
 
 def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  # noqa: B008 (it is frozen)
     """Read headers and configs. Faults go to `model.faults`; if nothing at all can be read, they are raised."""

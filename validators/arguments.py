@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.zero_points import ZERO_RULES, ZeroRule
 
 ZERO_FORMATS = ("v1", "v2")

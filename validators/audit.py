@@ -8,8 +8,9 @@ from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.architectures.unlisted import fallback_blueprint
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import CheckpointError, Fault
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.reader import ReadOptions, open_model
+from gptqkit.formats.reader import open_model
 from gptqkit.formats.receipt import read_receipt
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.survey import Survey, survey

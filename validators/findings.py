@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,6 @@ SCHEMA_VERSION = 1
 # More faults than this with one cause become a single finding with a count.
 _SHOWN_SINGLY = 3
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
-_PARTICULARS = re.compile(r"\S*\d\S*|\w+_proj\w*")  # TRANSITIONAL: until every fault gives its cause
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def to_findings(faults: Iterable[Fault]) -> tuple[Finding, ...]:
     """Turn faults into findings, errors first. Many faults with one rule and cause become one finding."""
     by_cause: dict[tuple[Rule, str], list[Fault]] = {}
     for fault in dict.fromkeys(faults):
-        by_cause.setdefault((fault.rule, fault.cause or _PARTICULARS.sub("", fault.message)), []).append(fault)
+        by_cause.setdefault((fault.rule, fault.cause), []).append(fault)
     findings = []
     for alike in by_cause.values():
         if len(alike) > _SHOWN_SINGLY:

@@ -8,7 +8,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import name_of
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.model import Model
-from gptqkit.formats.sources.hub import Source, is_remote, resolve
+from gptqkit.formats.sources.resolve import Source, is_remote, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import Audit, audit_folder

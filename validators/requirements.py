@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.sources.hub import Source
+from gptqkit.formats.sources.resolve import Source
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.findings import Policy, rules_named

@@ -56,7 +56,7 @@ def scan(audit: Audit, workers: Workers, statistics: bool = False) -> Scan:
 def check_unchanged(folder: Folder) -> list[Fault]:
     """A fault for each file that has changed since the folder was listed."""
     message = "The file changed while it was being read."
-    return [Fault(SOURCE_CHANGED, message, name, fatal=True) for name in folder.changed_files()]
+    return [Fault(SOURCE_CHANGED, message, name, fatal=True, cause="while read") for name in folder.changed_files()]
 
 
 def _scan_checksum(checksum: Task[list[Fault]]) -> Scan:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Model
-from gptqkit.formats.reader import ReadOptions
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.sources.hub import Source, resolve
+from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import audit_folder

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.receipt import RECEIPT
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.sources.hub import Source, resolve
+from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import Audit, audit_folder
@@ -16,9 +16,8 @@ from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_
 from gptqkit.validators.proof.prover import ProofResult, conclude, plan_proof
 from gptqkit.validators.proof.receipt import untrue_claims, was_made_from
 from gptqkit.validators.proof.records import Proof
-from gptqkit.validators.proof.records import claims as claims  # TRANSITIONAL
 from gptqkit.validators.rules.corrected import corrected
-from gptqkit.validators.rules.quantization_config import CONFIG_MISSING
+from gptqkit.validators.rules.files import CONFIG_MISSING
 from gptqkit.validators.rules.receipt import check_listing, checksum_tasks
 from gptqkit.validators.scan import check_unchanged
 

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.builder import Builder
-from gptqkit.formats.architectures.registry import FAMILIES as FAMILIES  # TRANSITIONAL
 from gptqkit.formats.config import ModelConfig, UnstatedError
 from gptqkit.formats.model import Model
 

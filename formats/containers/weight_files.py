@@ -11,8 +11,7 @@ from gptqkit.formats.containers.safetensors_file import Contents, read_header
 from gptqkit.formats.dtypes import same_bits
 from gptqkit.formats.faults import LIMIT_EXCEEDED, CheckpointError, Fault, unreadable
 from gptqkit.formats.sources.folder import File, Folder
-from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES as PICKLE_SUFFIXES  # TRANSITIONAL re-export
-from gptqkit.formats.sources.suffixes import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES  # TRANSITIONAL
+from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
 from gptqkit.formats.tensor import Tensor
 
 # Old TGI checkpoints store their quantization settings as tensors. This gives each one's setting.
@@ -28,9 +27,6 @@ class StoredWeights:
     metadata: dict[str, dict[str, str]] = field(default_factory=dict)  # for each file read; a pickle's is empty
     faults: list[Fault] = field(default_factory=list)
     complete: bool = True  # every file of the model is there, and could be read
-
-
-Weights = StoredWeights  # TRANSITIONAL
 
 
 def read_weights(folder: Folder, base_name: str | None, headers_only: bool) -> StoredWeights:

@@ -20,7 +20,7 @@ from gptqkit.formats.rule import Rule
 Outline: TypeAlias = dict[str, tuple[DType, Shape]]
 
 # The part of a kernel's layout that says which input each stored row takes.
-PERM = "g_idx"  # TRANSITIONAL: becomes "perm" once serving/ uses this constant
+PERM = "perm"
 
 
 class DecodeError(Exception):

@@ -28,7 +28,6 @@ from gptqkit.formats.layouts.rules import ZERO_CONVENTION
 from gptqkit.formats.layouts.stored import StoredModule, claim_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
-from gptqkit.formats.tensor import Tensor
 from gptqkit.formats.zero_points import Reading
 
 SUFFIXES = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "g_idx": "g_idx"}
@@ -205,13 +204,3 @@ GPTQ: Gptq = GptqV1()
 GPTQ_V2: Gptq = GptqV2()
 LAYOUTS = (GPTQ, GPTQ_V2)
 _BY_ZERO_FORMAT = {layout.zero_format: layout for layout in LAYOUTS}
-
-
-class GptqReader:  # TRANSITIONAL: use formats.module_reader.ModuleReader
-    def __init__(self, model: Model, zero_rule: None, zero_format: None) -> None:
-        from gptqkit.formats.module_reader import ModuleReader
-
-        self._reader = ModuleReader(model.quantization)
-
-    def describe(self, module: str, stored: Mapping[str, Tensor], headers_only: bool) -> Linear:
-        return self._reader.describe(module, {SUFFIXES[part]: tensor for part, tensor in stored.items()}).linear

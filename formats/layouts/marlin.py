@@ -1,6 +1,5 @@
 """Marlin's two checkpoint formats: our own for today's kernel, and the original `B` and `s`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from gptqkit.formats.architectures import roles
@@ -11,17 +10,13 @@ from gptqkit.formats.layouts import marlin_codec
 from gptqkit.formats.layouts.base import Encoding, Layout, QuantMethod
 from gptqkit.formats.layouts.codec import Codec
 from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
-from gptqkit.formats.layouts.marlin_codec import TILE_INPUTS, TILE_OUTPUTS
-from gptqkit.formats.layouts.marlin_codec import MarlinCodec as MarlinCodec  # TRANSITIONAL re-export
-from gptqkit.formats.layouts.marlin_codec import permute_grouped as permute_grouped  # TRANSITIONAL
-from gptqkit.formats.layouts.marlin_codec import permute_single as permute_single  # TRANSITIONAL
+from gptqkit.formats.layouts.marlin_codec import TILE_INPUTS, TILE_OUTPUTS, MarlinCodec
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.shapes import check_dimensions_and_dtypes, checked_linear, group_size_for
 from gptqkit.formats.layouts.stored import StoredModule, claim_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
-from gptqkit.formats.tensor import Tensor
 
 LINEAR = MarlinCodec("marlin", marlin_codec.linear_padding)
 EXPERT_FEEDER = MarlinCodec("marlin-moe-w13", marlin_codec.expert_feeder_padding)
@@ -42,10 +37,6 @@ def describe(module: StoredModule, quantization: QuantizationConfig) -> Linear:
     if group_size is None or outputs % TILE_OUTPUTS:
         raise module.misshapen("scales", f"Its shape does not fit Marlin tiles of {inputs} inputs.", "scales: tiles")
     return checked_linear(ORIGINAL, module, Spec(_ORIGINAL_BITS, inputs, outputs, group_size, scales.dtype))
-
-
-def describe_original(model: Model, module: str, stored: Mapping[str, Tensor]) -> Linear:  # TRANSITIONAL: ModuleReader
-    return describe(StoredModule(module, stored, ORIGINAL.suffixes), model.quantization)
 
 
 class OriginalMarlin(Layout):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
-from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, unreadable
 from gptqkit.formats.kernels.reasons import joined
 from gptqkit.formats.layer import BIT_WIDTHS, ONE_GROUP, Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod, refusals_of
@@ -167,12 +167,3 @@ def _claim_for_every_codec(tensors: Mapping[str, Tensor], codecs: Mapping[str, K
             more = claim_modules(claimed.rest, suffixes, telling=suffixes.keys())
             claimed = Claimed(claimed.modules + more.modules, more.rest)
     return claimed
-
-
-def claim(model: Model, codecs: Mapping[str, KernelCodec]) -> None:  # TRANSITIONAL: use ModuleReader
-    for module in _claim_for_every_codec(model.tensors, codecs).modules:
-        try:
-            module.require_codes_and_scales()
-            model.linears[module.name] = describe(module, model.quantization, codecs)
-        except CheckpointError as error:
-            model.faults += error.faults

@@ -8,10 +8,11 @@ import gptqkit
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, MISSING_TENSOR, PACKING_MISMATCH, ZERO_CONVENTION
 from gptqkit.formats.module_reader import ModuleReader
-from gptqkit.formats.reader import ReadOptions, open_model
+from gptqkit.formats.reader import open_model
 from gptqkit.formats.sources.folder import open_folder
 from gptqkit.formats.tensor import computed_whole
 

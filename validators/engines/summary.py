@@ -13,7 +13,7 @@ from gptqkit.formats.dtypes import all_zero
 from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_schemes import Scheme
-from gptqkit.validators.rules.quantization_config import orders_disagree
+from gptqkit.validators.rules.fused_layers import orders_disagree
 
 
 class LikeModules(NamedTuple):

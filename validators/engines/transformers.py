@@ -31,7 +31,7 @@ from gptqkit.validators.engines.rules import (
     TP_MISALIGNED,
 )
 from gptqkit.validators.engines.summary import LikeModules
-from gptqkit.validators.rules.quantization_config import has_standard_names
+from gptqkit.validators.rules.files import has_standard_names
 
 _GROUP_SIZES = (-1, 16, 32, 64, 128, 256, 512, 1024)
 _FIRST_RELEASE = {

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.sources.hub import Source, resolve
+from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.findings import Policy, rules_named
 from gptqkit.validators.probe.prompts import DEFAULT_LENGTHS, SHORTEST_PROMPT
-from gptqkit.validators.probe.records import ProbeReport, Thresholds
+from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, ProbeReport, Thresholds
 
-DEFAULT_TIMEOUT = 120.0  # seconds
 _SHORTEST_TIMEOUT = 0.001
 _LONGEST_TIMEOUT = 86400
 _LONGEST_PROMPT = 1 << 18  # tokens

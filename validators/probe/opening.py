@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
-from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import Audit, audit_folder

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.findings import Report
 
+DEFAULT_TIMEOUT = 120.0  # seconds
+
 
 @dataclass(frozen=True)
 class Thresholds:

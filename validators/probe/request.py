@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gptqkit.formats.reader import ReadOptions
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.findings import Policy
 from gptqkit.validators.probe.endpoint import Endpoint

@@ -13,8 +13,7 @@ from gptqkit.validators.proof.inert import inertness_check
 from gptqkit.validators.proof.mlp import MlpPair, compare_mlp, pair_mlps
 from gptqkit.validators.proof.modules import compare_module, compare_tensor, one_sided, why_not_comparable
 from gptqkit.validators.proof.pair import Pair, pair_up
-from gptqkit.validators.proof.records import Check, Compared, ProofVerdict, combined
-from gptqkit.validators.proof.records import Proof as Proof  # TRANSITIONAL
+from gptqkit.validators.proof.records import Check, Compared, Proof, ProofVerdict, combined
 from gptqkit.validators.proof.rules import TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
 from gptqkit.validators.proof.settings import compare_settings
 
@@ -151,20 +150,3 @@ def _guarded(run: Callable[[], Compared]) -> Compared:
         return run()
     except CheckpointError as error:
         return Compared(faults=error.faults)
-
-
-class Prover:  # TRANSITIONAL
-    def __init__(self, left: Model, right: Model, lossy: Collection[str] = ()) -> None:
-        self._plan = plan_proof(left, right, lossy)
-        self._results: list[Compared] = []
-        self.faults = list(self._plan.faults)
-        self.checks = [check._replace(run=partial(self._run, check)) for check in self._plan.checks]
-
-    def _run(self, check: Check) -> Compared:
-        result = check.run()
-        self._results.append(result)
-        self.faults.extend(result.faults)
-        return result
-
-    def proof(self) -> Proof:
-        return conclude(self._plan, self._results).proof

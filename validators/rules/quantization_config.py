@@ -9,9 +9,6 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.validators.rules import declared_settings, head, module_lists
-from gptqkit.validators.rules.files import CONFIG_MISSING as CONFIG_MISSING  # TRANSITIONAL
-from gptqkit.validators.rules.files import has_standard_names as has_standard_names  # TRANSITIONAL
-from gptqkit.validators.rules.fused_layers import orders_disagree as orders_disagree  # TRANSITIONAL
 from gptqkit.validators.rules.subject import Subject
 
 

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Model
-from gptqkit.formats.reader import ReadOptions
 from gptqkit.formats.survey import Survey
 
 
