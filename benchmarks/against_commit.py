@@ -1,5 +1,6 @@
 """Time today's code and an earlier commit's in turns, on the same checkpoints."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ def compare(commit: str, scratch: Path, repeats: int) -> None:
         today.mkdir()
         check_imports(earlier, earlier / "gptqkit")
         check_imports(today, ROOT)
+        compile_bytecode(earlier / "gptqkit")
+        compile_bytecode(ROOT)
 
         print(f"Seconds, best of {repeats}. A ratio above 1 means that today's code is slower.\n")
         print(f"| Command | Wall, {commit} | Wall, today | Ratio | CPU, {commit} | CPU, today | Ratio |")
@@ -37,6 +40,13 @@ def extract(commit: str, package: Path) -> None:
         raise SystemExit(f"{commit} is not in this clone's history. tests/released/commits.txt lists the releases.")
     package.mkdir(parents=True)
     subprocess.run(["tar", "-x"], cwd=package, input=archive.stdout, check=True)
+
+
+def compile_bytecode(package: Path) -> None:
+    """Do as pip does on installing, since Python may be set to write no bytecode as it runs."""
+    for folder in ("converter", "formats", "validators"):
+        compileall.compile_dir(package / folder, quiet=1)
+    compileall.compile_dir(package, maxlevels=0, quiet=1)
 
 
 def check_imports(folder: Path, package: Path) -> None:

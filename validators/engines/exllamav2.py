@@ -40,6 +40,8 @@ class Exllamav2(Profile):
     newest = "0.3.2"
     fuses = False
     exllama_tokens = 32
+    exllama_sums_by_lane = True
+    runs_every_expert = False
 
     @property
     def output_layouts(self) -> tuple[Layout, ...]:

@@ -41,6 +41,8 @@ class Profile(ABC):
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
     dense_by_kind: ClassVar[bool] = False  # a kind of module is packed in every layer or in none
     exllama_tokens: ClassVar[int] = 50  # its exllama kernel sums unscaled products for up to so many tokens
+    exllama_sums_by_lane: ClassVar[bool] = False  # and keeps a float16 sum for each lane, which rounds in another order
+    runs_every_expert: ClassVar[bool] = True  # on that kernel, each expert runs on every token and is then masked
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
         self.summary = summary

@@ -46,7 +46,7 @@ def lane_bounds(spec: Spec, inputs: Array, order: Array | None) -> Array:
     return bounds
 
 
-def emulate(layer: Layer, inputs: Array, exllamav2: bool = False) -> Emulation:
+def emulate(layer: Layer, inputs: Array, sums_by_lane: bool = False) -> Emulation:
     """Multiply `inputs`, [tokens, K], by a layer as the kernel does.
 
     Blocks are added in ascending order; on a GPU their order is not fixed.
@@ -64,15 +64,15 @@ def emulate(layer: Layer, inputs: Array, exllamav2: bool = False) -> Emulation:
         sorting_order(layer.g_idx),
         np.ascontiguousarray(inputs, FLOAT64),
         RUN_ROWS[layer.bits],
-        _joining(layer.bits, exllamav2),
+        _joining(layer.bits, sums_by_lane),
         outputs,
         peaks,
     )
     return Emulation(rounded(outputs, FLOAT16), peaks)
 
 
-def _joining(bits: int, exllamav2: bool) -> int:
-    if exllamav2:
+def _joining(bits: int, sums_by_lane: bool) -> int:
+    if sums_by_lane:
         return _LANE_BY_LANE
     return _IN_FLOAT32 if bits == 4 else _IN_FLOAT16
 

@@ -16,7 +16,6 @@ from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.layer import sorting_order
 from gptqkit.formats.model import Linear
 from gptqkit.validators.audit import Audit
-from gptqkit.validators.engines.exllamav2 import Exllamav2
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
@@ -59,9 +58,8 @@ class KernelWatch:
         profile = PROFILES[target.engine](ModelSummary(audit.model, audit.blueprint), target)
         self.target = target
         self.most_tokens = profile.exllama_tokens  # for a larger batch, the kernel scales the weights first
-        self._exllamav2 = isinstance(profile, Exllamav2)  # its kernel rounds in another order
-        # Where vLLM runs experts on this kernel, it runs each on every token and then masks: 0 times inf is NaN.
-        self.every_expert = not self._exllamav2
+        self._sums_by_lane = profile.exllama_sums_by_lane
+        self.every_expert = profile.runs_every_expert  # masking does not save it: 0 times inf is NaN
         self.watched = _modules_summed_in_float16(profile)
         self.sums: dict[str, Sums] = {}
 
@@ -91,7 +89,7 @@ class KernelWatch:
         sums.bound = max(sums.bound, float(bounds[~at_risk].max(initial=0)))
         if not at_risk.any():
             return
-        emulation = emulate(linear.layer(), activations[at_risk], self._exllamav2)
+        emulation = emulate(linear.layer(), activations[at_risk], self._sums_by_lane)
         if sums.group_peaks is None:
             sums.group_peaks = emulation.group_peaks
         else:
