@@ -68,6 +68,7 @@ _reading_flags = _together(
 )
 _revision_flag = click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub source.")
 _jobs_flag = click.option("--jobs", "-j", type=int, metavar="N", help="Threads. Default: the cores, up to 8.")
+_strict_flag = click.option("--strict", is_flag=True, help="Fail on warnings too.")
 _hardware_flags = _together(
     click.option("--gpu", metavar="G", help=_GPU_HELP),
     click.option("--tp", type=int, metavar="N", help="The tensor-parallel size. Default: 1."),
@@ -76,7 +77,7 @@ _requirement_flags = _together(
     click.option("--for", "engine", multiple=True, metavar="ENGINE[@VERSION]", help=f"{_ENGINE_HELP} Repeatable."),
     click.option("--gpu", multiple=True, metavar="G", help=f"{_GPU_HELP} Repeatable."),
     click.option("--tp", multiple=True, type=int, metavar="N", help="The tensor-parallel size. Repeatable."),
-    click.option("--strict", is_flag=True, help="Fail on warnings too."),
+    _strict_flag,
     click.option("--settings", metavar="FILE", help="Default: the nearest gptqkit.toml or [tool.gptqkit]."),
 )
 # `run` finds this flag in the arguments itself, so that it works before a command's name or after it.
@@ -176,12 +177,13 @@ def convert_command(display: Display, /, **arguments: Any) -> Document:
 @gptqkit.command("verify", short_help="Prove two checkpoints equal, in any layouts.")
 @click.argument("a")
 @click.argument("b")
+@_strict_flag
 @_reading_flags
 @_revision_flag
 @_jobs_flag
 @_prints
 def verify_command(display: Display, /, **arguments: Any) -> Document:
-    """Prove that A and B hold the same model: every weight, tensor and setting.
+    """Prove that A and B hold the same model: every weight, tensor, setting and file.
 
     \b
       gptqkit verify ./model ./model-marlin

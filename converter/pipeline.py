@@ -68,7 +68,7 @@ def write_and_prove(
     finally:
         flusher.shutdown(cancel_futures=True)
 
-    result = conclude(proof_plan, schedule.comparisons())
+    result = conclude(proof_plan, schedule.comparisons(), request.policy)
     digests = {name: proved_before[name] for shard in reused for name in shard.sizes} | schedule.digests()
     return Written(result.proof, tuple(result.faults), digests, len(reused))
 

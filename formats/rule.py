@@ -61,6 +61,8 @@ class Rule:
     fix: str  # the next step, for a fault that gives none of its own
     in_engines: InEngines = InEngines.REFUSED
     cured_by: Cure = Cure.NONE
+    # For a warning of the proof: the two models may differ, so they are not "Proved equal".
+    withholds_proof: bool = False
 
     def __repr__(self) -> str:
         return self.name

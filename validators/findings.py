@@ -60,6 +60,10 @@ class Policy:
             return False
         return fault.rule not in self.ignored
 
+    def without_selection(self) -> "Policy":
+        """The policy for verdicts. A selection shortens the report, but what it leaves out is still wrong."""
+        return Policy(ignored=self.ignored)
+
     def apply(self, faults: Iterable[Fault]) -> list[Fault]:
         """The faults that count."""
         return [fault for fault in faults if self.counts(fault)]

@@ -94,10 +94,10 @@ def validate_folder(
     faults = [*audit.faults, *scanned.faults]
     if extra_check:
         faults += extra_check(model)
-    faults = requirements.policy.apply(faults)
 
-    verdicts, engine_faults = judge_all(audit, requirements.targets, faults)
-    findings = to_findings(faults + requirements.policy.apply(engine_faults))
+    policy = requirements.policy
+    verdicts, engine_faults = judge_all(audit, requirements.targets, policy.without_selection().apply(faults))
+    findings = to_findings(policy.apply(faults + engine_faults))
     return CheckpointResult(
         source=folder.title,
         ok=passes(findings, requirements.strict),

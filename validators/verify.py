@@ -16,6 +16,7 @@ from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_
 from gptqkit.validators.proof.prover import ProofResult, conclude, plan_proof
 from gptqkit.validators.proof.receipt import untrue_claims, was_made_from
 from gptqkit.validators.proof.records import Proof
+from gptqkit.validators.proof.side_files import compare_side_files
 from gptqkit.validators.rules.corrected import corrected
 from gptqkit.validators.rules.files import CONFIG_MISSING
 from gptqkit.validators.rules.receipt import check_listing, checksum_tasks
@@ -37,6 +38,7 @@ def verify(
     a: Source,
     b: Source,
     *,
+    strict: bool = False,
     ignore: Iterable[str] = (),
     zero_rule: str | None = None,
     zero_format: str | None = None,
@@ -44,7 +46,10 @@ def verify(
     jobs: int | None = None,
     progress: bool = False,
 ) -> VerifyReport:
-    """Prove two checkpoints equal, in any layouts. Raises CannotRunError for a bad argument or a missing path."""
+    """Prove two checkpoints equal, in any layouts. With `strict`, a warning fails too.
+
+    Raises CannotRunError for a bad argument or a missing path.
+    """
     options = read_options(zero_rule, zero_format)
     policy = Policy(ignored=rules_named(ignore))
     workers = Workers(jobs, progress)
@@ -59,7 +64,7 @@ def verify(
                 faults += _located(folder, error.faults)
         if faults:
             return VerifyReport(ok=False, findings=to_findings(faults), a=folders[0].title, b=folders[1].title)
-        return _compare(audits[0], audits[1], policy, workers)
+        return _compare(audits[0], audits[1], policy, strict, workers)
 
 
 def _open(folder: Folder, options: ReadOptions, workers: Workers) -> Audit:
@@ -71,18 +76,18 @@ def _open(folder: Folder, options: ReadOptions, workers: Workers) -> Audit:
     return audit
 
 
-def _compare(left: Audit, right: Audit, policy: Policy, workers: Workers) -> VerifyReport:
+def _compare(left: Audit, right: Audit, policy: Policy, strict: bool, workers: Workers) -> VerifyReport:
     proof = None
     faults: list[Fault] = []
     if left.model.complete and right.model.complete:
-        proof, faults = _prove(left, right, workers)
+        proof, faults = _prove(left, right, policy, workers)
     faults += _located(left.model.folder, _own_errors(left, right, workers))
     faults += _located(right.model.folder, _own_errors(right, left, workers))
     if proof and any(fault.fatal for fault in faults):
-        proof = replace(proof, verdict="different")
+        proof = replace(proof, verdict="different", unsettled=())
     findings = to_findings(policy.apply(faults))
     return VerifyReport(
-        ok=passes(findings),
+        ok=passes(findings, strict),
         findings=findings,
         a=left.model.folder.title,
         b=right.model.folder.title,
@@ -92,11 +97,12 @@ def _compare(left: Audit, right: Audit, policy: Policy, workers: Workers) -> Ver
     )
 
 
-def _prove(left: Audit, right: Audit, workers: Workers) -> ProofResult:
+def _prove(left: Audit, right: Audit, policy: Policy, workers: Workers) -> ProofResult:
     """Run the proof. If the right side was converted from the left, check its receipt's claims too."""
     plan = plan_proof(left.model, right.model)
+    plan = replace(plan, faults=(*plan.faults, *compare_side_files(left.model, right.model, workers)))
     results = workers.run([Task(check.run, check.size) for check in plan.checks], "verifying")
-    proof, faults = conclude(plan, results)
+    proof, faults = conclude(plan, results, policy)
     if proof.verdict != "different" and right.receipt and was_made_from(right.receipt, left.model):
         faults += _located(right.model.folder, untrue_claims(right.receipt, proof))
     return ProofResult(proof, faults)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.model import Model
-from gptqkit.validators.findings import in_place_order
+from gptqkit.validators.findings import Policy, in_place_order
 from gptqkit.validators.proof.inert import inertness_check
 from gptqkit.validators.proof.mlp import MlpPair, compare_mlp, pair_mlps
 from gptqkit.validators.proof.modules import compare_module, compare_tensor, one_sided, why_not_comparable
 from gptqkit.validators.proof.pair import Pair, pair_up
+from gptqkit.validators.proof.quantization import compare_quantization
 from gptqkit.validators.proof.records import Check, Compared, Proof, ProofVerdict, combined
 from gptqkit.validators.proof.rules import TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
 from gptqkit.validators.proof.settings import compare_settings
@@ -57,20 +58,27 @@ def plan_proof(left: Model, right: Model, lossy: Collection[str] = ()) -> ProofP
     padded = {mlp.left.width_key for mlp in mlps if mlp.left.width_key and mlp.left.width != mlp.right.width}
     settings = compare_settings(left.config, right.config, padded)
     faults += settings.faults
+    faults += compare_quantization(left, right)
     if not checks:
         faults.append(Fault(TENSOR_UNACCOUNTED, "There is nothing to compare.", fatal=True, cause="no tensors"))
     return ProofPlan(checks, settings.total, tuple(faults))
 
 
-def conclude(plan: ProofPlan, results: Sequence[Compared]) -> ProofResult:
-    """Draw the verdict. It is "different" unless every check has a result, and none has an error."""
+def conclude(plan: ProofPlan, results: Sequence[Compared], policy: Policy) -> ProofResult:
+    """Draw the verdict, and give the faults that count.
+
+    It is "different" unless every check has a result and no error counts. To ignore a difference lets the command
+    pass, but it never earns "equal".
+    """
     total = combined(results)
-    faults = in_place_order([*plan.faults, *total.faults])
+    found = in_place_order([*plan.faults, *total.faults])
+    faults = policy.apply(found)
     failed = len(results) != len(plan.checks) or any(fault.is_error for fault in faults)
+    unsettled = [] if failed else [_subject(fault) for fault in found if fault.is_error or fault.rule.withholds_proof]
     rewrites = Counter(kind.value for kind in total.rewrites)
     mismatches = sorted(total.mismatches, key=lambda mismatch: mismatch.module)
     proof = Proof(
-        verdict=_verdict(total, failed),
+        verdict=_verdict(total, failed, bool(unsettled)),
         modules=total.modules,
         weights=total.weights,
         tensors=total.tensors,
@@ -79,15 +87,23 @@ def conclude(plan: ProofPlan, results: Sequence[Compared]) -> ProofResult:
         rewrites=dict(sorted(rewrites.items())),
         mismatches=tuple(mismatches[:_MISMATCHES_KEPT]),
         losses=tuple(sorted(total.losses, key=lambda loss: -loss.relative_error)),
+        unsettled=tuple(dict.fromkeys(unsettled)),
     )
     return ProofResult(proof, faults)
 
 
-def _verdict(total: Compared, failed: bool) -> ProofVerdict:
+def _subject(fault: Fault) -> str:
+    """The setting, tensor or file that a fault is about."""
+    return str(fault.data.get("key") or fault.tensor or fault.file)
+
+
+def _verdict(total: Compared, failed: bool, unsettled: bool) -> ProofVerdict:
     if failed:
         return "different"
     if total.losses:
         return "lossy"
+    if unsettled:
+        return "tensors equal"
     if total.largest_error:
         return "equal after one rounding"
     return "equal"

@@ -29,7 +29,8 @@ def untrue_claims(receipt: Json, proof: Proof) -> Iterator[Fault]:
     found = claims(proof)
     for key in _BINDING_CLAIMS:
         stated = receipt["compared"].get(key)
-        if stated != found[key]:
+        # Whether the settings and files agree too depends on --ignore, and on what each release knows of them.
+        if stated != found[key] and "tensors equal" not in (stated, found[key]):
             message = f"It gives `{key}` as {str(stated)[:_SHOWN_CHARACTERS]}; the proof finds {found[key]}."
             yield Fault(RECEIPT_MISMATCH, message, RECEIPT, cause=key)
 

@@ -8,7 +8,7 @@ from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.rewrite_kinds import RewriteKind
 
-ProofVerdict: TypeAlias = Literal["equal", "equal after one rounding", "lossy", "different"]
+ProofVerdict: TypeAlias = Literal["equal", "equal after one rounding", "tensors equal", "lossy", "different"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Loss:
 class Proof:
     """The verdict, and how much was compared.
 
-    `modules` and `weights` count what is packed on either side; `tensors` counts the rest.
+    `modules` and `weights` count what is packed on either side; `tensors` counts the rest. `unsettled` names the
+    settings and files that differ with an unknown or an ignored effect, which makes the verdict "tensors equal".
     """
 
     verdict: ProofVerdict
@@ -50,6 +51,7 @@ class Proof:
     rewrites: dict[str, int]
     mismatches: tuple[Mismatch, ...]
     losses: tuple[Loss, ...]
+    unsettled: tuple[str, ...] = ()
 
 
 def claims(proof: Proof) -> Json:

@@ -29,6 +29,7 @@ SETTING_ONE_SIDED = Rule(
     Topic.CONVERSION,
     explanation="Only one config states a setting, and gptqkit does not know its default.",
     fix="Check that the stated value is the default.",
+    withholds_proof=True,
 )
 CAST_OVERFLOW = Rule(
     "cast-overflow",

@@ -1,11 +1,13 @@
 """The parts that several commands' documents share: verdicts, a layout's name and the summary of a proof."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.reports.document import VerdictRow
 from gptqkit.validators.reports.words import count
+
+_NAMES_SHOWN = 5
 
 
 def verdict_rows(verdicts: Iterable[Verdict]) -> list[VerdictRow]:
@@ -43,7 +45,18 @@ def proof_summary(proof: Proof) -> str:
             return f"Proved equal: compared {scope}."
         case "equal after one rounding":
             return f"Proved equal after one rounding (largest error {proof.largest_error:.3g}): compared {scope}."
+        case "tensors equal":
+            rounded = " after one rounding" if proof.largest_error else ""
+            doubt = f"the models may differ in {_some_of(proof.unsettled)}"
+            return f"The tensors are equal{rounded}, but {doubt}. Compared {scope}."
         case "lossy":
             return f"Lossy: {count(len(proof.losses), 'module')} requantized, the rest unchanged. Compared {scope}."
         case "different":
             return f"Different: compared {scope}."
+
+
+def _some_of(names: Sequence[str]) -> str:
+    shown = ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        return f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
+    return shown

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from gptqkit.validators.findings import passes
+from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.reports.document import Block, Document, Section
 from gptqkit.validators.verify import VerifyReport
 from gptqkit.validators.views.parts import layout_as_read, proof_summary
@@ -13,7 +15,7 @@ def present_verify(report: VerifyReport) -> Document:
         title=f"{report.a} and {report.b}",
         ok=report.ok,
         findings=report.findings,
-        note=proof_summary(report.proof) if report.proof else "",
+        note=_conclusion(report, report.proof) if report.proof else "",
         body=list(_body(report)),
     )
     return Document(report, [section])
@@ -30,7 +32,13 @@ def _body(report: VerifyReport) -> Iterator[Block]:
     if proof.rewrites:
         rewrites = ", ".join(f"{kind} ({number:,})" for kind, number in proof.rewrites.items())
         yield f"Rewrites found and checked: {rewrites}"
+    yield _conclusion(report, proof)
+
+
+def _conclusion(report: VerifyReport, proof: Proof) -> str:
+    """The proof's summary, unless that would say "Proved equal" of a pair that failed."""
     if report.ok or proof.verdict == "different":
-        yield proof_summary(proof)
-    else:
-        yield "Failed: the tensors match, but an engine would not read them so, or a receipt is untrue."
+        return proof_summary(proof)
+    if not passes(report.findings):
+        return "Failed: the tensors match, but an engine would not read them so, or a receipt is untrue."
+    return "Failed under --strict: the tensors are equal, but there are warnings."

@@ -1,0 +1,1 @@
+"""Rules about quantization keys whose meaning is not known."""
