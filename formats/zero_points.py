@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gptqkit.formats.dtypes import Array, raw_bits
-from gptqkit.formats.fields import pack_rows, unpack_rows
+from gptqkit.formats.fields import pack_rows, unpack_rows, word_count
 from gptqkit.formats.layer import none_if_symmetric
 
 ZeroRule: TypeAlias = Literal["carry", "wrap", "plain"]
@@ -44,7 +44,7 @@ def decode(words: Array, bits: int, outputs: int, reading: Reading) -> DecodedZe
     """Unpack the true zero points."""
     offset = OFFSETS[reading]
     # Most layers are symmetric, and comparing bytes shows it without unpacking.
-    if words.tobytes() == _symmetric_row(bits, outputs, offset).tobytes() * len(words):
+    if words.tobytes() == _row_of(2 ** (bits - 1) - offset, bits, outputs) * len(words):
         return _SYMMETRIC
     if reading == "offset4":
         return DecodedZeros(_add_to_words(words, bits, outputs, offset))
@@ -69,15 +69,17 @@ def _decode_v1(words: Array, bits: int, outputs: int, rule: ZeroRule) -> Decoded
     return DecodedZeros(none_if_symmetric(zeros, bits), count, smeared)
 
 
+@lru_cache(maxsize=64)
 def _symmetric_row(bits: int, outputs: int, offset: int) -> Array:
-    """The words of one group whose zero points are all the midpoint."""
-    return _repeated((1 << (bits - 1)) - offset, bits, outputs)
+    """For writing: the words of one group whose zero points are all the midpoint."""
+    return pack_rows(np.full((1, outputs), (1 << (bits - 1)) - offset), bits)
 
 
 @lru_cache(maxsize=64)
-def _repeated(value: int, bits: int, count: int) -> Array:
-    """One row of words, with this value in each of its `count` fields."""
-    return pack_rows(np.full((1, count), value), bits)
+def _row_of(value: int, bits: int, count: int) -> bytes:
+    """For reading, without the packer's help: whole 32-bit words with this value in each of `count` fields."""
+    one_in_every_field = ((1 << (bits * count)) - 1) // ((1 << bits) - 1)
+    return (value % (1 << bits) * one_in_every_field).to_bytes(4 * word_count(count, bits), "little")
 
 
 def _add_to_words(words: Array, bits: int, outputs: int, amount: int) -> Array:
@@ -85,7 +87,7 @@ def _add_to_words(words: Array, bits: int, outputs: int, amount: int) -> Array:
     unsigned = raw_bits(words)
     row_length = words.shape[1]
     # More fields than any word size needs, cut down to the row.
-    addend = _repeated(amount, bits, 32 * row_length).view(unsigned.dtype)[:, :row_length]
+    addend = np.frombuffer(_row_of(amount, bits, 32 * row_length), unsigned.dtype, row_length)
     return unpack_rows(unsigned + addend, bits, outputs)
 
 

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from gptqkit.formats.dequantize import Dequantizer, Operands
-from gptqkit.formats.dtypes import FLOAT16, Array, all_finite, is_float, raw_bits, rounded, same_bits, widened
-from gptqkit.formats.fields import transposed
+from gptqkit.formats.dtypes import FLOAT16, Array, is_float, raw_bits, same_bits
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import Tensor, row_ranges
+from gptqkit.validators.proof.floats import nearest, numbers_of, rounding_error
+from gptqkit.validators.proof.weights import ExactWeights, zero_points_of
 
-u32 = np.uint32
-_CACHED_ELEMENTS = 1 << 16  # a window of each side stays in the processor's cache
+_CACHED_ELEMENTS = 1 << 17  # a window of each side stays in the processor's cache
 _FEWEST_ROWS = 8
+# Requantizing divides in float32, so a weight may land this many steps past the halfway point.
+_DIVISION_SLACK = 2.0**-10
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,14 @@ class Difference:
         return replace(self, left=self.right, right=self.left)
 
 
+class Requantized(NamedTuple):
+    """How far a requantized layer is from its source."""
+
+    relative_error: float  # the error's norm over the weights'
+    largest_error: float
+    too_far: Difference  # the weights whose error no rounding explains
+
+
 def _difference_at(unequal: Array, left: Array, right: Array, origin: tuple[int, ...]) -> Difference:
     """The difference in one block, whose first element has the index `origin`."""
     count = int(np.count_nonzero(unequal))
@@ -65,17 +75,14 @@ def compare_layers(left: Layer, right: Layer) -> Difference:
     """Compare two packed layers. One's scales may be the other's, rounded once."""
     if _same_operands(left, right):
         return Difference()
-    unequal_weights, _, _, _ = _differences(Dequantizer(left).operands, Dequantizer(right).operands)
-    if not unequal_weights:
-        return Difference()
     difference, largest = _locate_difference(left, right)
     if not difference.count or left.scales.dtype == right.scales.dtype:
         return difference
     for exact, stored in ((left, right), (right, left)):
-        cast = replace(exact, scales=rounded(exact.scales, stored.scales.dtype))
+        cast = replace(exact, scales=nearest(numbers_of(exact.scales), stored.scales.dtype))
         if compare_layers(cast, stored).count:
             continue
-        if all_finite(cast.scales):
+        if np.isfinite(numbers_of(cast.scales)).all():
             return Difference(rounding_error=largest)
         return replace(difference, overflow=True)
     return difference
@@ -97,28 +104,32 @@ def _same_operands(left: Layer, right: Layer) -> bool:
         return False
     if left.zeros is None and right.zeros is None:
         return True
-    return same_bits(left.zero_points()[left_groups], right.zero_points()[right_groups])
+    return same_bits(zero_points_of(left)[left_groups], zero_points_of(right)[right_groups])
 
 
 def _same_numbers(left: Array, right: Array) -> bool:
     if left.dtype == right.dtype:
         return same_bits(left, right)
-    return same_bits(widened(left), widened(right))
+    return same_bits(numbers_of(left), numbers_of(right))
+
+
+def _window_pairs(left: Layer, right: Layer) -> Iterator[tuple[int, Array, Array]]:
+    """The two layers' weights side by side, a few rows at a time, each pair with the number of its first row."""
+    left_weights = ExactWeights(left)
+    right_weights = ExactWeights(right)
+    step = max(_CACHED_ELEMENTS // left.outputs, _FEWEST_ROWS)
+    for top in range(0, left.inputs, step):
+        rows = slice(top, top + step)
+        yield top, left_weights.window(rows), right_weights.window(rows)
 
 
 def _locate_difference(left: Layer, right: Layer) -> tuple[Difference, float]:
     """Dequantize both layers to find where they differ, and by how much at most."""
-    left_weights = Dequantizer(left)
-    right_weights = Dequantizer(right)
-    step = max(_CACHED_ELEMENTS // left.outputs, _FEWEST_ROWS)
     difference = Difference()
     largest = 0.0
-    for top in range(0, left.inputs, step):
-        ours = left_weights.window(slice(top, top + step))
-        theirs = right_weights.window(slice(top, top + step))
-        unequal = _unequal(ours, theirs)
-        if unequal.any():
-            difference += _difference_at(unequal, ours, theirs, (top, 0))
+    for top, ours, theirs in _window_pairs(left, right):
+        if not (ours == theirs).all():
+            difference += _difference_at(_unequal(ours, theirs), ours, theirs, (top, 0))
             with np.errstate(invalid="ignore"):
                 largest = max(largest, float(np.abs(ours - theirs).max()))
     return difference, largest
@@ -126,67 +137,82 @@ def _locate_difference(left: Layer, right: Layer) -> tuple[Difference, float]:
 
 def measure_loss(left: Layer, right: Layer) -> tuple[float, float]:
     """The error's norm relative to the weights', and its largest element."""
-    _, lost, total, largest = _differences(Dequantizer(left).operands, Dequantizer(right).operands)
-    relative = (lost / total) ** 0.5 if total else 0.0
-    return relative, largest
+    loss = compare_requantized(left, right)
+    return loss.relative_error, loss.largest_error
+
+
+def compare_requantized(source: Layer, requantized: Layer) -> Requantized:
+    """Measure what requantizing cost, and find the weights that moved by more than half of the new layer's step."""
+    allowed = np.abs(numbers_of(requantized.scales)) * (0.5 + _DIVISION_SLACK)
+    # Sums are kept for each output, since one running sum could not be vectorised.
+    lost, total, largest = np.zeros((3, source.outputs), np.float32)
+    too_far = Difference()
+    for top, ours, theirs in _window_pairs(source, requantized):
+        groups = requantized.g_idx[top : top + len(ours)]
+        if _add_errors(ours, theirs, allowed, groups, lost, total, largest):
+            with np.errstate(invalid="ignore"):
+                is_near = np.abs(ours - theirs) <= allowed[groups]
+            too_far += _difference_at(~is_near, ours, theirs, (top, 0))
+    squared_norm = float(total.sum(dtype=np.float64))
+    relative = (float(lost.sum(dtype=np.float64)) / squared_norm) ** 0.5 if squared_norm else 0.0
+    return Requantized(relative, float(largest.max()), too_far)
 
 
 @hot_loop
-def _differences(left: Operands, right: Operands) -> tuple[int, float, float, float]:
-    """The count of unequal weights, the squared norms of the error and of `left`, and the largest error."""
-
-    def dequantize_row(side: Operands, k: int, out: Array) -> None:
-        codes, bits, scales, zeros, g_idx = side
-        start, mask = k * bits, u32((1 << bits) - 1)
-        low, high, scale, zero = codes[start >> 5], codes[(start + bits - 1) >> 5], scales[g_idx[k]], zeros[g_idx[k]]
-        down, up = u32(start & 31), u32(1 << (32 - (start & 31)))
-        for n in range(out.shape[0]):
-            code = u32(u32(low[n] >> down) | u32(high[n] * up)) & mask
-            out[n] = scale[n] * np.float32(np.int32(np.int32(code) - np.int32(zero[n])))
-
-    a, b = np.empty_like(left[2][0]), np.empty_like(right[2][0])
-    # Sums are kept for each output, since one running sum could not be vectorised.
-    lost, total, largest, count = np.zeros_like(a), np.zeros_like(a), np.zeros_like(a), 0
-    for k in range(left[4].shape[0]):
-        dequantize_row(left, k, a)
-        dequantize_row(right, k, b)
-        unequal = u32(0)
-        for n in range(a.shape[0]):
-            unequal = u32(unequal + u32(a[n] != b[n]))
-            total[n] += a[n] * a[n]
-        count += int(unequal)
-        for n in range(a.shape[0] if unequal else 0):
-            error = abs(a[n] - b[n])
+def _add_errors(
+    ours: Array, theirs: Array, allowed: Array, groups: Array, lost: Array, total: Array, largest: Array
+) -> bool:
+    """Add a window to each output's squared norms and largest error. Returns whether any error is not allowed."""
+    all_near = True
+    for k in range(ours.shape[0]):
+        before = ours[k]
+        after = theirs[k]
+        limit = allowed[groups[k]]
+        for n in range(before.shape[0]):
+            error = abs(before[n] - after[n])
+            all_near &= error <= limit[n]
             lost[n] += error * error
+            total[n] += before[n] * before[n]
             largest[n] = error if error > largest[n] else largest[n]
-    return count, float(lost.astype(np.float64).sum()), float(total.astype(np.float64).sum()), float(largest.max())
+    return not all_near
 
 
 def compare_with_dense(packed: Layer, dense: Tensor, inputs_first: bool) -> Difference:
     """Compare a packed layer with a dense weight, which must be the exact product rounded once to its dtype."""
-    weights = Dequantizer(packed)
+    weights = ExactWeights(packed)
     difference = Difference()
     for (start, stop), block in zip(row_ranges(dense.shape), dense.blocks(), strict=True):
         if inputs_first:
             difference += _compare_rounded(weights.window(rows=slice(start, stop)), block, (start, 0))
+            continue
+        exact = weights.window(columns=slice(start, stop))
+        error = rounding_error(exact.T, block)
+        if error is None:
+            difference += _locate_misrounding(exact, block.T, (0, start))
         else:
-            difference += _compare_rounded(weights.window(columns=slice(start, stop)), transposed(block), (0, start))
+            difference += Difference(rounding_error=error)
     return difference
 
 
 def _compare_rounded(exact: Array, stored: Array, origin: tuple[int, ...]) -> Difference:
     """Compare a stored block with the exact one, rounded to its dtype. Rounding to infinity is a difference."""
-    expected = rounded(exact, stored.dtype)
-    values = widened(stored)
+    error = rounding_error(exact, stored)
+    if error is None:
+        return _locate_misrounding(exact, stored, origin)
+    return Difference(rounding_error=error)
+
+
+def _locate_misrounding(exact: Array, stored: Array, origin: tuple[int, ...]) -> Difference:
+    """The slow comparison, for a block in which some value is wrong or is not finite."""
+    expected = numbers_of(nearest(exact, stored.dtype))
+    values = numbers_of(stored)
     with np.errstate(invalid="ignore"):
-        error = values - exact
-    difference = Difference(rounding_error=max(0.0, float(np.fmax.reduce(np.abs(error, out=error), None))))
-    if not same_bits(expected, stored):
-        difference += _difference_at(_unequal(widened(expected), values), exact, values, origin)
-    if not all_finite(expected):
-        overflowed = np.isinf(widened(expected)) & np.isfinite(exact)
-        if overflowed.any():
-            difference += replace(_difference_at(overflowed, exact, values, origin), overflow=True)
+        errors = np.abs(values - exact)
+    difference = Difference(rounding_error=max(0.0, float(np.fmax.reduce(errors, None))))
+    difference += _difference_at(_unequal(expected, values), exact, values, origin)
+    overflowed = np.isinf(expected) & np.isfinite(exact)
+    if overflowed.any():
+        difference += replace(_difference_at(overflowed, exact, values, origin), overflow=True)
     return difference
 
 
@@ -225,14 +251,14 @@ def _compare_exactly(left: Tensor, right: Tensor) -> Difference:
 def _as_numbers(values: Array) -> Array:
     """Values that NumPy can compare. Those of a type that it lacks, such as float8, go by their bits."""
     if is_float(values.dtype):
-        return widened(values)
+        return numbers_of(values)
     return raw_bits(values) if values.dtype.names else values
 
 
 def _compare_cast(exact: Tensor, stored: Tensor) -> Difference:
     difference = Difference()
     for origin, exact_block, stored_block in _block_pairs(exact, stored):
-        difference += _compare_rounded(widened(exact_block), stored_block, origin)
+        difference += _compare_rounded(numbers_of(exact_block), stored_block, origin)
     return difference
 
 
