@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from gptqkit import __version__
 from gptqkit.converter.output import Output
 from gptqkit.converter.plan import Plan
+from gptqkit.converter.read_back import confirm_digests, confirm_library_opens
 from gptqkit.converter.request import Request
 from gptqkit.converter.scheduler import Step, run_steps
 from gptqkit.converter.shards import Shard, job_bytes
@@ -25,10 +26,11 @@ from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Model
 from gptqkit.formats.reader import open_model
 from gptqkit.formats.receipt import sha256_of
-from gptqkit.formats.sources.folder import LocalFile, open_folder
+from gptqkit.formats.sources.folder import File, LocalFile, open_folder
 from gptqkit.formats.workers import Workers, batches
 from gptqkit.validators.proof.prover import conclude, plan_proof
 from gptqkit.validators.proof.records import Check, Compared, Proof
+from gptqkit.validators.proof.written_config import WrittenConfig
 
 Digests: TypeAlias = dict[str, str]  # each file's sha256, by name
 
@@ -49,15 +51,19 @@ class Written:
 def write_and_prove(
     source: AuditedSource, plan: Plan, output: Output, request: Request, staging: Staging, workers: Workers
 ) -> Written:
-    """Fill the staging folder and compare it with the source. Raises CheckpointError once the source shows an error."""
+    """Fill the staging folder and compare it with the source.
+
+    Raises CheckpointError once the source shows an error, or if a written file is not what it was meant to be.
+    """
     root = staging.folder
     proved_before = staging.prepare(_recipe(source.model, plan, output, request), output.sizes)
     reused = [shard for shard in output.shards if _is_intact(shard, proved_before, root)]
-    _write_small_files(output, root)
+    intended = _write_side_files(output, root)
     for shard in output.shards:
         if shard not in reused:
             shard.create(root)
-    proof_plan = plan_proof(source.model, _open_output(root), plan.draft.lossy)
+    written = WrittenConfig(_open_output(root))
+    proof_plan = plan_proof(source.model, written.watched_model(), plan.draft.lossy)
 
     flusher = ThreadPoolExecutor(_FLUSH_THREADS)
     try:
@@ -70,6 +76,10 @@ def write_and_prove(
 
     result = conclude(proof_plan, schedule.comparisons(), request.policy)
     digests = {name: proved_before[name] for shard in reused for name in shard.sizes} | schedule.digests()
+    # Weights that differ come first: they would also contradict a config that is right.
+    if result.proof.verdict != "different":
+        confirm_digests(intended, digests)
+        written.confirm()
     return Written(result.proof, tuple(result.faults), digests, len(reused))
 
 
@@ -94,16 +104,28 @@ def _hash_files(root: Path, names: Iterable[str]) -> Digests:
     return {name: sha256_of(LocalFile(root / name, name)) for name in names}
 
 
-def _write_small_files(output: Output, root: Path) -> None:
-    """Write everything but the weights."""
+def _write_side_files(output: Output, root: Path) -> Digests:
+    """Write everything but the weights. Returns the digest that each file should have."""
     for name in (*output.copies, *output.documents):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
+    intended = {}
     for name, file in output.copies.items():
-        with (root / name).open("wb") as copy:
-            for offset in range(0, file.size, _COPY_BYTES):
-                copy.write(file.read(offset, _COPY_BYTES))
+        intended[name] = _copy(file, root / name)
     for name, content in output.documents.items():
         (root / name).write_bytes(content)
+        intended[name] = hashlib.sha256(content).hexdigest()
+    return intended
+
+
+def _copy(file: File, path: Path) -> str:
+    """Copy a file of any size. Returns the sha256 of what was read."""
+    digest = hashlib.sha256()
+    with path.open("wb") as copy:
+        for offset in range(0, file.size, _COPY_BYTES):
+            chunk = file.read(offset, _COPY_BYTES)
+            digest.update(chunk)
+            copy.write(chunk)
+    return digest.hexdigest()
 
 
 def _open_output(root: Path) -> Model:
@@ -117,7 +139,7 @@ def _open_output(root: Path) -> Model:
 class _Schedule:
     """The steps of a conversion, in order, and their results once they have run.
 
-    For each shard: write it, start its flush, hash it and prove it while the disk catches up, and note it as proved.
+    For each shard: write it, start its flush, hash, open and prove it while the disk catches up, and note it as proved.
     """
 
     def __init__(
@@ -165,12 +187,14 @@ class _Schedule:
         writes = self._add_writes(shard)
         flush_started = self._add_flush(shard.sizes, after=writes)
         hashes = self._add_hashes(shard.sizes, after=[flush_started])
+        opened = self._add_opening(shard, after=writes)
         proofs = self._add_proofs(checks)
-        self.steps.append(Step(partial(self._note_if_proved, hashes, proofs), after=[*hashes, *proofs]))
+        self.steps.append(Step(partial(self._note_if_proved, hashes, proofs), after=[*hashes, opened, *proofs]))
 
     def _add_reused_shard(self, shard: Shard, checks: list[Check]) -> None:
         # The interrupted run may not have flushed it, and the proof must count every weight.
         self._add_flush(shard.sizes, after=[])
+        self._add_opening(shard, after=[])
         self._add_proofs(checks)
 
     def _add_writes(self, shard: Shard) -> list[Step[None]]:
@@ -195,6 +219,11 @@ class _Schedule:
         self._hashes += steps
         self.steps += steps
         return steps
+
+    def _add_opening(self, shard: Shard, after: Sequence[Step[Any]]) -> Step[None]:
+        step = Step(partial(confirm_library_opens, shard, self._staging.folder), after=after, python_bound=True)
+        self.steps.append(step)
+        return step
 
     def _add_proofs(self, checks: list[Check]) -> list[Step[list[Compared]]]:
         steps = []

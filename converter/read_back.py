@@ -1,0 +1,68 @@
+"""Check that the safetensors library opens the written shards, and that copies have the source's bytes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from gptqkit.converter.shards import Shard
+from gptqkit.formats.containers.rules import SHARD_CORRUPT
+from gptqkit.formats.dtypes import SAFETENSORS_NAME, Shape
+from gptqkit.formats.faults import CheckpointError, Fault, unreadable
+from gptqkit.formats.receipt import RECEIPT_MISMATCH
+
+_FIX = "Convert again, onto another disk if you can. If it happens again, report it as a bug in gptqkit."
+
+
+class _Entry(NamedTuple):
+    """What a safetensors header says of one tensor."""
+
+    dtype: str
+    shape: Shape
+
+
+def confirm_library_opens(shard: Shard, root: Path) -> None:
+    """Raise CheckpointError unless the library that loaders use finds just the planned tensors in the shard.
+
+    The proof reads through our own parser, which might forgive what our own writer gets wrong.
+    """
+    if not shard.header:
+        return  # raw files, which are no safetensors
+    (file,) = shard.sizes
+    planned = {}
+    for job in shard.jobs:
+        for name, (dtype, shape) in job.outline.items():
+            planned[name] = _Entry(SAFETENSORS_NAME[dtype], tuple(shape))
+    found = _listed_by_library(root, file)
+    if found == planned:
+        return
+    wrong = min(name for name in planned.keys() | found.keys() if planned.get(name) != found.get(name))
+    message = "The safetensors library does not find this tensor in the written file as it was planned."
+    raise unreadable(SHARD_CORRUPT, message, file, wrong, _FIX, cause="not as planned")
+
+
+def _listed_by_library(root: Path, file: str) -> dict[str, _Entry]:
+    """The library checks every offset and size as it opens a file. It reads no value, so bfloat16 needs no torch."""
+    from safetensors import SafetensorError, safe_open
+
+    entries = {}
+    try:
+        with safe_open(root / file, framework="numpy") as opened:
+            for name in opened.keys():  # noqa: SIM118 (it is no mapping)
+                tensor = opened.get_slice(name)
+                entries[name] = _Entry(tensor.get_dtype(), tuple(tensor.get_shape()))
+    except SafetensorError as error:
+        message = f"The safetensors library cannot open the written file: {error}."
+        raise unreadable(SHARD_CORRUPT, message, file, fix=_FIX, cause="refused by the library") from None
+    return entries
+
+
+def confirm_digests(intended: Mapping[str, str], on_disk: Mapping[str, str]) -> None:
+    """Raise CheckpointError unless each of these files was read back with the sha256 that it was meant to have."""
+    faults = []
+    for name, digest in intended.items():
+        if on_disk[name] != digest:
+            message = "The written file does not have the bytes that were copied into it."
+            data = {"expected": digest, "found": on_disk[name]}
+            faults.append(Fault(RECEIPT_MISMATCH, message, name, fix=_FIX, fatal=True, cause="bad copy", data=data))
+    if faults:
+        raise CheckpointError(*faults)
