@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
+from gptqkit.converter.destination import check_apart_from_inputs, check_destination, check_replaceable
 from gptqkit.converter.options import DEFAULT_SHARD_SIZE
 from gptqkit.converter.output import lay_out_output
 from gptqkit.converter.pipeline import write_and_prove
@@ -12,7 +14,7 @@ from gptqkit.converter.report import ConvertReport, Outcome, make_report
 from gptqkit.converter.request import Request, parse_request
 from gptqkit.converter.serving_check import confirm_serving, expect_serving
 from gptqkit.converter.source import audit_source
-from gptqkit.converter.staging import Staging, check_destination, flush
+from gptqkit.converter.staging import Staging, check_work_folder, flush
 from gptqkit.formats.containers.json_file import Json, dump
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.receipt import RECEIPT
@@ -46,7 +48,8 @@ def convert(
     """Repack `source` into the layout `to`, or rewrite it for `engine`, and prove the written files equal to it.
 
     A refusal or a failed proof is a report whose `ok` is false, and leaves no `destination`.
-    Raises CannotRunError for a bad argument, a missing path or a full disk.
+    Raises CannotRunError for a bad argument, a missing path or a full disk, and if `overwrite` would delete
+    anything but a checkpoint.
     """
     with system_errors():
         request = parse_request(
@@ -66,10 +69,12 @@ def convert(
             dry_run=dry_run,
         )
         workers = Workers(jobs, progress)
-        # Once before the source is fetched, which may take long, and again to see that the two do not overlap.
-        check_destination(request.destination, None, overwrite)
+        # What can be refused without the source comes first, since fetching that may take long.
+        check_destination(request.destination, overwrite)
+        check_work_folder(request.destination)
         folder = resolve(source, revision, headers_only=dry_run)
-        check_destination(request.destination, folder, overwrite)
+        check_apart_from_inputs(request.destination, folder, Path(rescale_from) if rescale_from else None)
+        check_replaceable(request.destination, folder)
         return make_report(folder.title, request, _run(folder, request, workers))
 
 
@@ -106,15 +111,15 @@ def _run(folder: Folder, request: Request, workers: Workers) -> Outcome:
                 if not serving.is_served:
                     return outcome
 
-            _publish(staging, make_receipt(source.model, request, plan, output, written))
+            _publish(staging, folder, make_receipt(source.model, request, plan, output, written))
         return replace(outcome, finished=True)
     except CheckpointError as error:
         return replace(outcome, stopped_by=error.faults)
 
 
-def _publish(staging: Staging, receipt: Json) -> None:
+def _publish(staging: Staging, source: Folder, receipt: Json) -> None:
     """Add the receipt, and give the output its name."""
     path = staging.folder / RECEIPT
     path.write_bytes(dump(receipt))
     flush(path)
-    staging.publish()
+    staging.publish(source)

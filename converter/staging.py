@@ -11,12 +11,20 @@ import fcntl
 import json
 import os
 import shutil
+import stat
 import threading
+from contextlib import suppress
 from pathlib import Path
 
+from gptqkit.converter.destination import check_replaceable
+from gptqkit.converter.file_names import is_checkpoint_file
+from gptqkit.converter.replaceable import files_under
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.sources.folder import Folder, LocalFile
+from gptqkit.formats.sources.folder import Folder
 
+_OUTPUT = "output"
+_PREVIOUS = "previous"
+_JOURNAL = "proved.jsonl"
 # Room for the receipt and the journal, whose sizes are not planned.
 _SPARE_BYTES = 1 << 20
 # A file's name may have 255 bytes, and the work folder's adds to the destination's.
@@ -24,30 +32,38 @@ _LONGEST_NAME = 200
 _MEGABYTE = 1e6
 
 
-def check_destination(destination: Path, source: Folder | None, overwrite: bool) -> None:
-    """Raise CannotRunError if writing the destination could destroy something that the user did not mean to lose."""
-    if os.path.lexists(destination):
-        if not overwrite:
-            raise CannotRunError(f"{destination} exists.", "Choose another name, or give --overwrite.")
-        if not destination.is_dir():
-            raise CannotRunError(f"{destination} is not a folder.", "--overwrite replaces only folders.")
+def work_folder(destination: Path) -> Path:
+    """Where the output is built."""
     resolved = destination.resolve()
-    for name, place in (("the working folder", Path.cwd()), ("the home folder", Path.home())):
-        if place.resolve().is_relative_to(resolved):
-            raise CannotRunError(f"{destination} holds {name}.", "Give the output a folder of its own.")
-    if source is not None and _overlaps(resolved, source):
-        raise CannotRunError(f"{destination} overlaps the source, which is never changed.", "Put it elsewhere.")
+    return resolved.parent / f".{resolved.name[:_LONGEST_NAME]}.gptqkit-partial"
 
 
-def _overlaps(destination: Path, source: Folder) -> bool:
-    """Whether the resolved destination lies in the source, or holds the source or a file that it links to."""
-    if source.path is None:
+def check_work_folder(destination: Path) -> None:
+    """Raise CannotRunError if something that no conversion left has the work folder's name, since a run clears it."""
+    work = work_folder(destination)
+    try:
+        is_ours = _is_left_by_a_run(work)
+    except FileNotFoundError:
+        return
+    if not is_ours:
+        message = f"{work} is needed as a work folder, and holds what gptqkit did not put there."
+        raise CannotRunError(message, "Move it away, or choose another name for the output.")
+
+
+def _is_left_by_a_run(work: Path) -> bool:
+    """Raises FileNotFoundError if there is nothing of that name."""
+    if not stat.S_ISDIR(work.lstat().st_mode):
         return False
-    # Where the user named one file, its folder is not the source's own.
-    if not source.chosen and destination.is_relative_to(source.path.resolve()):
+    entries = set(work.iterdir())
+    folders = entries - {work / _JOURNAL}
+    if any(entry.is_symlink() for entry in entries):
+        return False
+    if not all(folder.name in (_OUTPUT, _PREVIOUS) and folder.is_dir() for folder in folders):
+        return False
+    if work / _JOURNAL in entries:
         return True
-    links = [file.path for file in source.files.values() if isinstance(file, LocalFile) and file.path.is_symlink()]
-    return any(path.resolve().is_relative_to(destination) for path in (source.path, *links))
+    # Earlier releases began the journal only with the first proved shard.
+    return all(is_checkpoint_file(name) for folder in folders for name in files_under(folder))
 
 
 class Staging:
@@ -59,14 +75,16 @@ class Staging:
     def __init__(self, destination: Path, overwrite: bool) -> None:
         self.destination = destination.resolve()
         self._overwrite = overwrite
-        self._work = self.destination.with_name(f".{self.destination.name[:_LONGEST_NAME]}.gptqkit-partial")
-        self.folder = self._work / "output"
-        self._previous = self._work / "previous"
-        self._journal = self._work / "proved.jsonl"
+        self._work = work_folder(destination)
+        self.folder = self._work / _OUTPUT
+        self._previous = self._work / _PREVIOUS
+        self._journal = self._work / _JOURNAL
         self._journal_lock = threading.Lock()
         self._recipe = ""
+        self._published = False
 
     def __enter__(self) -> "Staging":
+        check_work_folder(self.destination)
         self._locked_descriptor = self._lock_work_folder()
         self._restore_previous()
         return self
@@ -74,9 +92,13 @@ class Staging:
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         try:
             self._restore_previous()
-            resumable = failure is KeyboardInterrupt and self._journal.exists()
+            resumable = failure is KeyboardInterrupt and self._journal.exists() and self._journal.stat().st_size > 0
             if not resumable:
                 remove_tree(self._work)
+        except OSError:
+            # Once the output is in place the run has succeeded. The next one clears what is left.
+            if not self._published:
+                raise
         finally:
             os.close(self._locked_descriptor)
 
@@ -102,16 +124,22 @@ class Staging:
             # The line break comes first, to part this entry from one that a kill cut short.
             journal.write("\n" + json.dumps([self._recipe, digests]))
 
-    def publish(self) -> None:
-        """Give the output its final name. Its files must have been flushed."""
+    def publish(self, source: Folder | None = None) -> None:
+        """Give the output its final name. Its files must have been flushed.
+
+        What it replaces is checked again, since the user may have put files there during the run.
+        """
         for folder, _, _ in os.walk(self.folder):
             flush(Path(folder))
         if self.destination.exists():
             if not self._overwrite:
                 raise CannotRunError(f"{self.destination} appeared during the run.", "Choose another name.")
+            check_replaceable(self.destination, source)
             self.destination.rename(self._previous)
         self.folder.rename(self.destination)
-        flush(self.destination.parent)
+        self._published = True
+        with suppress(OSError):  # a folder may be writable and not readable
+            flush(self.destination.parent)
 
     def _lock_work_folder(self) -> int:
         """Make the work folder and lock it. Returns the descriptor that holds the lock."""
@@ -156,6 +184,7 @@ class Staging:
             if name not in proved and not path.is_dir():
                 path.unlink()
         self.folder.mkdir(exist_ok=True)
+        self._journal.touch()  # which marks the work folder as ours
 
     def _check_free_space(self, unwritten_bytes: int) -> None:
         needed = unwritten_bytes + _SPARE_BYTES
