@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from gptqkit.formats.config_files import QUANTIZATION_FILES
+from gptqkit.converter.stale_files import stale_files
 from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault
-from gptqkit.formats.receipt import RECEIPT, sha256_of
+from gptqkit.formats.receipt import sha256_of
 from gptqkit.formats.sources.folder import File, Folder, open_folder
-from gptqkit.formats.sources.hub_upload import CommittedFile, Push, check_repo_id, files_at
+from gptqkit.formats.sources.hub_upload import CommittedFile, Push, check_repo_id, files_at, open_head
 from gptqkit.formats.sources.resolve import Source
-from gptqkit.formats.sources.suffixes import WEIGHT_SUFFIXES
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.engines.verdict import Verdict
@@ -34,6 +33,7 @@ class UploadReport(Report):
     """What `upload` checked and pushed.
 
     `url` and `commit` are None unless a push was made. A pull request's `url` is its page.
+    `stale` names the repository's older files that would mix with these. If there is a commit, it deleted them.
     """
 
     source: str
@@ -43,6 +43,7 @@ class UploadReport(Report):
     verdicts: tuple[Verdict, ...]
     url: str | None = None
     commit: str | None = None
+    stale: tuple[str, ...] = ()
 
 
 def upload(
@@ -55,6 +56,7 @@ def upload(
     strict: bool = False,
     private: bool = False,
     create_pr: bool = False,
+    delete_stale: bool = False,
     dry_run: bool = False,
     ignore: Iterable[str] = (),
     zero_rule: str | None = None,
@@ -63,8 +65,9 @@ def upload(
     jobs: int | None = None,
     progress: bool = False,
 ) -> UploadReport:
-    """Push the folder `source` to the Hub in one commit, but only if it passes. Nothing on the Hub is deleted.
+    """Push the folder `source` to the Hub in one commit, but only if it passes.
 
+    Older files there that would mix with these stop it, unless `delete_stale` lets that commit remove them.
     Raises CannotRunError for a bad argument, a missing path or a failure of the Hub.
     """
     options = read_options(zero_rule, zero_format)
@@ -96,11 +99,16 @@ def upload(
         # Hashing is slow, so look for changes last: what is sent must be what was validated.
         if changes := _changes(folder):
             return _with_errors(report, changes)
-        commit = push.send(repo_id, private, create_pr)
+
+        head = open_head(repo_id, private, create_pr)
+        stale = stale_files(head.names, files.keys())
+        if stale and not delete_stale:
+            return replace(_with_errors(report, _stale_faults(stale)), stale=stale)
+        commit = push.send(head, stale, create_pr)
 
         on_hub = files_at(commit)
-        mismatches = [*_differences(files, digests, on_hub), *_leftovers(files, on_hub)]
-        return replace(_with_errors(report, mismatches), url=commit.url, commit=commit.oid)
+        mismatches = [*_differences(files, digests, on_hub), *_stale_faults(stale_files(on_hub, files.keys()))]
+        return replace(_with_errors(report, mismatches), url=commit.url, commit=commit.oid, stale=stale)
 
 
 def _hash_files(files: dict[str, File], workers: Workers) -> dict[str, str]:
@@ -134,15 +142,8 @@ def _differences(files: dict[str, File], digests: dict[str, str], on_hub: dict[s
             yield Fault(UPLOAD_MISMATCH, "The Hub's checksum is not the local file's.", name, cause="checksum")
 
 
-def _leftovers(files: dict[str, File], on_hub: dict[str, CommittedFile]) -> Iterator[Fault]:
-    """A fault for each file of an earlier upload that a loader could take for this model's."""
-    for name in sorted(on_hub.keys() - files.keys()):
-        if _is_read_by_loaders(name):
-            message = "It is left from an earlier upload, and loaders may prefer it."
-            yield Fault(UPLOAD_MISMATCH, message, name, cause="left over")
-
-
-def _is_read_by_loaders(name: str) -> bool:
-    if "/" in name:
-        return False
-    return name.endswith((*WEIGHT_SUFFIXES, ".index.json")) or name in (*QUANTIZATION_FILES, RECEIPT)
+def _stale_faults(names: Iterable[str]) -> list[Fault]:
+    """A fault for each file of the repository that a loader could take for this model's."""
+    message = "The repository has this file from an earlier upload, and loaders may take it for this model's."
+    fix = "Give --delete-stale to remove it in the same commit, or add it to the folder if it belongs to this model."
+    return [Fault(UPLOAD_MISMATCH, message, name, fix=fix, cause="left over") for name in names]

@@ -101,11 +101,15 @@ def _what_was_uploaded(report: UploadReport) -> Iterator[Block]:
     checks = outcome(report.ok, report.findings)
     if report.url is not None:
         yield f"Uploaded {files}: {report.url}"
+        if report.stale:
+            yield f"Deleted {count(len(report.stale), 'stale file')} in the same commit: {', '.join(report.stale)}"
         yield "The Hub's sizes and checksums match." if report.ok else "The Hub's copy is not the local one."
     elif report.ok:
         yield Table([(file.name, size(file.size)) for file in report.files], header=("file", "size"))
         yield f"Dry run: {report.source} {checks}. {files} would go to {report.repo_id}."
     else:
+        if report.stale:
+            yield f"--delete-stale would delete from {report.repo_id}: {', '.join(report.stale)}"
         yield f"{report.source}: {checks}. Nothing was uploaded."
 
 

@@ -59,6 +59,7 @@ class Hub(ThreadingHTTPServer):
 
         # What it has seen
         self.requests = []
+        self.commits = 0
         self.tokens = set()
         self.weight_bytes_sent = 0
 
@@ -67,6 +68,7 @@ class Hub(ThreadingHTTPServer):
         self.heeds_ranges = True
         self.ranges_to_fail = 0
         self.corrupted_file = None
+        self.committed_meanwhile = {}  # files that someone else adds while an upload is under way
 
     def publish(self, repo, folder):
         self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -188,6 +190,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(answer)
 
     def upload_modes(self, repo):
+        self.server.repos[repo].update(self.server.committed_meanwhile)
         modes = []
         for entry in json.loads(self.body)["files"]:
             mode = "lfs" if is_large(entry["path"]) else "regular"
@@ -207,10 +210,16 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, repo):
         hub = self.server
         files = dict(hub.repos[repo])
-        _summary, *additions = map(json.loads, self.body.splitlines())
-        for addition in additions:
-            entry = addition["value"]
-            data = hub.blobs[entry["oid"]] if addition["key"] == "lfsFile" else base64.b64decode(entry["content"])
+        header, *operations = map(json.loads, self.body.splitlines())
+        if header["value"].get("parentCommit") not in (None, commit_of(files)):
+            return self.reply({"error": "A commit has happened since."}, 412)
+        hub.commits += 1
+        for operation in operations:
+            entry = operation["value"]
+            if operation["key"] == "deletedFile":
+                del files[entry["path"]]
+                continue
+            data = hub.blobs[entry["oid"]] if operation["key"] == "lfsFile" else base64.b64decode(entry["content"])
             if entry["path"] == hub.corrupted_file:
                 data = data[::-1]
             files[entry["path"]] = data
@@ -220,7 +229,8 @@ class Handler(BaseHTTPRequestHandler):
         else:
             hub.repos[repo] = files
         url = f"{hub.url}/{repo}"
-        self.reply({"commitUrl": f"{url}/commit/{oid}", "commitOid": oid, "pullRequestUrl": f"{url}/discussions/1"})
+        answer = {"commitUrl": f"{url}/commit/{oid}", "commitOid": oid, "pullRequestUrl": f"{url}/discussions/1"}
+        return self.reply(answer)
 
 
 @contextmanager

@@ -1,13 +1,25 @@
 """Write to the Hub: push files in one commit, and list what a commit holds."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.sources.folder import File
 from gptqkit.formats.sources.hub_errors import hub_errors
+
+_RUN_AGAIN = "Run it again: files that arrived are not sent twice."
+
+
+@dataclass(frozen=True)
+class Head:
+    """The last commit of a repository's main branch, and the names of its files."""
+
+    repo_id: str  # with its owner, even if the user gave none
+    oid: str | None  # None if there is no commit yet
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,24 +63,44 @@ class Push:
 
         self._additions = [hub.CommitOperationAdd(name, path) for name, path in paths.items()]
 
-    def send(self, repo_id: str, private: bool, create_pr: bool) -> Commit:
-        """Make the commit, and the repository too if there is none."""
+    def send(self, head: Head, deletions: Sequence[str], create_pr: bool) -> Commit:
+        """Commit the files and the deletions on top of `head`. The Hub refuses if the branch has moved since."""
         import huggingface_hub as hub
 
-        with hub_errors(repo_id):
-            full_id = _ensure_repository(repo_id, private, create_pr)
+        removals = [hub.CommitOperationDelete(name, is_folder=False) for name in deletions]
+        with hub_errors(head.repo_id):
             try:
                 commit = hub.HfApi().create_commit(
-                    full_id, self._additions, commit_message="Upload with gptqkit", create_pr=create_pr
+                    head.repo_id,
+                    [*removals, *self._additions],
+                    commit_message="Upload with gptqkit",
+                    create_pr=create_pr,
+                    parent_commit=head.oid,
                 )
+            except hub.errors.HfHubHTTPError as error:
+                if error.response.status_code != HTTPStatus.PRECONDITION_FAILED:
+                    raise
+                message = f"{head.repo_id} got another commit during the upload, so this one was not made."
+                raise CannotRunError(message, _RUN_AGAIN) from error
             except (RuntimeError, ValueError) as error:
-                fix = "Run it again: files that arrived are not sent twice."
-                raise CannotRunError(f"The upload failed: {error}", fix) from error
-        return Commit(full_id, commit.oid, commit.pr_url or commit.commit_url)
+                raise CannotRunError(f"The upload failed: {error}", _RUN_AGAIN) from error
+        return Commit(head.repo_id, commit.oid, commit.pr_url or commit.commit_url)
+
+
+def open_head(repo_id: str, private: bool, create_pr: bool) -> Head:
+    """List the repository's main branch, after making the repository if there is none."""
+    import huggingface_hub as hub
+
+    with hub_errors(repo_id):
+        full_id = _ensure_repository(repo_id, private, create_pr)
+        info = hub.HfApi().model_info(full_id)
+    if private and not info.private:
+        raise CannotRunError(f"{full_id} exists and is public.", "Make it private on the Hub first, or drop --private.")
+    return Head(full_id, info.sha, tuple(sibling.rfilename for sibling in info.siblings or ()))
 
 
 def _ensure_repository(repo_id: str, private: bool, create_pr: bool) -> str:
-    """See that the repository exists, and is private if it must be. Returns its id, with its owner."""
+    """See that the repository exists. Returns its id, with its owner."""
     import huggingface_hub as hub
 
     api = hub.HfApi()
@@ -76,8 +108,6 @@ def _ensure_repository(repo_id: str, private: bool, create_pr: bool) -> str:
     if not (create_pr and api.repo_exists(repo_id)):
         # None leaves the choice to the owner's default, where False would make it public.
         repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
-    if private and not api.model_info(repo_id).private:
-        raise CannotRunError(f"{repo_id} exists and is public.", "Make it private on the Hub first, or drop --private.")
     return repo_id
 
 

@@ -8,6 +8,7 @@ from mock_hub import CARD, TOKEN, rules_in, running_hub
 from support import Q_PROJ, make_checkpoint, rules
 
 import gptqkit
+from gptqkit.converter.stale_files import stale_files
 from gptqkit.formats.receipt import sha256_of
 from gptqkit.formats.sources.hub_upload import Push
 from gptqkit.validators.rules import publishing
@@ -53,7 +54,7 @@ def test_private_is_not_pushed_to_a_public_repository(hub, model):
         (d.assign(f"{Q_PROJ}.scales", (0, 0), float("nan")), [], 1),
         (d.together(), ["--for", "vllm", "--tp", "3"], 1),
         (d.write("train.log", b"step 1"), ["--strict"], 1),
-        (d.together(), ["--dry-run"], 0),
+        (d.together(), ["--dry-run", "--delete-stale"], 0),
     ],
 )
 def test_hub_is_not_contacted_without_a_pass(hub, model, edit, flags, code):
@@ -69,10 +70,61 @@ def test_hubs_copy_is_compared(hub, model, name):
     assert (code, places) == (1, [("upload-mismatch", name)])
 
 
-def test_older_weights_on_the_hub_are_reported(hub, model):
-    hub.repos["org/old"] = {d.SHARDS[0]: b"old"}
-    _, report = hub.run("upload", model, "org/old")
-    assert rules_in(report) == {"upload-mismatch"}
+STALE = [
+    *d.SHARDS,
+    d.INDEX,
+    "pytorch_model.bin",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "triton_models/weights/config.yaml",
+    "quantize_config.json",
+    "gptqkit.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tools.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "tokenizer.model",
+    "modeling_old.py",
+    "preprocessor_config.json",
+    "some_future_loaders.cfg",
+]
+HARMLESS = [".gitattributes", "LICENSE", "USE_POLICY.md", "plot.png", "eval_results.json", "original/model.pth"]
+
+
+@pytest.fixture
+def old_files(hub):
+    """What org/old holds before the upload."""
+    files = dict.fromkeys([*STALE, *HARMLESS, "config.json"], b"old")
+    hub.repos["org/old"] = dict(files)
+    return files
+
+
+@pytest.mark.parametrize("flags", [[], ["--create-pr", "--ignore", "upload-mismatch"]])
+def test_stale_files_stop_the_upload_before_any_commit(hub, model, old_files, flags):
+    code, report = hub.run("upload", model, "org/old", *flags)
+    assert (code, rules_in(report), report["stale"]) == (1, {"upload-mismatch"}, sorted(STALE))
+    assert (hub.commits, hub.blobs, hub.repos["org/old"]) == (0, {}, old_files)
+
+
+@pytest.mark.parametrize("flags", [[], ["--create-pr"]])
+def test_stale_files_are_deleted_in_the_same_commit(hub, model, old_files, flags):
+    code, report = hub.run("upload", model, "org/old", "--delete-stale", *flags)
+    assert (code, hub.commits, report["stale"]) == (0, 1, sorted(STALE))
+    pushed = {path.name: path.read_bytes() for path in model.iterdir()}
+    assert hub.files("org/old", report["commit"]) == pushed | dict.fromkeys(HARMLESS, b"old")
+    assert (hub.repos["org/old"] == old_files) == bool(flags)
+
+
+def test_subfolder_counts_where_the_push_has_weights_in_it():
+    on_hub = ["draft/model.bin", "draft/README.md", "other/model.bin"]
+    assert stale_files(on_hub, [d.FILE, "draft/model.safetensors"]) == ("draft/model.bin",)
+
+
+def test_commit_is_pinned_to_what_was_listed(hub, model):
+    hub.repos["org/old"] = {}
+    hub.committed_meanwhile = {"pytorch_model.bin": b"theirs"}
+    code, _ = hub.run("upload", model, "org/old", "--delete-stale")
+    assert (code, hub.repos["org/old"]) == (2, hub.committed_meanwhile)
 
 
 def test_file_that_changes_after_validation_is_not_pushed(model, monkeypatch):

@@ -44,8 +44,8 @@ UPLOAD_MISMATCH = Rule(
     "upload-mismatch",
     "error",
     Topic.PUBLISHING,
-    explanation="After the push, the Hub's files are not the local ones, or older weights remain beside them.",
-    fix="Upload again. Delete the files that do not belong on the repository's page.",
+    explanation="The repository holds older files that would mix with these, or its copy differs after the push.",
+    fix="Upload again, with --delete-stale if older files are in the way.",
 )
 
 MAX_FILE_BYTES = 50 * 10**9
