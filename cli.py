@@ -19,12 +19,13 @@ import click
 
 from gptqkit import __version__
 from gptqkit.converter.options import ACT_ORDER_MODES, DEFAULT_SHARD_SIZE
+from gptqkit.converter.report_file import CommandPaths, check_report_path, write_report
 from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
-from gptqkit.validators.arguments import ZERO_FORMATS, system_errors
+from gptqkit.validators.arguments import ZERO_FORMATS
 from gptqkit.validators.engines.verdict import PROFILES
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, Thresholds
@@ -105,22 +106,59 @@ def _prints(make_document: Callable[..., Document]) -> Command:
     @functools.wraps(make_document)
     def command(format_name: str, output: str | None, quiet: bool, **arguments: Any) -> int:
         display = Display(progress=not quiet, heat_maps=format_name == "html")
+        if "settings" in arguments:
+            arguments["settings"] = arguments["settings"] or find_settings(Path.cwd())
+        if output:
+            check_report_path(Path(output), _paths_in(arguments))
         document = make_document(display, **arguments)
-        _print_document(document, format_name, output)
+        try:
+            _print_document(document, format_name, output)
+        except CannotRunError as failure:
+            # Exit code 2 says that nothing was done, which is untrue once a checkpoint is published.
+            if not _has_published(document.record, arguments):
+                raise
+            click.echo(f"gptqkit: Done, but the report was not written: {printable(failure.message)}", err=True)
         return _PASSED if document.record.ok else _FAILED
 
     return command
 
 
+def _paths_in(arguments: dict[str, Any]) -> CommandPaths:
+    """The paths that a command's arguments name."""
+
+    def given(*names: str) -> list[Path]:
+        values: list[str | None] = []
+        for name in names:
+            value = arguments.get(name)
+            values += value if isinstance(value, tuple) else [value]
+        return [Path(value) for value in values if value]
+
+    return CommandPaths(
+        checkpoints=given("source", "a", "b", "against"),
+        files=given("text_file", "rescale_from", "settings"),
+        destinations=given("destination"),
+    )
+
+
+def _has_published(record: Report, arguments: dict[str, Any]) -> bool:
+    """Whether the command has written DST or made a commit on the Hub."""
+    if "destination" in arguments:
+        return record.ok and not arguments["dry_run"]
+    return record.to_json().get("commit") is not None
+
+
 def _print_document(document: Document, format_name: str, output: str | None) -> None:
     """Print the document in the format, or write it so to the file `output` and print it as text."""
     rendered = FORMATS[format_name](document)
-    if not output:
+    if output:
+        write_report(Path(output), rendered)
+        rendered = FORMATS["text"](document)
+    try:
         click.echo(rendered, nl=False)
-        return
-    with system_errors():
-        Path(output).write_text(rendered, encoding="utf-8")
-    click.echo(FORMATS["text"](document), nl=False)
+    except BrokenPipeError:
+        raise  # the reader has seen enough, and click ends quietly
+    except OSError as error:
+        raise CannotRunError(f"Standard output failed: {error.strerror}.", "Send it elsewhere.") from error
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -153,7 +191,7 @@ def gptqkit() -> None:
 )
 @click.option("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help=f"Default: {DEFAULT_SHARD_SIZE}.")
 @click.option("--dry-run", is_flag=True, help="Show the plan and the output's size, and write nothing.")
-@click.option("--overwrite", is_flag=True, help="Replace DST, once the new output is proved.")
+@click.option("--overwrite", is_flag=True, help="Replace the checkpoint at DST, once the new one is proved.")
 @_reading_flags
 @_revision_flag
 @_jobs_flag
@@ -204,7 +242,7 @@ def verify_command(display: Display, /, **arguments: Any) -> Document:
 @_revision_flag
 @_jobs_flag
 @_prints
-def validate_command(display: Display, /, settings: str | None, **arguments: Any) -> Document:
+def validate_command(display: Display, /, **arguments: Any) -> Document:
     """Check that each SRC is sound, and with --for, that an engine will read it correctly.
 
     \b
@@ -214,8 +252,7 @@ def validate_command(display: Display, /, settings: str | None, **arguments: Any
     from gptqkit.validators.validate import validate
     from gptqkit.validators.views.validate import present_validate
 
-    settings_file = settings or find_settings(Path.cwd())
-    report = validate(**arguments, settings=settings_file, statistics=display.heat_maps, progress=display.progress)
+    report = validate(**arguments, statistics=display.heat_maps, progress=display.progress)
     return present_validate(report)
 
 
@@ -278,11 +315,12 @@ def probe_command(display: Display, /, **arguments: Any) -> Document:
 @_requirement_flags
 @click.option("--private", is_flag=True, help="Make the repository private, if it is new.")
 @click.option("--create-pr", is_flag=True, help="Open a pull request in place of a commit to main.")
+@click.option("--delete-stale", is_flag=True, help="Delete older files that would mix with these, in the same commit.")
 @click.option("--dry-run", is_flag=True, help="Check and list the files, and contact nobody.")
 @_reading_flags
 @_jobs_flag
 @_prints
-def upload_command(display: Display, /, settings: str | None, **arguments: Any) -> Document:
+def upload_command(display: Display, /, **arguments: Any) -> Document:
     """Validate the folder SRC, check it for publishing, push it on a pass, and compare the Hub's copy with it.
 
     \b
@@ -291,8 +329,7 @@ def upload_command(display: Display, /, settings: str | None, **arguments: Any) 
     from gptqkit.converter.upload import upload
     from gptqkit.converter.views import present_upload
 
-    settings_file = settings or find_settings(Path.cwd())
-    report = upload(**arguments, settings=settings_file, progress=display.progress)
+    report = upload(**arguments, progress=display.progress)
     return present_upload(report)
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import gptqkit
+from gptqkit.converter.report_file import CommandPaths, check_report_path, write_report
 from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports import github, markdown, sarif
 from gptqkit.validators.views.validate import present_validate
@@ -52,21 +53,31 @@ def validate_inputs() -> gptqkit.ValidateReport:
     )
 
 
-def main() -> int:
-    """Run the step, and return the exit code that `gptqkit validate` would."""
-    try:
-        report = validate_inputs()
-    except gptqkit.CannotRunError as error:
-        print(f"::error title=cannot-run::{github.escape_message(str(error))}")
-        return 2
+def run_step() -> int:
+    """Validate and write the reports. Returns 0 for a pass, and else 1."""
+    sarif_path = text_input("SARIF")
+    if sarif_path:
+        settings = find_settings(Path.cwd())
+        inputs = CommandPaths([Path(name) for name in checkpoints()], files=[settings] if settings else [])
+        check_report_path(Path(sarif_path), inputs)
+    report = validate_inputs()
     document = present_validate(report)
     print(github.render(document), end="")
     if summary_path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(summary_path, "a", encoding="utf-8") as summary:
             summary.write(markdown.render(document))
-    if sarif_path := text_input("SARIF"):
-        Path(sarif_path).write_text(sarif.render(document), encoding="utf-8")
+    if sarif_path:
+        write_report(Path(sarif_path), sarif.render(document))
     return 0 if report.ok else 1
+
+
+def main() -> int:
+    """Run the step, and return the exit code that `gptqkit validate` would."""
+    try:
+        return run_step()
+    except gptqkit.CannotRunError as error:
+        print(f"::error title=cannot-run::{github.escape_message(str(error))}")
+        return 2
 
 
 if __name__ == "__main__":

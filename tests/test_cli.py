@@ -12,8 +12,6 @@ import pytest
 from command_line import COMMAND_LINES, make_checkpoints, run_line
 from support import ROOT, read_json, run_process
 
-from gptqkit import cli
-
 REPORT_SCHEMA = read_json(ROOT / "docs" / "schemas" / "report.schema.json")
 RECEIPT_SCHEMA = read_json(ROOT / "docs" / "schemas" / "receipt.schema.json")
 
@@ -36,7 +34,7 @@ def raise_in_validate(monkeypatch, error):
     def fail(**_):
         raise error
 
-    monkeypatch.setattr(cli, "validate", fail)
+    monkeypatch.setattr("gptqkit.validators.validate.validate", fail)
 
 
 @pytest.mark.parametrize("case", COMMAND_LINES, ids=lambda case: case.line)
