@@ -12,6 +12,8 @@ from gptqkit.converter.rewrites.drop_inert import drop_inert
 from gptqkit.converter.rewrites.relabel import relabel
 from gptqkit.converter.rewrites.rescale import rescale
 from gptqkit.converter.source import AuditedSource
+from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
+from gptqkit.formats.layouts.base import Layout
 from gptqkit.validators.engines.target import Target
 
 
@@ -21,10 +23,24 @@ def make_plan(source: AuditedSource, request: Request) -> Plan:
     if isinstance(request.goal, Target):
         plan = plan_engine(draft, request.goal, request.act_order, request.dtype)
     else:
-        plan = plan_layout(draft, request.goal, request.tp, request.dtype)
+        plan = _plan_for_layout(draft, request.goal, request)
+    plan = settle_unknown_keys(plan, source.model, request)
     if request.corrects_config:
         return replace(plan, draft=relabel(plan.draft, source.model, plan.layout))
     return plan
+
+
+def _plan_for_layout(draft: Draft, layout: Layout, request: Request) -> Plan:
+    """The smallest plan, or a larger one if only that lets the source's unknown keys keep their meaning."""
+    plan = plan_layout(draft, layout, request.tp, request.dtype)
+    could_carry_keys = draft.model.quantization.unknown_keys and keeps_method(plan, draft.model)
+    if not could_carry_keys or not unsafe_rewrites(plan):
+        return plan
+    # With no blueprint there is no MLP to fold or to pad.
+    careful = plan_layout(replace(draft, blueprint=None), layout, request.tp, request.dtype)
+    if careful.refused or unsafe_rewrites(careful):
+        return plan
+    return careful
 
 
 def _first_draft(source: AuditedSource, request: Request) -> Draft:

@@ -7,6 +7,7 @@ from gptqkit.converter.output import Output
 from gptqkit.converter.pipeline import Written
 from gptqkit.converter.plan import Plan
 from gptqkit.converter.request import Request
+from gptqkit.converter.unknown_keys import dropped_keys
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.model import Model
 from gptqkit.formats.receipt import FORMAT_VERSION, fingerprint
@@ -30,6 +31,7 @@ def make_receipt(source: Model, request: Request, plan: Plan, output: Output, wr
         "zero_rule": source.zero_rule,
         "zero_format": request.options.zero_format,
         "ignore": request.ignored_rules,
+        "dropped_keys": {key.name: key.value for key in dropped_keys(plan, source)},
         "rewrites": as_json(plan.draft.rewrites),
         "compared": claims(written.proof) | {"losses": as_json(written.proof.losses)},
         "files": files,

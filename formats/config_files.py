@@ -1,6 +1,7 @@
 """Find the model's config and every copy of its quantization settings."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from gptqkit.formats.config import CONFIG, ModelConfig
@@ -9,6 +10,7 @@ from gptqkit.formats.containers.weight_files import SETTING_TENSORS, StoredWeigh
 from gptqkit.formats.faults import CONFIG_INVALID, Fault, unreadable
 from gptqkit.formats.quantization_config import Producer, QuantizationConfig
 from gptqkit.formats.quantization_keys import normalise, stated_format
+from gptqkit.formats.quantization_unknown import UnknownKey, find_unknown_keys, pack_methods
 from gptqkit.formats.rule import FIX_BY_RELABELLING, InEngines, Rule, Topic
 from gptqkit.formats.sources.folder import Folder
 
@@ -53,8 +55,9 @@ def read_config(folder: Folder) -> Configs:
     """Read config.json and the quantization files. Any of them may be absent."""
     stated = read_object(folder.files[CONFIG]) if CONFIG in folder.files else {}
     copies: dict[str, Json] = {}
-    if embedded := _embedded_quantization(stated):
-        copies[CONFIG] = embedded
+    embedded = _embedded_copies(stated)
+    if embedded:
+        copies[CONFIG] = embedded[0]
     for name in QUANTIZATION_FILES:
         if name in folder.files:
             copies[name] = read_object(folder.files[name])
@@ -63,12 +66,20 @@ def read_config(folder: Folder) -> Configs:
     merged: Json = {}
     for settings in reversed(normalised.values()):
         merged |= settings
-    return Configs(_without_quantization(stated), QuantizationConfig(merged, copies), _conflicts(normalised))
+    every_copy = [*copies.items(), *((CONFIG, outranked) for outranked in embedded[1:])]
+    quantization = QuantizationConfig(
+        merged,
+        copies,
+        unknown_keys=find_unknown_keys(every_copy),
+        pack_methods=pack_methods(copy for _, copy in every_copy),
+    )
+    conflicts = _conflicts(normalised) + _unknown_key_conflicts(quantization.unknown_keys)
+    return Configs(_without_quantization(stated), quantization, conflicts)
 
 
-def _embedded_quantization(config: Json) -> Json:
-    """The first copy of the quantization settings in config.json, at its top level or else in `text_config`."""
-    first: Json = {}
+def _embedded_copies(config: Json) -> list[Json]:
+    """The copies of the quantization settings in config.json: those at its top level, then those in `text_config`."""
+    copies = []
     for holder in (config, as_object(config.get("text_config"))):
         for key in _QUANTIZATION_KEYS:
             copy = holder.get(key)
@@ -77,8 +88,9 @@ def _embedded_quantization(config: Json) -> Json:
             if not isinstance(copy, dict):
                 message = f"`{key}` is not a JSON object."
                 raise unreadable(CONFIG_INVALID, message, CONFIG, cause=f"mistyped {key}", data={"key": key})
-            first = first or copy
-    return first
+            if copy:
+                copies.append(copy)
+    return copies
 
 
 def _without_quantization(config: Json) -> ModelConfig:
@@ -101,6 +113,19 @@ def _conflicts(copies: dict[str, Json]) -> list[Fault]:
             # Shapes settle every other setting. Nothing certain settles an asymmetric file's format.
             settled = setting != _FORMAT or symmetric
             faults.append(_conflict(setting, first, dissenting[0], settled))
+    return faults
+
+
+def _unknown_key_conflicts(keys: tuple[UnknownKey, ...]) -> list[Fault]:
+    """One fault for each unknown key that has two values. No tensor shows which is true."""
+    firsts: dict[str, _Claim] = {}
+    faults = []
+    for key in keys:
+        claim = _Claim(key.file, key.name, key.value)
+        first = firsts.setdefault(key.name, claim)
+        if first is not claim:
+            fault = _conflict(key.name, first, claim, settled=False)
+            faults.append(replace(fault, fix="Make them agree."))
     return faults
 
 
@@ -155,7 +180,7 @@ def completed(quantization: QuantizationConfig, weights: StoredWeights, headers_
 
     first_file = next(iter(weights.metadata), None)
     settings = normalise(stored, first_file) | quantization.settings
-    return QuantizationConfig(settings, quantization.copies, find_producer(settings, metadata))
+    return replace(quantization, settings=settings, producer=find_producer(settings, metadata))
 
 
 def find_producer(settings: Json, metadata: dict[str, str]) -> Producer:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.quantization_keys import normalise, stated_format
+from gptqkit.formats.quantization_known import FLOAT_BITS
 from gptqkit.formats.quantization_schemes import ConfigGroups, DynamicRule, DynamicRules, ModuleLists, Scheme
-
-# AutoRound marks a module that it left in floats by giving it this many bits, or more.
-_FLOAT_BITS = 16
+from gptqkit.formats.quantization_unknown import UnknownKey
 
 
 class Producer(NamedTuple):
@@ -31,6 +30,9 @@ class QuantizationConfig:
     settings: Json = field(default_factory=dict)  # every copy, normalised and merged
     copies: dict[str, Json] = field(default_factory=dict)  # each as written, by file; the first outranks the rest
     producer: Producer = field(default_factory=Producer)
+    # These two come from every copy, those that another in config.json outranks included.
+    unknown_keys: tuple[UnknownKey, ...] = ()
+    pack_methods: frozenset[str] = frozenset()  # the values of Quark's `pack_method`
 
     # The whole model
 
@@ -92,7 +94,7 @@ class QuantizationConfig:
         if not isinstance(overrides, dict):
             return self.base
         scheme = self.base.overridden(normalise(overrides, self.file), "extra_config")
-        if scheme.bits is not None and scheme.bits >= _FLOAT_BITS:
+        if scheme.bits is not None and scheme.bits >= FLOAT_BITS:
             return None
         return scheme
 

@@ -23,7 +23,7 @@ _SHOWN_CHARACTERS = 60
 
 def normalise(stated: Json, file: str | None) -> Json:
     """Return the settings with one spelling for each key and one type for each value. Nulls are dropped."""
-    settings = {key: _typed(key, value, file) for key, value in _respelt(stated).items()}
+    settings = {key: _typed(key, value, file) for key, value in respelt(stated).items()}
     # AWQ says whether there are zero points, where GPTQ says whether the codes are symmetric.
     if "zero_point" in settings:
         settings.setdefault("sym", not settings["zero_point"])
@@ -41,7 +41,13 @@ def stated_format(settings: Json) -> str | None:
     return named
 
 
-def _respelt(stated: Json) -> Json:
+def usual_key(key: str) -> str:
+    """The spelling that a key has in normalised settings."""
+    lowered = key.strip().lower()
+    return _SYNONYMS.get(lowered, lowered)
+
+
+def respelt(stated: Json) -> Json:
     """The settings under their usual keys. A usual key wins over its synonym."""
     lowered = {key.strip().lower(): value for key, value in stated.items() if value is not None}
     by_synonym = {_SYNONYMS[key]: value for key, value in lowered.items() if key in _SYNONYMS}

@@ -16,6 +16,7 @@ from gptqkit.formats.layouts.codec import KernelCodec
 from gptqkit.formats.layouts.registry import KERNEL_CODECS
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_keys import normalise, stated_format
+from gptqkit.formats.quantization_unknown import find_unknown_keys
 from gptqkit.serving.errors import Errors
 from gptqkit.serving.loaded import LoadedModule, ModuleLoader
 
@@ -43,6 +44,7 @@ class Checkpoint:
         self.model_type = ""
         self._is_packed: dict[str, bool] = {}  # by module, from the safetensors headers if there are any
         self._packed_wildcards: set[str] = set()
+        self._refuse_unknown_keys(CONFIG, settings)
         self._read_settings(settings)
 
     # What vLLM tells it, in this order
@@ -65,12 +67,18 @@ class Checkpoint:
         self.errors = Errors(path)
         self.model_type = model_type
         if second_copy:
+            self._refuse_unknown_keys(SECOND_COPY, second_copy)
             self._read_settings(self._merged_with(second_copy))
         for tensor in tensors:
             module, _, suffix = tensor.rpartition(".")
             if suffix == "weight" or suffix in _PACKED_CODES:
                 self._is_packed[module] = suffix in _PACKED_CODES
         self.rename(self.standard_name)
+
+    def _refuse_unknown_keys(self, file: str, settings: Json) -> None:
+        """The plugin applies no rotation, adapter or other key that it does not read."""
+        if keys := find_unknown_keys([(file, settings)]):
+            raise self.errors.unknown_keys(file, [key.name for key in keys])
 
     def _merged_with(self, second_copy: Json) -> Json:
         """Both copies of the settings as one, in which config.json's count first."""

@@ -42,6 +42,14 @@ class Errors:
         )
         return self.refusal(module, cause, f"{WITHOUT_PLUGIN} --ignore g-idx-invalid{tp_flag(tp_size)}")
 
+    def unknown_keys(self, file: str, names: list[str]) -> LoadError:
+        listed = ", ".join(f"`{name}`" for name in names)
+        cause = (
+            f"The plugin does not apply {listed}, which may change the model's function. Load it with the library"
+            " that quantized it, unless you know that there is no such effect."
+        )
+        return self.refusal(file, cause, f"{FOR_PLUGIN} --ignore quantization-key-lost")
+
     def surplus(self, tensor: str) -> LoadError:
         return self.damaged(tensor, "The checkpoint has this tensor twice, or its config gives it no place.")
 

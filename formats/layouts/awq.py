@@ -4,6 +4,7 @@ qweight [K, N/8] and qzeros [G, N/8]: field i of a word holds output 0, 2, 4, 6,
 """
 
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_alo
 from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.codec import Codec, Outline
 from gptqkit.formats.layouts.gptq_config import dense_modules, provenance, unpacked_weights
+from gptqkit.formats.layouts.quark import FieldFormat, check_fields, field_format
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, LAYOUT_UNSUPPORTED
 from gptqkit.formats.layouts.shapes import check_dimensions_and_dtypes, checked_linear, group_size_for
@@ -28,6 +30,7 @@ from gptqkit.formats.quantization_config import QuantizationConfig
 
 _BITS = 4
 _PER_WORD = 8
+_SIGN_BITS = np.uint32(0x88888888)
 
 
 def _evens_first(columns: Array) -> Array:
@@ -84,7 +87,36 @@ class AwqCodec(Codec):
         return _by_output(unpack_along_outputs(parts["codes"], _BITS))
 
 
+class QuarkCodec(AwqCodec):
+    """Reads Quark's variants of AWQ's tensors. Nothing writes them."""
+
+    def __init__(self, fields: FieldFormat) -> None:
+        self._fields = fields
+
+    def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
+        return super().unpack_groups({**parts, "zeros": self._as_standard(parts["zeros"])}, spec)
+
+    def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
+        return super().unpack_codes({**parts, "codes": self._as_standard(parts["codes"])}, spec)
+
+    def _as_standard(self, stored: Array) -> Array:
+        """The words that AutoAWQ would have written."""
+        words = stored.view(np.uint32)
+        if self._fields.signed:
+            words = words ^ _SIGN_BITS  # adds 8 to each field, of the codes and the zero points alike
+        if self._fields.in_sequence:
+            outputs = unpack_rows(words, _BITS, words.shape[1] * _PER_WORD)
+            words = pack_rows(_evens_first(outputs), _BITS)
+        return words.view(np.int32)
+
+
 CODEC = AwqCodec()
+
+
+@cache
+def _codec_for(fields: FieldFormat) -> AwqCodec:
+    """One codec for each format, since outlines are remembered by codec."""
+    return CODEC if fields.is_standard else QuarkCodec(fields)
 
 
 def describe(module: StoredModule, quantization: QuantizationConfig) -> Linear:
@@ -100,7 +132,8 @@ def describe(module: StoredModule, quantization: QuantizationConfig) -> Linear:
     group_size = group_size_for(inputs, groups, quantization.base.group_size)
     if group_size is None or inputs % _PER_WORD or outputs % _PER_WORD:
         raise module.misshapen("scales", f"Its shape does not fit {inputs} inputs at 4 bits.", "scales: inputs")
-    return checked_linear(CODEC, module, Spec(_BITS, inputs, outputs, group_size, scales.dtype, symmetric=False))
+    codec = _codec_for(field_format(quantization))
+    return checked_linear(codec, module, Spec(_BITS, inputs, outputs, group_size, scales.dtype, symmetric=False))
 
 
 class Awq(Layout):
@@ -119,6 +152,7 @@ class Awq(Layout):
 
     def read(self, stored: StoredCheckpoint) -> Contents:
         claimed = claim_modules(stored.weights.tensors, CODEC.suffixes, gptq.TELLING_PARTS)
+        check_fields(stored, claimed.modules)
         return read_modules(self, stored, claimed, lambda module: describe(module, stored.quantization))
 
     def codec(self, module: str, spec: Spec) -> Codec:

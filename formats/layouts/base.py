@@ -13,6 +13,7 @@ from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.carried_keys import with_carried_keys
 from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint
 from gptqkit.formats.model import Linear, Model
@@ -122,7 +123,7 @@ class Layout(ABC):
 
     def documents(self, model: Model) -> dict[str, bytes]:
         """The output's config files."""
-        quantization = self.quantization_config(model)
+        quantization = with_carried_keys(self.quantization_config(model), model)
         documents = {CONFIG: dump(model.config.to_json(quantization))}
         if quantization.get("quant_method") == QuantMethod.GPTQ.value:
             # Older GPTQ loaders read only this copy.

@@ -1,5 +1,6 @@
 """Write a GPTQ config from the tensors, so that it cannot disagree with them."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -9,6 +10,7 @@ from gptqkit import __version__
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.carried_keys import keys_by_module
 from gptqkit.formats.model import Model
 
 # How the model was calibrated. No tensor shows these, so they are carried over.
@@ -53,7 +55,7 @@ def gptq_config(model: Model, checkpoint_format: str) -> Json:
         "desc_act": any(spec.act_order for spec in specs.values()),
         "lm_head": any(map(roles.is_head, specs)),
     }
-    if dynamic := _dynamic_rules(specs, dense, usual):
+    if dynamic := _dynamic_rules(specs, dense, usual, keys_by_module(model)):
         quantization["dynamic"] = dynamic
     if in_block := _modules_in_block(specs, dense):
         quantization["modules_in_block_to_quantize"] = [in_block]
@@ -71,17 +73,22 @@ def _usual_precision(specs: Mapping[str, Spec]) -> _Precision:
     return _Precision(*max(counts, key=counts.__getitem__))
 
 
-def _dynamic_rules(specs: Mapping[str, Spec], dense: list[str], usual: _Precision) -> Json:
-    """The `dynamic` rules that exclude the dense modules, and give the unusual ones their own settings."""
-    exceptions = defaultdict(list)
+def _dynamic_rules(specs: Mapping[str, Spec], dense: list[str], usual: _Precision, carried: Mapping[str, Json]) -> Json:
+    """The `dynamic` rules that exclude the dense modules, and give the unusual ones their own settings.
+
+    `carried` has the unknown keys that the source's rules gave to modules.
+    """
+    exceptions = defaultdict(list)  # by their settings as JSON text
     for name, spec in specs.items():
-        if (spec.bits, spec.group_size) != usual:
-            exceptions[_Precision(spec.bits, spec.group_size)].append(name)
+        precision = _Precision(spec.bits, spec.group_size)
+        if precision != usual or name in carried:
+            overrides = precision._asdict() | carried.get(name, {})
+            exceptions[json.dumps(overrides)].append(name)
     everything = [*specs, *dense]
     rules: Json = {f"-:{pattern}": {} for pattern in name_patterns(dense, everything)}
-    for precision, names in exceptions.items():
+    for overrides_text, names in exceptions.items():
         for pattern in name_patterns(names, everything):
-            rules[f"+:{pattern}"] = precision._asdict()
+            rules[f"+:{pattern}"] = json.loads(overrides_text)
     return rules
 
 

@@ -97,3 +97,14 @@ def test_real_act_order_model_there_and_back(real, tmp_path, layout):
         report = gptqkit.convert(start, end, to=to)
         assert (report.proof.verdict, report.proof.modules, kinds(report)) == ("equal", 210, set())
     assert gptqkit.verify(source, tmp_path / "back").ok
+
+
+def test_gptqmodel_still_applies_a_rotation_that_was_carried_over(shared, score, tmp_path):
+    source = shared / "families/gptqmodel-llama-hadamard"
+    outputs = [rescued(source, tmp_path / layout, engine=None, to=layout) for layout in ("gptq", "gptq-v2")]
+    dropped = copy_of(source, tmp_path / "dropped")
+    set_label(dropped, rotation=None)
+    theirs, *ours = score("gptqmodel", [source, *outputs, dropped])
+    *carried, control = gaps(ours, [theirs] * len(ours))
+    assert max(carried) == 0
+    assert control > TINY

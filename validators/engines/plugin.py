@@ -11,6 +11,7 @@ from gptqkit.formats.kernels.linear import EXLLAMA_CAPABILITY
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.objections import Objection, check_exllama_overflow, has_all_ones_zeros, refused
 from gptqkit.validators.engines.plugin_layer import plugin_kernel
 from gptqkit.validators.engines.profile import KEPT_DENSE
@@ -25,6 +26,7 @@ from gptqkit.validators.engines.rules import (
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.vllm import PLUGIN_ENGINE, Vllm
+from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST
 
 _SOURCE = "gptqkit's plugin"
 
@@ -68,6 +70,11 @@ class VllmWithPlugin(Vllm):
         if not gpu.rocm and gpu.capability < EXLLAMA_CAPABILITY:
             return refused(ENGINE_CANNOT_LOAD, f"it has no kernel on {gpu.name}", _SOURCE)
         return self.lacks_quantization_config()
+
+    def objection_to_key(self, key: UnknownKey) -> Objection:
+        if not self.claimed:
+            return super().objection_to_key(key)
+        return refused(QUANTIZATION_KEY_LOST, f"it does not apply the quantization key `{key.name}`", _SOURCE)
 
     def check_model_type(self) -> Iterator[Objection]:
         """The oldest vLLM that the plugin runs on knows every model_type whose first release is listed."""

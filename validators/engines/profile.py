@@ -13,7 +13,9 @@ from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.quark import field_format
 from gptqkit.formats.quantization_schemes import Scheme
+from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.objections import Objection, caution, refused, wrong
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
@@ -25,6 +27,7 @@ from gptqkit.validators.engines.rules import (
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.rules.groups import DTYPE_MISMATCH
+from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, unknown_keys_of
 
 KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "it keeps this module dense, and has no place for its tensors", "model code")
 
@@ -94,6 +97,10 @@ class Profile(ABC):
         """Whether it finds this model's MLP under the names that GPTQModel saves."""
         return False
 
+    def applies(self, key: UnknownKey) -> bool:
+        """Whether its loader is known to act on this quantization key as the producer meant."""
+        return False
+
     def avoids(self, name: str, spec: Spec) -> list[Reason]:
         """Why a plan should not write this layer, although the engine would serve it."""
         return []
@@ -145,6 +152,20 @@ class Profile(ABC):
         if believed.symmetric and not stored.symmetric and not self.reads_zeros(name, believed):
             reason = "`sym` is true, so it ignores zero points that are not the midpoint"
             yield wrong(SCHEME_UNSUPPORTED, reason, "config")
+
+    def check_quantization_keys(self) -> Iterator[Objection]:
+        """Find the quantization keys that it would pass over."""
+        for key in unknown_keys_of(self.model):
+            if not self.applies(key):
+                yield self.objection_to_key(key)
+        if self.layout is AWQ and not field_format(self.model.quantization).is_standard:
+            reason = "it reads Quark's fields as AWQ's usual ones, whatever `pack_method` and `zero_point` say"
+            yield wrong(SCHEME_UNSUPPORTED, reason, "config reader")
+
+    def objection_to_key(self, key: UnknownKey) -> Objection:
+        """What comes of a key that it does not apply."""
+        reason = f"it is not known to apply the quantization key `{key.name}`, which may change the model's function"
+        return wrong(QUANTIZATION_KEY_LOST, reason, "config reader")
 
     # Tensor parallelism
 

@@ -13,6 +13,7 @@ from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
+from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.objections import (
     Objection,
     check_first_release,
@@ -34,6 +35,7 @@ from gptqkit.validators.engines.summary import LikeModules
 from gptqkit.validators.rules.files import has_standard_names
 
 _GROUP_SIZES = (-1, 16, 32, 64, 128, 256, 512, 1024)
+_AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config")  # its inference/convert_model.py sets them up
 _FIRST_RELEASE = {
     "llama": "4.28",
     "mistral": "4.34",
@@ -77,6 +79,10 @@ class Transformers(Profile):
     @property
     def knows_rope_parameters(self) -> bool:
         return self.target.since("5")
+
+    def applies(self, key: UnknownKey) -> bool:
+        """AutoRound's own loader gets the whole config. Under GPTQ, only `GPTQModel.load` applies keys, not optimum."""
+        return self.model.quantization.method == "auto-round" and key.name in _AUTO_ROUND_ROTATIONS
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         return self.layout is not COMPRESSED_TENSORS and (roles.is_router(name) or roles.is_head(name))

@@ -156,7 +156,7 @@ def objections_to(summary: ModelSummary, target: Target) -> Iterator[CountedObje
     if objection := profile.cannot_open():
         yield CountedObjection(objection, 1)
         return
-    for objection in profile.check_model():
+    for objection in (*profile.check_quantization_keys(), *profile.check_model()):
         yield CountedObjection(objection, 1)
     for modules in summary.like_modules:
         for objection in profile.check_modules(modules):
