@@ -69,7 +69,7 @@ class Sharding(NamedTuple):
     documents: dict[str, bytes]  # the index by its name, if there is one
 
 
-def lay_out(encoding: Encoding, max_shard_bytes: int) -> Sharding:
+def lay_out(encoding: Encoding, max_shard_bytes: int, always_index: bool = False) -> Sharding:
     """Plan the weights files. A job is never split, so a shard may exceed the limit."""
     shares = _share_out(encoding.jobs, max_shard_bytes)
     if encoding.raw_folder:
@@ -80,7 +80,7 @@ def lay_out(encoding: Encoding, max_shard_bytes: int) -> Sharding:
     for number, jobs in enumerate(shares, 1):
         file = shard_name(number, len(shares))
         shards.append(Shard(jobs, plan_safetensors(file, _tensors_of(jobs))))
-    if len(shards) == 1:
+    if len(shards) == 1 and not always_index:
         return Sharding(shards, documents={})
     return Sharding(shards, {SAFETENSORS_INDEX: _index_of(shards)})
 

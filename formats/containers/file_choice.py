@@ -9,9 +9,8 @@ from gptqkit.formats.containers.rules import FILE_STRAY, INDEX_STALE, SHARD_MISS
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES, SAFETENSORS_SUFFIX
+from gptqkit.formats.sources.weight_names import NOT_THE_MODEL
 
-# How the names begin of hidden files, and of those that training leaves beside a model.
-_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state", "scaler", "adapter_model", ".")
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<suffix>\.\w+)")
 _UNSHARDED = "model.safetensors"
 _MOST_MISSING_REPORTED = 1000
@@ -47,7 +46,7 @@ def choose_files(folder: Folder, base_name: str | None) -> FileChoice:
     if folder.chosen and not folder.chosen.endswith(".json"):
         return _whole_series(folder, [folder.chosen])
 
-    visible = [name for name in folder.files if "/" not in name and not name.startswith(_NOT_WEIGHTS)]
+    visible = [name for name in folder.files if "/" not in name and not name.startswith(NOT_THE_MODEL)]
     candidates = [name for name in visible if name.endswith(SAFETENSORS_SUFFIX)]
     index_suffix = f"{SAFETENSORS_SUFFIX}.index.json"
     if not candidates:

@@ -15,7 +15,16 @@ _TRUTH_BY_WORD = {"true": True, "1": True, "yes": True, "false": False, "0": Fal
 
 
 def read_object(file: File, rule: Rule = CONFIG_INVALID) -> Json:
-    """Parse a file that must hold one JSON object, or raise a fault of `rule`.
+    """Parse a file that must hold one JSON object, or raise a fault of `rule`."""
+    value = read_value(file, rule)
+    if not isinstance(value, dict):
+        message = f"The file holds a JSON {type(value).__name__}, not an object."
+        raise unreadable(rule, message, file.name, cause="not an object")
+    return value
+
+
+def read_value(file: File, rule: Rule = CONFIG_INVALID) -> Any:
+    """Parse a JSON file, or raise a fault of `rule`.
 
     A byte-order mark and UTF-16 are accepted.
     """
@@ -33,9 +42,6 @@ def read_object(file: File, rule: Rule = CONFIG_INVALID) -> Json:
         raise unreadable(rule, f"The file is not valid JSON: {error}.", file.name, cause="not JSON") from None
     if _deeper_than(value, limits.JSON_DEPTH):
         raise _too_deep(file)
-    if not isinstance(value, dict):
-        message = f"The file holds a JSON {type(value).__name__}, not an object."
-        raise unreadable(rule, message, file.name, cause="not an object")
     return value
 
 

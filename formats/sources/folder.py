@@ -5,7 +5,8 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,13 @@ _spare_descriptors = threading.Semaphore(_MOST_KEPT_OPEN)
 
 # A folder with one of these is a checkpoint's own.
 _CHECKPOINT_MARKS = ("config.json", "quantize_config.json")
-_SKIPPED_FOLDERS = (".", "__pycache__")
+# Version control, download clients and editors keep their own records in these.
+_TOOL_FOLDERS = frozenset(
+    {
+        *(".git", ".github", ".hg", ".svn", ".cache", ".huggingface", ".eval_results", "._____temp"),
+        *("__pycache__", "__MACOSX", ".ipynb_checkpoints", ".idea", ".vscode"),
+    }
+)
 
 
 class File(ABC):
@@ -103,6 +110,17 @@ def _give_back(descriptor: int) -> None:
     _spare_descriptors.release()
 
 
+class Unlisted(Enum):
+    """Why an entry of a folder is not among its files. Each value completes "It is ..."."""
+
+    DANGLING_LINK = "a link whose target is gone"
+    LINK_TO_OUTSIDE = "a link to a folder outside the checkpoint"
+    LINK_LOOP = "a link to a folder that may lead round in a loop"
+    HIDDEN_FOLDER = "a hidden folder"
+    SPECIAL_FILE = "a pipe, a socket or a device"
+    BESIDE_ONE_FILE = "a folder, and SRC names one weights file"
+
+
 @dataclass(frozen=True)
 class Folder:
     """A checkpoint's files, by name."""
@@ -112,47 +130,100 @@ class Folder:
     path: Path | None = None  # None if the files are on the Hub
     chosen: str | None = None  # the weights file, where the user named one
     revision: str | None = None  # the commit, for a model from the Hub
+    unlisted: dict[str, Unlisted] = field(default_factory=dict)  # all else that it holds, but tools' own folders
 
     def changed_files(self) -> list[str]:
         """The local files that have changed since they were listed."""
         return [name for name, file in self.files.items() if isinstance(file, LocalFile) and file.changed()]
 
 
+class _Entry(NamedTuple):
+    """A file, or something else with the reason why it is not listed."""
+
+    name: str
+    unlisted: Unlisted | None = None
+
+
 def open_folder(path: Path, title: str | None = None, revision: str | None = None) -> Folder:
     """List a local checkpoint, given its folder or one weights file."""
-    title = title or str(path)
     if path.is_dir():
-        return Folder(title, _open_files(path, _walk(path)), path, revision=revision)
-    if path.is_file():
-        files = _open_files(path.parent, _with_side_files(path))
-        return Folder(title, files, path.parent, chosen=path.name, revision=revision)
-    raise CannotRunError(f"{path} does not exist.", "Give a checkpoint folder, a weights file or a Hub id.")
+        root = path
+        chosen = None
+        entries: Iterable[_Entry] = _walk(path)
+    elif path.is_file():
+        root = path.parent
+        chosen = path.name
+        entries = _with_side_files(path)
+    else:
+        raise CannotRunError(f"{path} does not exist.", "Give a checkpoint folder, a weights file or a Hub id.")
 
-
-def _open_files(root: Path, names: Iterable[str]) -> dict[str, File]:
-    """The named files under `root`, sorted by name."""
     files: dict[str, File] = {}
-    for name in names:
-        files[name] = LocalFile(root / name, name)
-        if len(files) > limits.FILES:
+    unlisted = {}
+    for entry in entries:
+        if entry.unlisted:
+            unlisted[entry.name] = entry.unlisted
+        else:
+            files[entry.name] = LocalFile(root / entry.name, entry.name)
+        if len(files) + len(unlisted) > limits.FILES:
             raise CannotRunError(f"{root} holds over {limits.FILES:,} files.", "Give the checkpoint's own folder.")
-    return dict(sorted(files.items()))
+    return Folder(title or str(path), dict(sorted(files.items())), root, chosen, revision, unlisted)
 
 
-def _walk(root: Path, prefix: str = "") -> Iterator[str]:
-    """The name of every file under `root`. Links to files are followed, but not links to folders."""
+def is_tool_folder(base_name: str) -> bool:
+    return base_name in _TOOL_FOLDERS
+
+
+def is_private_folder(base_name: str) -> bool:
+    """Whether a folder of this name is never entered: it is hidden, or a tool's own."""
+    return base_name.startswith(".") or is_tool_folder(base_name)
+
+
+def _walk(root: Path, prefix: str = "", through_link: bool = False) -> Iterator[_Entry]:
+    """Everything under `root`. Links to files are followed, and links to the checkpoint's own folders."""
     with os.scandir(root / prefix) as entries:
         for entry in entries:
-            if entry.is_file():
-                yield prefix + entry.name
-            elif entry.is_dir(follow_symlinks=False) and not entry.name.startswith(_SKIPPED_FOLDERS):
-                yield from _walk(root, f"{prefix}{entry.name}/")
+            name = prefix + entry.name
+            if os.path.isfile(entry):
+                yield _Entry(name)
+            elif is_tool_folder(entry.name):
+                continue
+            elif reason := _why_not_entered(root, Path(entry), through_link):
+                yield _Entry(name, reason)
+            else:
+                yield from _walk(root, f"{name}/", through_link or entry.is_symlink())
 
 
-def _with_side_files(weights: Path) -> Iterable[str]:
-    """The name of a weights file, and of those beside it if they are its checkpoint's."""
+def _why_not_entered(root: Path, path: Path, through_link: bool) -> Unlisted | None:
+    """Why an entry that is no file cannot be listed as a folder, if it cannot."""
+    if not os.path.exists(path):
+        return Unlisted.DANGLING_LINK
+    if not path.is_dir():
+        return Unlisted.SPECIAL_FILE
+    if is_private_folder(path.name):
+        return Unlisted.HIDDEN_FOLDER
+    if not path.is_symlink():
+        return None
+
+    target = path.resolve()
+    if not target.is_relative_to(root.resolve()):
+        return Unlisted.LINK_TO_OUTSIDE
+    if any(is_private_folder(part) for part in target.relative_to(root.resolve()).parts):
+        return Unlisted.HIDDEN_FOLDER
+    # A loop leads either straight to a folder above, or through a second link.
+    if through_link or path.parent.resolve().is_relative_to(target):
+        return Unlisted.LINK_LOOP
+    return None
+
+
+def _with_side_files(weights: Path) -> Iterator[_Entry]:
+    """A weights file, and what lies beside it if that is its checkpoint's."""
     folder = weights.parent
-    if any((folder / mark).is_file() for mark in _CHECKPOINT_MARKS):
-        return (entry.name for entry in folder.iterdir() if entry.is_file())
-    # A lone file may lie among unrelated ones.
-    return [weights.name]
+    if not any((folder / mark).is_file() for mark in _CHECKPOINT_MARKS):
+        # A lone file may lie among unrelated ones.
+        yield _Entry(weights.name)
+        return
+    for path in folder.iterdir():
+        if os.path.isfile(path):
+            yield _Entry(path.name)
+        elif not is_tool_folder(path.name):
+            yield _Entry(path.name, _why_not_entered(folder, path, through_link=False) or Unlisted.BESIDE_ONE_FILE)

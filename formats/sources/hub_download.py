@@ -1,16 +1,25 @@
 """Read a model on the Hub through huggingface-hub, with its cache, login, retries and offline mode."""
 
 import glob
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from http import HTTPStatus
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.sources.failed_downloads import PROBE_BYTES
-from gptqkit.formats.sources.folder import File, Folder, LocalFile, open_folder
+from gptqkit.formats.sources.folder import (
+    File,
+    Folder,
+    LocalFile,
+    Unlisted,
+    is_private_folder,
+    is_tool_folder,
+    open_folder,
+)
 from gptqkit.formats.sources.hub_errors import connection_failures, hub_errors
-from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES, SAFETENSORS_SUFFIX, WEIGHT_SUFFIXES
+from gptqkit.formats.sources.weight_names import is_unused_weights
 
 
 def open_repository(repo: str, revision: str | None, headers_only: bool) -> Folder:
@@ -27,13 +36,29 @@ def open_repository(repo: str, revision: str | None, headers_only: bool) -> Fold
             return cached
 
         sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or ()}
-        unwanted = _other_weights(sizes)
+        listed = _list_repository(repo, str(info.sha), sizes)
         if headers_only:
-            wanted = sorted(sizes.keys() - unwanted)
-            files: dict[str, File] = {name: HubFile(repo, str(info.sha), name, sizes[name]) for name in wanted}
-            return Folder(repo, files, revision=info.sha)
-        patterns = [glob.escape(name) for name in unwanted]
-        return _open_snapshot(repo, hub.snapshot_download(repo, revision=revision, ignore_patterns=patterns))
+            return listed
+        # What no command reads stays on the Hub. It is still listed, so that a conversion can name it.
+        unused = {name: file for name, file in listed.files.items() if is_unused_weights(name, sizes)}
+        in_private_folders = sizes.keys() - listed.files.keys()
+        patterns = [glob.escape(name) for name in (*unused, *in_private_folders)]
+        snapshot = _open_snapshot(repo, hub.snapshot_download(repo, revision=revision, ignore_patterns=patterns))
+        return replace(snapshot, files=dict(sorted((unused | snapshot.files).items())), unlisted=listed.unlisted)
+
+
+def _list_repository(repo: str, commit: str, sizes: Mapping[str, int | None]) -> Folder:
+    """A commit's files, listed as the same folder on disk would be."""
+    files: dict[str, File] = {}
+    unlisted = {}
+    for name, size in sorted(sizes.items()):
+        from_the_top = reversed(PurePosixPath(name).parents)
+        private = next((folder for folder in from_the_top if is_private_folder(folder.name)), None)
+        if private is None:
+            files[name] = HubFile(repo, commit, name, size)
+        elif not is_tool_folder(private.name):
+            unlisted[str(private)] = Unlisted.HIDDEN_FOLDER
+    return Folder(repo, files, revision=commit, unlisted=unlisted)
 
 
 def _open_cached(repo: str, revision: str | None) -> Folder | None:
@@ -52,15 +77,6 @@ def _open_snapshot(repo: str, snapshot: str) -> Folder:
     path = Path(snapshot)
     # The cache names each snapshot after its commit.
     return open_folder(path, title=repo, revision=path.name)
-
-
-def _other_weights(names: Collection[str]) -> set[str]:
-    """The weights files that will not be read: those in subfolders, and those in a less preferred container."""
-    weights = {name for name in names if name.endswith(WEIGHT_SUFFIXES)}
-    at_top = {name for name in weights if "/" not in name}
-    safetensors = {name for name in at_top if name.endswith(SAFETENSORS_SUFFIX)}
-    pickles = {name for name in at_top if name.endswith(PICKLE_SUFFIXES)}
-    return weights - (safetensors or pickles)
 
 
 class HubFile(File):

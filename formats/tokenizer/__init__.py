@@ -1,0 +1,1 @@
+"""Read a tokenizer's files, whichever way they were saved."""
