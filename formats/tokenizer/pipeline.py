@@ -31,6 +31,10 @@ def _as_the_library_saves(content: Json) -> Json:
     """The content without its old spellings. What the library cannot load stays as it is."""
     from tokenizers import Tokenizer
 
+    model = as_object(content.get("model"))
+    if "merges" in model:
+        # Building the vocabulary takes most of the time, and no stage needs it.
+        content = content | {"model": model | {"vocab": {}, "merges": []}}
     try:
         return as_object(json.loads(Tokenizer.from_str(json.dumps(content)).to_str()))
     except Exception:  # the library raises nothing narrower

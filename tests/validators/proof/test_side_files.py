@@ -59,9 +59,7 @@ SAME = {
     "defaults left out": {"tokenizer.json": TOKENIZER | {"model": {"vocab": VOCABULARY, "merges": MERGES}}},
     "an empty stage": {"tokenizer.json": TOKENIZER | {"normalizer": {"type": "Sequence", "normalizers": []}}},
     "tokens as objects": {"special_tokens_map.json": {"bos_token": {"content": "<s>"}, "eos_token": "</s>"}},
-    "repeats removed": dict.fromkeys(
-        ["special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.model"]
-    ),
+    "repeats removed": dict.fromkeys(["special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.model"]),
     "added tokens in one more file": {"added_tokens.json": {"</s>": 1}},
     "the template moved": {"chat_template.jinja": None, "tokenizer_config.json": CONFIG | {"chat_template": TEMPLATE}},
     "a default of the class stated": {"tokenizer_config.json": CONFIG | {"split_special_tokens": False}},
