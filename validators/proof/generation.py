@@ -1,6 +1,6 @@
 """Compare chat templates and generation defaults."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from os.path import commonprefix
 
 from gptqkit.formats.config import CONFIG
@@ -77,8 +77,10 @@ def _as_rendered(template: str) -> str:
     return template.replace("\r\n", "\n").removesuffix("\n")
 
 
-def compare_generation_defaults(left: Model, right: Model) -> Iterator[Fault]:
+def compare_generation_defaults(left: Model, right: Model, changed: Collection[str]) -> Iterator[Fault]:
     """A fault for each default that differs, in generation_config.json or among config.json's token ids."""
+    if _GENERATION_CONFIG not in changed and _token_ids(left) == _token_ids(right):
+        return
     for difference in differences(_generation_defaults(left), _generation_defaults(right)):
         stated = difference.right if difference.left is None else difference.left
         if not (difference.is_one_sided and stated == _DEFAULTS.get(difference.key)):
@@ -87,11 +89,12 @@ def compare_generation_defaults(left: Model, right: Model) -> Iterator[Fault]:
 
 def _generation_defaults(model: Model) -> Statements:
     stated = StoredTokenizer(model.folder).content(_GENERATION_CONFIG)
+    return {_GENERATION_CONFIG: _comparable(stated), CONFIG: _token_ids(model)}
+
+
+def _token_ids(model: Model) -> Json:
     config = model.config.text.to_json() | model.config.to_json()
-    return {
-        _GENERATION_CONFIG: _comparable(stated),
-        CONFIG: _comparable({key: config.get(key) for key in _TOKEN_ID_KEYS}),
-    }
+    return _comparable({key: config.get(key) for key in _TOKEN_ID_KEYS})
 
 
 def _comparable(settings: Json) -> Json:

@@ -24,7 +24,7 @@ from gptqkit.formats.tokenizer.stored import (
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.proof.generation import compare_generation_defaults, compare_templates
 from gptqkit.validators.proof.statements import differences
-from gptqkit.validators.proof.tokenizer import TokenizerPair, compare_tokenizers
+from gptqkit.validators.proof.tokenizer import TokenizerPair, compare_tokenizers, unreadable_changes
 from gptqkit.validators.rules.side_files import FILE_DIFFERS, FILE_UNSETTLED, adapter_misfits
 
 _NOT_COMPARED = (
@@ -57,7 +57,7 @@ def compare_side_files(left: Model, right: Model, workers: Workers) -> list[Faul
     faults += _unless_unreadable(partial(_compare_text_handling, left, right, changed))
     # Bare weights say nothing about generation.
     if not left.config.is_empty and not right.config.is_empty:
-        faults += _unless_unreadable(partial(compare_generation_defaults, left, right))
+        faults += _unless_unreadable(partial(compare_generation_defaults, left, right, changed))
     for name, kind in changed.items():
         if kind not in (FileKind.TOKENIZER, FileKind.GENERATION):
             faults += _unless_unreadable(partial(_compare_file, name, kind, left, right))
@@ -111,7 +111,11 @@ def _compare_text_handling(left: Model, right: Model, changed: dict[str, FileKin
     if _has_vocabulary(left) != _has_vocabulary(right):
         yield from (_one_sided(name, left, right) for name in tokenizer_files if _is_one_sided(name, left, right))
     elif tokenizer_files:
-        yield from compare_tokenizers(TokenizerPair(left_tokenizer, right_tokenizer, tokenizer_files))
+        pair = TokenizerPair(left_tokenizer, right_tokenizer, tokenizer_files)
+        if broken := list(unreadable_changes(pair)):
+            yield from broken
+            return
+        yield from compare_tokenizers(pair)
     if TOKENIZER_CONFIG in changed or FileKind.GENERATION in changed.values():
         yield from compare_templates(left_tokenizer, right_tokenizer)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from gptqkit.formats.faults import Fault
+from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.tokenizer.loaded import load_tokenizer, stored_sample_ids
 from gptqkit.formats.tokenizer.pipeline import pipeline_of
 from gptqkit.formats.tokenizer.stored import (
@@ -55,6 +55,18 @@ class TokenizerPair:
     def disagree(self, names: tuple[str, ...], read: Callable[[StoredTokenizer, str], object]) -> list[str]:
         """Those of these files that say different things. One with the same bytes is not parsed."""
         return [name for name in names if name in self.changed and read(self.left, name) != read(self.right, name)]
+
+
+def unreadable_changes(pair: TokenizerPair) -> Iterator[Fault]:
+    """An error for each JSON file that differs and cannot be parsed, so that its side loads no tokenizer."""
+    json_files = [name for name in pair.changed if name.endswith(".json")]
+    for side in (pair.left, pair.right):
+        for name in json_files:
+            try:
+                side.content(name)
+            except CheckpointError as error:
+                message = f"It cannot be read in {side.folder.title}. {error}"
+                yield Fault(TOKENIZER_DIFFERS, message, name, cause="unreadable")
 
 
 def compare_tokenizers(pair: TokenizerPair) -> list[Fault]:

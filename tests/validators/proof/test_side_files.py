@@ -77,6 +77,7 @@ DIFFERENT = {
         ("tokenizer.json", TOKENIZER | {"pre_tokenizer": None}),
         ("tokenizer.json", TOKENIZER | {"post_processor": BOS_FIRST}),
         ("tokenizer.json", TOKENIZER | {"added_tokens": [t | {"lstrip": True} for t in TOKENIZER["added_tokens"]]}),
+        ("tokenizer.json", "{"),
         ("vocab.json", SWAPPED),
         ("merges.txt", "a b\n"),
         ("added_tokens.json", {"<tool>": 7}),
