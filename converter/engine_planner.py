@@ -12,6 +12,7 @@ from gptqkit.converter.rewrites.legacy_rope import add_legacy_rope
 from gptqkit.converter.rewrites.rename import fuse_gate_up, restore_names
 from gptqkit.converter.rewrites.requantize import requantize
 from gptqkit.converter.rewrites.store_dense import store_dense, with_fused_parts
+from gptqkit.converter.stranded import applies_activation_scales
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
@@ -20,6 +21,7 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.formats.loader_tensors import applied_activation_scales
 from gptqkit.formats.model import Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_keys import normalise
@@ -131,6 +133,8 @@ def _layouts_to_try(draft: Draft, target: Target) -> list[Layout]:
     model = draft.model
     if not model.linears:
         return [DENSE]
+    if applied_activation_scales(model) and applies_activation_scales(target):
+        return [model.layout]  # no other layout's loader would apply them
     profile = PROFILES[target.engine](ModelSummary(model, draft.blueprint), target)
     return sorted(profile.output_layouts, key=lambda layout: layout is not model.layout)
 

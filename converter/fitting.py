@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from gptqkit.converter.rewrites import scheme
+from gptqkit.converter.rewrites.cast import cast_scales
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.pad import pad
 from gptqkit.converter.rewrites.store_dense import store_dense, with_fused_parts
@@ -64,7 +65,7 @@ _Options: TypeAlias = dict[_Setting, Spec]
 
 def fit(draft: Draft, demands: Demands) -> Fit:
     """Rewrite the draft to meet the demands, at the smallest size."""
-    draft = _with_dense_modules(draft, demands)
+    draft = cast_scales(_with_dense_modules(draft, demands))
     unpadded = _fit_specs(draft, demands)
     # Finer groups cost scales, so padding may be smaller even where they fit.
     if not unpadded.misfits and not unpadded.draft.has(RewriteKind.SPLIT_GROUPS):

@@ -6,7 +6,8 @@ from gptqkit.converter.engine_planner import plan_engine
 from gptqkit.converter.layout_planner import plan_layout
 from gptqkit.converter.plan import Plan
 from gptqkit.converter.request import Request
-from gptqkit.converter.rewrites.cast import cast_scales, cast_tensors
+from gptqkit.converter.rewrites.absorb import absorb_activation_scales
+from gptqkit.converter.rewrites.cast import cast_tensors
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.drop_inert import drop_inert
 from gptqkit.converter.rewrites.relabel import relabel
@@ -14,6 +15,7 @@ from gptqkit.converter.rewrites.rescale import rescale
 from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.converter.stranded import applies_activation_scales, stranded_tensors
 from gptqkit.validators.engines.target import Target
 
 
@@ -25,6 +27,7 @@ def make_plan(source: AuditedSource, request: Request) -> Plan:
     else:
         plan = _plan_for_layout(draft, request.goal, request)
     plan = settle_unknown_keys(plan, source.model, request)
+    plan = replace(plan, faults=(*plan.faults, *stranded_tensors(source.model, plan)))
     if request.corrects_config:
         return replace(plan, draft=relabel(plan.draft, source.model, plan.layout))
     return plan
@@ -51,9 +54,10 @@ def _first_draft(source: AuditedSource, request: Request) -> Draft:
     draft = Draft.of(source.model)
     draft = drop_inert(draft, headers_only=source.audit.options.headers_only, rotary_buffers=is_workspace)
     draft = rescale(draft, request.exponents)
+    if not applies_activation_scales(request.goal):
+        is_dense = layout is not None and not layout.is_packed
+        dense_dtype = (request.dtype or draft.model.dtype) if is_dense else None
+        draft = absorb_activation_scales(draft, dense_dtype, headers_only=source.audit.options.headers_only)
     if request.dtype is None:
         return draft
-    draft = cast_tensors(draft, request.dtype)
-    if layout is not None and not layout.is_packed:
-        return draft  # to round the scales and then the weights would be two roundings
-    return cast_scales(draft, request.dtype)
+    return cast_tensors(draft, request.dtype)

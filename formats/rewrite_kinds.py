@@ -6,6 +6,7 @@ from enum import Enum
 class RewriteKind(Enum):
     """The values are public: reports and receipts hold them."""
 
+    ABSORB = "absorb"
     CAST = "cast"
     DROP_INERT = "drop-inert"
     FOLD = "fold"
@@ -30,6 +31,7 @@ class RewriteKind(Enum):
 
 
 _TRACEABLE = {
+    RewriteKind.ABSORB,
     RewriteKind.DROP_INERT,
     RewriteKind.FOLD,
     RewriteKind.PAD,

@@ -1,5 +1,6 @@
 """Round a model to another float type."""
 
+from dataclasses import replace
 from functools import partial
 
 from gptqkit.converter.rewrites.draft import Draft
@@ -10,7 +11,7 @@ from gptqkit.formats.tensor import mapped
 
 
 def cast_tensors(draft: Draft, dtype: DType) -> Draft:
-    """Round the unquantized float tensors to `dtype`, and name it in the config."""
+    """Round the unquantized float tensors to `dtype`, and name it in the config. `cast_scales` does the rest."""
     tensors = draft.model.tensors
     largest = max(tensors.values(), key=lambda tensor: tensor.nbytes, default=None)
     # float32 in a 16-bit model, such as a router's correction bias, was kept so on purpose.
@@ -24,15 +25,19 @@ def cast_tensors(draft: Draft, dtype: DType) -> Draft:
             replacements[name] = mapped(tensor, dtype, partial(rounded, dtype=dtype))
             details.append(f"tensors from {name_of(tensor.dtype)} to {name_of(dtype)}")
     config = draft.model.config.with_dtype(dtype)
+    draft = replace(draft, dtype=dtype)
     return draft.replacing(replacements).with_config(config).noting_each(RewriteKind.CAST, details)
 
 
-def cast_scales(draft: Draft, dtype: DType) -> Draft:
-    """Round every packed module's scales to `dtype`."""
+def cast_scales(draft: Draft) -> Draft:
+    """Round the packed modules' scales to the float type that was asked for, if any. Requantizing chose its own."""
+    dtype = draft.dtype
+    if dtype is None:
+        return draft
     replacements = {}
     details = []
     for name, linear in draft.model.linears.items():
-        if linear.spec.scale_dtype != dtype:
+        if linear.spec.scale_dtype != dtype and name not in draft.lossy:
             replacements[name] = with_spec(linear, linear.spec._replace(scale_dtype=dtype))
             details.append(f"scales from {name_of(linear.spec.scale_dtype)} to {name_of(dtype)}")
     return draft.replacing(replacements).noting_each(RewriteKind.CAST, details)

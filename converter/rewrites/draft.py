@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.config import ModelConfig
+from gptqkit.formats.dtypes import DType
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import Tensor
@@ -31,6 +32,8 @@ class Draft:
     counts: Mapping[tuple[RewriteKind, str], int] = field(default_factory=dict)
     # The modules that were requantized. The proof measures their loss.
     lossy: frozenset[str] = frozenset()
+    # The float type that was asked for. Scales take it last, so that a module stored dense is rounded only once.
+    dtype: DType | None = None
 
     @classmethod
     def of(cls, model: Model) -> "Draft":

@@ -10,6 +10,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
+from gptqkit.formats.loader_tensors import loader_tensors, mlps_with_loader_tensors
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, computed_whole
 from gptqkit.formats.transforms import take_along, take_outputs
@@ -18,7 +19,7 @@ from gptqkit.formats.transforms import take_along, take_outputs
 PADDING = -1
 
 
-def is_whole(model: Model, mlp: Mlp) -> bool:
+def _is_whole(model: Model, mlp: Mlp) -> bool:
     """Whether the model has every module of the MLP."""
     return all(model.module(name) for name in (*mlp.feeders, mlp.down))
 
@@ -27,7 +28,9 @@ def whole_mlps(draft: Draft) -> list[Mlp]:
     """The MLPs that can be rewritten. There are none in a family that is not known."""
     if draft.blueprint is None:
         return []
-    return [mlp for mlp in draft.blueprint.mlps if is_whole(draft.model, mlp)]
+    # A tensor of unknown use may depend on the order, the count or the scale of the channels.
+    fixed = mlps_with_loader_tensors(draft.blueprint, loader_tensors(draft.model, draft.blueprint))
+    return [mlp for mlp in draft.blueprint.mlps if mlp.down not in fixed and _is_whole(draft.model, mlp)]
 
 
 def rearranged_feeders(model: Model, mlp: Mlp, width: int, channels: Callable[[], Array]) -> dict[str, Linear | Tensor]:

@@ -7,7 +7,6 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.hidden_channels import (
     PADDING,
-    is_whole,
     rearranged_feeders,
     rearranged_tensor,
     whole_mlps,
@@ -32,7 +31,8 @@ def paddable(draft: Draft) -> list[Mlp]:
     if draft.blueprint is None:
         return []
     mlps = whole_mlps(draft)
-    fixed_keys = {mlp.width_key for mlp in draft.blueprint.mlps if not _can_pad(draft.model, mlp)}
+    able = {mlp.down for mlp in mlps if _can_pad(draft.model, mlp)}
+    fixed_keys = {mlp.width_key for mlp in draft.blueprint.mlps if mlp.down not in able}
     if any(mlp.width_key is None for mlp in mlps):
         fixed_keys |= {None, _EXPERT_WIDTH_KEY}
     return [mlp for mlp in mlps if mlp.width_key not in fixed_keys]
@@ -57,8 +57,6 @@ def pad(draft: Draft, multiple: int) -> Draft | None:
 
 def _can_pad(model: Model, mlp: Mlp) -> bool:
     """Whether rows of zero weights can follow the down projection's own."""
-    if not is_whole(model, mlp):
-        return False
     down = model.linears.get(mlp.down)
     if down is None:
         return True

@@ -72,15 +72,18 @@ def rescale(draft: Draft, exponents: Exponents) -> Draft:
         return draft
     gated = {mlp.down: mlp for mlp in whole_mlps(draft) if mlp.gated}
     replacements: dict[str, Linear | Tensor] = {}
+    rescaled = 0
     for name, by_group in exponents.items():
         mlp = gated.get(name)
         if mlp is None or not _can_rescale(draft.model, mlp, by_group):
             message = "The probe's report names it, but it is not the packed down projection of a gated MLP here."
             fix = "Probe this checkpoint again."
             raise unreadable(LAYOUT_UNSUPPORTED, message, tensor=name, fix=fix, cause="nothing to rescale")
-        replacements |= _rescaled_mlp(draft.model, mlp, by_group)
+        if any(by_group.values()):
+            replacements |= _rescaled_mlp(draft.model, mlp, by_group)
+            rescaled += 1
     detail = "a power of two moved from up_proj to down_proj"
-    return draft.replacing(replacements).noting(RewriteKind.RESCALE, detail, len(exponents))
+    return draft.replacing(replacements).noting(RewriteKind.RESCALE, detail, rescaled)
 
 
 def _can_rescale(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> bool:

@@ -21,7 +21,7 @@ def store_dense(draft: Draft, modules: Collection[str], why: str, dtype: DType |
     details = []
     for name in modules:
         linear = linears.pop(name)
-        chosen = dtype or _closest_dtype(model, linear.spec)
+        chosen = dtype or draft.dtype or _closest_dtype(model, linear.spec)
         tensors[f"{name}.weight"] = dense_weight(linear, chosen, model.model_type)
         details.append(f"{why}, as {name_of(chosen)}")
     return draft.with_weights(linears, tensors).noting_each(RewriteKind.STORE_DENSE, details)

@@ -1,23 +1,32 @@
 """Compare an MLP as a whole, since its hidden channels may have been reordered, padded or rescaled."""
 
-from collections.abc import Iterator
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.config import CONFIG
-from gptqkit.formats.dtypes import all_zero
+from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import PADDING_NOT_ZERO
-from gptqkit.formats.tensor import Tensor
-from gptqkit.validators.proof.hidden_channels import ChannelMap, candidates
-from gptqkit.validators.proof.matrix import Matrix, compare, scaled, select_along
-from gptqkit.validators.proof.modules import compare_matrices, compare_tensor, holds_floats, module_result
+from gptqkit.formats.loader_tensors import mlps_with_loader_tensors
+from gptqkit.validators.proof.hidden_channels import ChannelMap, StoredMlp, candidates
+from gptqkit.validators.proof.matrix import Matrix, brought_to_scale
+from gptqkit.validators.proof.modules import compare_matrices, compare_tensor, holds_floats
 from gptqkit.validators.proof.pair import Pair, Side
 from gptqkit.validators.proof.records import Compared, combined
 from gptqkit.validators.proof.rules import SETTING_DIFFERS
-from gptqkit.validators.proof.values import Difference
+
+_Comparison: TypeAlias = Callable[[Matrix, Matrix], Compared]
+
+
+class _Attempt(NamedTuple):
+    """A mapping that did not hold. The feeders are compared only under one that explains the down projection."""
+
+    mapping: ChannelMap
+    down: Compared
+    feeders: Compared | None
 
 
 class MlpPair(NamedTuple):
@@ -27,33 +36,21 @@ class MlpPair(NamedTuple):
     right: Mlp
 
 
-class _Explanation(NamedTuple):
-    """How the two down projections differ once a mapping is undone. Without a mapping, as they are."""
-
-    difference: Difference
-    mapping: ChannelMap | None = None
-    left_is_rewritten: bool = False
-
-
-class _Feeder(NamedTuple):
-    """One side's gate or up projection."""
-
-    matrix: Matrix
-    bias: Tensor | None
-
-
 def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
     """The MLPs that both sides have whole, and a fault for any other whose configs disagree on its width."""
     if pair.left.blueprint is None or pair.right.blueprint is None:
         return [], []
     on_the_right = {mlp.down: mlp for mlp in pair.right.blueprint.mlps}
+    # A tensor of unknown use may depend on the hidden channels, so its MLP is compared module by module, as it is.
+    fixed = mlps_with_loader_tensors(pair.left.blueprint, pair.left.loader_tensors)
+    fixed |= mlps_with_loader_tensors(pair.right.blueprint, pair.right.loader_tensors)
     whole = []
     faults = []
     for left in pair.left.blueprint.mlps:
         right = on_the_right.get(left.down)
         if right is None:
             continue
-        if _differ_at_most_in_width(pair, left, right):
+        if left.down not in fixed and _differ_at_most_in_width(pair, left, right):
             whole.append(MlpPair(left, right))
         elif left.width != right.width:
             message = f"The MLP is {left.width} wide in one config and {right.width} in the other."
@@ -87,101 +84,92 @@ def _is_whole(pair: Pair, side: Side, mlp: Mlp) -> bool:
 
 
 def compare_mlp(pair: Pair, mlps: MlpPair) -> Compared:
-    """Find the mapping that explains the down projection, then hold the feeders and their biases to it."""
-    down, explanation = _compare_down(pair, mlps)
-    feeders = [_compare_feeder(pair, mlps.left, name, explanation) for name in mlps.left.feeders]
-    return combined([down, *feeders])
+    """Find a mapping of the hidden channels under which the whole MLP is equal.
+
+    If there is none, report the differences under the one that best explains the down projection.
+    """
+    left_down, right_down = pair.load(mlps.left.down)
+    left = StoredMlp(pair, pair.left, mlps.left, left_down)
+    right = StoredMlp(pair, pair.right, mlps.right, right_down)
+    attempts = []
+    for mapping in candidates(left, right, requantized=mlps.left.down in pair.lossy):
+        down = _compare_down(pair, left, right, mapping)
+        feeders = None
+        if not down.mismatches:
+            feeders = _compare_feeders(pair, mlps.left, mapping)
+            if not down.faults and not feeders.faults:
+                return combined([down, feeders])
+        attempts.append(_Attempt(mapping, down, feeders))
+    best = min(attempts, key=lambda attempt: _differing(attempt.down))
+    return combined([best.down, best.feeders or _compare_feeders(pair, mlps.left, best.mapping)])
 
 
-def _compare_down(pair: Pair, mlps: MlpPair) -> tuple[Compared, _Explanation]:
-    name = mlps.left.down
-    left, right = pair.load(name)
-    explanation = _best(_explanations(pair, mlps, left, right))
-    if name in pair.lossy:
-        result = compare_matrices(pair, name, left, right)
-    else:
-        result = module_result(pair, name, explanation.difference)
-    mapping = explanation.mapping
-    if mapping is None:
-        return result, explanation
+def _differing(result: Compared) -> int:
+    """How many elements differ."""
+    return sum(mismatch.count for mismatch in result.mismatches)
 
+
+def _compare_down(pair: Pair, left: StoredMlp, right: StoredMlp, mapping: ChannelMap) -> Compared:
+    """Compare the down projections under a mapping, and count the rewrites that it stands for."""
+    name = left.mlp.down
     faults = []
-    rewritten = left if explanation.left_is_rewritten else right
-    padding = mapping.padding()
-    if len(padding) and not rewritten.inputs(padding).is_zero():
-        message = "The inputs that pad the MLP are not all zero."
-        faults.append(Fault(PADDING_NOT_ZERO, message, tensor=name, fatal=True, cause="MLP inputs"))
-    return combined([Compared(rewrites=mapping.rewrites, faults=tuple(faults)), result]), explanation
+    for down, channels in ((left.down, mapping.left), (right.down, mapping.right)):
+        padding = channels.padding()
+        if len(padding) and not down.inputs(padding).is_zero():
+            message = "The inputs that pad the MLP are not all zero."
+            faults.append(Fault(PADDING_NOT_ZERO, message, tensor=name, fatal=True, cause="MLP inputs"))
+    paired_left = left.down.inputs(mapping.left.kept())
+    paired_right = right.down.inputs(mapping.right.kept())
+    compare = partial(compare_matrices, pair, name)
+    result = _compare_scaled(compare, paired_left, paired_right, mapping.factors, Matrix.scale_inputs)
+    return combined([Compared(rewrites=mapping.rewrites, faults=tuple(faults)), result])
 
 
-def _explanations(pair: Pair, mlps: MlpPair, left: Matrix, right: Matrix) -> Iterator[_Explanation]:
-    """Every way to relate the down projections, the likeliest first. Each costs a comparison, so they are lazy."""
-    name = mlps.left.down
-
-    def unchanged() -> Iterator[_Explanation]:
-        if mlps.left.width == mlps.right.width:
-            yield _Explanation(Difference() if name in pair.lossy else compare(left, right))
-
-    def rewritten() -> Iterator[_Explanation]:
-        for mapping, restored in candidates(left, right, mlps.left.width, mlps.right.width, mlps.left.gated):
-            yield _Explanation(compare(left, restored), mapping)
-        for mapping, restored in candidates(right, left, mlps.right.width, mlps.left.width, mlps.left.gated):
-            yield _Explanation(compare(restored, right), mapping, left_is_rewritten=True)
-
-    before = pair.left.model.linears.get(name)
-    after = pair.right.model.linears.get(name)
-    likely_folded = before and after and before.spec.act_order != after.spec.act_order
-    return chain(rewritten(), unchanged()) if likely_folded else chain(unchanged(), rewritten())
-
-
-def _best(explanations: Iterator[_Explanation]) -> _Explanation:
-    """The first that leaves no difference, or else the one that leaves the fewest."""
-    tried = []
-    for explanation in explanations:
-        if not explanation.difference.count:
-            return explanation
-        tried.append(explanation)
-    return min(tried, key=lambda explanation: explanation.difference.count)
-
-
-def _compare_feeder(pair: Pair, mlp: Mlp, name: str, explanation: _Explanation) -> Compared:
-    left_matrix, right_matrix = pair.load(name)
-    left = _Feeder(left_matrix, pair.left.model.tensors.get(f"{name}.bias"))
-    right = _Feeder(right_matrix, pair.right.model.tensors.get(f"{name}.bias"))
-    results = []
+def _compare_feeders(pair: Pair, mlp: Mlp, mapping: ChannelMap) -> Compared:
+    """Hold the gate and up projections, and their biases, to a mapping."""
     context = ""
-    if mapping := explanation.mapping:
+    if mapping.rewrites:
         context = f" after undoing {mlp.down}'s {' and '.join(kind.value for kind in mapping.rewrites)}"
-        if explanation.left_is_rewritten:
-            results.append(_check_padded_outputs(name, left, mapping))
-            left = _undo(name, left, mlp, mapping)
-        else:
-            results.append(_check_padded_outputs(name, right, mapping))
-            right = _undo(name, right, mlp, mapping)
-    results.append(compare_matrices(pair, name, left.matrix, right.matrix, context))
-    if left.bias and right.bias:
-        results.append(compare_tensor(f"{name}.bias", left.bias, right.bias, context))
+    results = []
+    for name in mlp.feeders:
+        compare = partial(compare_matrices, pair, name, context=context)
+        results.append(_compare_outputs(compare, name, *pair.load(name), mlp, mapping))
+        left_bias = pair.left.model.tensors.get(f"{name}.bias")
+        right_bias = pair.right.model.tensors.get(f"{name}.bias")
+        if left_bias and right_bias:
+            # A bias has one axis, which runs over the outputs as the first of a weight does.
+            left = Matrix(left_bias, inputs_first=False)
+            right = Matrix(right_bias, inputs_first=False)
+            results.append(_compare_outputs(partial(_compare_biases, name, context), name, left, right, mlp, mapping))
     return combined(results)
 
 
-def _check_padded_outputs(name: str, feeder: _Feeder, mapping: ChannelMap) -> Compared:
-    padding = mapping.padding(roles.copies_in(name))
-    if not len(padding):
-        return Compared()
-    bias_is_zero = feeder.bias is None or all_zero(feeder.bias.read()[padding])
-    if bias_is_zero and feeder.matrix.outputs(padding).is_zero():
-        return Compared()
-    message = "The outputs that pad the MLP are not all zero."
-    return Compared(faults=(Fault(PADDING_NOT_ZERO, message, tensor=name, fatal=True, cause="MLP outputs"),))
+def _compare_biases(module: str, context: str, left: Matrix, right: Matrix) -> Compared:
+    return compare_tensor(f"{module}.bias", left.as_tensor(), right.as_tensor(), context)
 
 
-def _undo(name: str, feeder: _Feeder, mlp: Mlp, mapping: ChannelMap) -> _Feeder:
-    """The rewritten feeder with its outputs in the original order and scale, and without padding."""
+def _compare_outputs(
+    compare: _Comparison, name: str, left: Matrix, right: Matrix, mlp: Mlp, mapping: ChannelMap
+) -> Compared:
+    """Compare a feeder's weights or its biases under a mapping."""
     copies = roles.copies_in(name)
-    kept = mapping.kept(copies)
-    matrix = feeder.matrix.outputs(kept)
-    bias = feeder.bias and select_along(feeder.bias, kept, 0)
-    factors = mapping.up_factors(copies)
-    if name != mlp.up or factors is None:
-        return _Feeder(matrix, bias)
-    return _Feeder(matrix.scale_outputs(factors), bias and scaled(bias, factors))
+    faults = []
+    for matrix, channels in ((left, mapping.left), (right, mapping.right)):
+        padding = channels.padding(copies)
+        if len(padding) and not matrix.outputs(padding).is_zero():
+            message = "The outputs that pad the MLP are not all zero."
+            faults.append(Fault(PADDING_NOT_ZERO, message, tensor=name, fatal=True, cause="MLP outputs"))
+    paired_left = left.outputs(mapping.left.kept(copies))
+    paired_right = right.outputs(mapping.right.kept(copies))
+    factors = mapping.up_factors(copies) if name == mlp.up else None
+    result = _compare_scaled(compare, paired_left, paired_right, factors, Matrix.scale_outputs)
+    return combined([Compared(faults=tuple(faults)), result])
+
+
+def _compare_scaled(
+    compare: _Comparison, left: Matrix, right: Matrix, factors: Array | None, scale: Callable[[Matrix, Array], Matrix]
+) -> Compared:
+    """Compare `right` with `left` times the factors, if there are any."""
+    if factors is None:
+        return compare(left, right)
+    return min((compare(*scaled) for scaled in brought_to_scale(left, right, factors, scale)), key=_differing)

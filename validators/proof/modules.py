@@ -1,16 +1,18 @@
 """Compare one module, or one plain tensor, and put the result into words."""
 
-from gptqkit.formats.dtypes import is_float
+from gptqkit.formats.dtypes import FLOAT64, is_float
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layer import Layer, Spec
+from gptqkit.formats.loader_tensors import activation_scales
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import Tensor
+from gptqkit.validators.proof.floats import numbers_of
 from gptqkit.validators.proof.matrix import Matrix, compare
 from gptqkit.validators.proof.pair import Pair
-from gptqkit.validators.proof.records import Compared, Loss, Mismatch
+from gptqkit.validators.proof.records import Compared, Loss, Mismatch, combined
 from gptqkit.validators.proof.rules import CAST_OVERFLOW, TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
-from gptqkit.validators.proof.values import Difference, compare_tensors, measure_loss
+from gptqkit.validators.proof.values import Difference, compare_requantized, compare_tensors
 
 
 def why_not_comparable(pair: Pair, name: str, left: Linear | Tensor, right: Linear | Tensor) -> Fault | None:
@@ -37,8 +39,43 @@ def one_sided(name: str, file: str | None, in_left: bool) -> Fault:
 
 
 def compare_module(pair: Pair, name: str) -> Compared:
+    """Compare a module as each side's loader would run it."""
     left, right = pair.load(name)
-    return compare_matrices(pair, name, left, right)
+    left_scales = pair.left.divisors.get(name)
+    right_scales = pair.right.divisors.get(name)
+    scales = left_scales or right_scales
+    if scales is None or (left_scales and right_scales):
+        return compare_matrices(pair, name, left, right)  # scales that both sides apply are compared as tensors
+
+    divisors = numbers_of(scales.read()).astype(FLOAT64)
+    if (divisors == 1).all():
+        kind = RewriteKind.DROP_INERT
+        result = compare_matrices(pair, name, left, right)
+    else:
+        kind = RewriteKind.ABSORB
+        if left_scales:
+            left = left.divide_inputs(divisors, keep_packed=isinstance(right.weight, Layer))
+        else:
+            right = right.divide_inputs(divisors, keep_packed=isinstance(left.weight, Layer))
+        result = compare_matrices(pair, name, left, right, " after applying the activation scales that only AWQ reads")
+    was_removed = left_scales is not None and name not in activation_scales(pair.right.model)
+    return combined([result, Compared(rewrites=(kind,))]) if was_removed else result
+
+
+def read_differently(pair: Pair) -> list[Fault]:
+    """The faults for tensors of unknown use that both sides have, where their loaders are not the same."""
+    left = pair.left.model
+    right = pair.right.model
+    if left.layout.method is right.layout.method:
+        return []
+    understood = set(activation_scales(left).values())
+    faults = []
+    for name in dict.fromkeys([*pair.left.loader_tensors, *pair.right.loader_tensors]):
+        if name in left.tensors and name in right.tensors and name not in understood:
+            message = f"Its use is not known, and {left.layout.name} and {right.layout.name} have different loaders."
+            file = right.tensors[name].file
+            faults.append(Fault(TENSOR_UNACCOUNTED, message, file, name, cause="read by different loaders"))
+    return faults
 
 
 def compare_matrices(pair: Pair, name: str, left: Matrix, right: Matrix, context: str = "") -> Compared:
@@ -47,8 +84,9 @@ def compare_matrices(pair: Pair, name: str, left: Matrix, right: Matrix, context
     `context` says what was undone first, for the message.
     """
     if name in pair.lossy and isinstance(left.weight, Layer) and isinstance(right.weight, Layer):
-        loss = Loss(name, *measure_loss(left.weight, right.weight))
-        return module_result(pair, name, Difference())._replace(losses=(loss,))
+        measured = compare_requantized(left.weight, right.weight)
+        loss = Loss(name, measured.relative_error, measured.largest_error)
+        return module_result(pair, name, measured.too_far, context)._replace(losses=(loss,))
     return module_result(pair, name, compare(left, right), context)
 
 

@@ -11,10 +11,11 @@ from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
+from gptqkit.formats.loader_tensors import applied_activation_scales, loader_tensors
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
-from gptqkit.formats.transforms import take_outputs
 from gptqkit.validators.proof.matrix import Matrix, select_along, sizes_of
+from gptqkit.validators.proof.weights import select_outputs
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Side:
     model: Model
     blueprint: Blueprint | None
     stored_as: dict[str, str]  # the stored name of each module or tensor whose name was changed
+    loader_tensors: list[str]  # those that only some loaders apply
+    divisors: dict[str, Tensor]  # the activation scales that its loader applies, by the module whose inputs they divide
 
     def stored_name(self, name: str) -> str:
         return self.stored_as.get(name, name)
@@ -47,11 +50,13 @@ class Pair:
 
     def load(self, module: str) -> tuple[Matrix, Matrix]:
         """Both weights of a module that both sides have."""
-        left = self.left.model.module(module)
-        right = self.right.model.module(module)
-        assert left is not None and right is not None
-        inputs_first = self.inputs_first(module)
-        return Matrix.load(left, inputs_first), Matrix.load(right, inputs_first)
+        return self.load_from(self.left, module), self.load_from(self.right, module)
+
+    def load_from(self, side: Side, module: str) -> Matrix:
+        """The weight of a module that this side has."""
+        stored = side.model.module(module)
+        assert stored is not None
+        return Matrix.load(stored, self.inputs_first(module))
 
 
 def pair_up(left: Model, right: Model, lossy: Collection[str]) -> Pair:
@@ -65,7 +70,14 @@ def _side(stored: Model, other: Model) -> Side:
     if roles.fuses_gate_up(model.model_type):
         model, halves = _with_gate_and_up_apart(model, other)
         stored_as |= halves
-    return Side(model, blueprint_of(model), stored_as)
+    blueprint = blueprint_of(model)
+    applied = applied_activation_scales(model)
+    divisors = {module: model.tensors[name] for module, name in applied.items()}
+    # Activation scales that the other side lacks are accounted for with the module that they divide.
+    absorbed = set(applied.values()) - other.tensors.keys()
+    if absorbed:
+        model = replace(model, tensors={name: tensor for name, tensor in model.tensors.items() if name not in absorbed})
+    return Side(model, blueprint, stored_as, loader_tensors(model, blueprint), divisors)
 
 
 def _with_standard_names(model: Model) -> tuple[Model, dict[str, str]]:
@@ -100,7 +112,7 @@ def _with_gate_and_up_apart(model: Model, other: Model) -> tuple[Model, dict[str
 
 def _halves_of_linear(linear: Linear) -> list[Linear]:
     def layer(outputs: Array) -> Layer:
-        return take_outputs(linear.layer(), outputs)
+        return select_outputs(linear.layer(), outputs)
 
     halves = np.array_split(np.arange(linear.spec.outputs), 2)
     return [linear.derive(linear.spec._replace(outputs=len(half)), partial(layer, half)) for half in halves]

@@ -11,7 +11,13 @@ from gptqkit.formats.model import Model
 from gptqkit.validators.findings import Policy, in_place_order
 from gptqkit.validators.proof.inert import inertness_check
 from gptqkit.validators.proof.mlp import MlpPair, compare_mlp, pair_mlps
-from gptqkit.validators.proof.modules import compare_module, compare_tensor, one_sided, why_not_comparable
+from gptqkit.validators.proof.modules import (
+    compare_module,
+    compare_tensor,
+    one_sided,
+    read_differently,
+    why_not_comparable,
+)
 from gptqkit.validators.proof.pair import Pair, pair_up
 from gptqkit.validators.proof.quantization import compare_quantization
 from gptqkit.validators.proof.records import Check, Compared, Proof, ProofVerdict, combined
@@ -43,12 +49,14 @@ def plan_proof(left: Model, right: Model, lossy: Collection[str] = ()) -> ProofP
     pair = pair_up(left, right, lossy)
     mlps, mlp_faults = pair_mlps(pair)
     in_mlps = {name for mlp in mlps for name in mlp.left.modules}
-    packed = dict.fromkeys([*pair.left.model.linears, *pair.right.model.linears])
+    packed = dict.fromkeys(
+        [*pair.left.model.linears, *pair.right.model.linears, *pair.left.divisors, *pair.right.divisors]
+    )
     covered = {f"{name}.weight" for name in (*packed, *in_mlps)}
     covered |= {name for mlp in mlps for name in _shared_biases(pair, mlp)}
     other_tensors = (pair.left.model.tensors.keys() | pair.right.model.tensors.keys()) - covered
 
-    steps: list[Check | Fault | None] = [*mlp_faults]
+    steps: list[Check | Fault | None] = [*mlp_faults, *read_differently(pair)]
     steps += [_plan_mlp(pair, mlp) for mlp in mlps]
     steps += [_plan_module(pair, name) for name in packed if name not in in_mlps]
     steps += [_plan_tensor(pair, name) for name in sorted(other_tensors)]
@@ -120,7 +128,7 @@ def _plan_mlp(pair: Pair, mlps: MlpPair) -> Check:
 
 
 def _plan_module(pair: Pair, name: str) -> Check | Fault | None:
-    """The step for a module that is packed on either side. None if its reader has already reported it."""
+    """The step for a module that is packed or has activation scales. None if its reader has already reported it."""
     left = pair.left.model.module(name)
     right = pair.right.model.module(name)
     if left and right:

@@ -135,12 +135,6 @@ def _locate_difference(left: Layer, right: Layer) -> tuple[Difference, float]:
     return difference, largest
 
 
-def measure_loss(left: Layer, right: Layer) -> tuple[float, float]:
-    """The error's norm relative to the weights', and its largest element."""
-    loss = compare_requantized(left, right)
-    return loss.relative_error, loss.largest_error
-
-
 def compare_requantized(source: Layer, requantized: Layer) -> Requantized:
     """Measure what requantizing cost, and find the weights that moved by more than half of the new layer's step."""
     allowed = np.abs(numbers_of(requantized.scales)) * (0.5 + _DIVISION_SLACK)

@@ -7,6 +7,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import MISSING_TENSOR
+from gptqkit.formats.loader_tensors import applied_activation_scales, is_harmless
 from gptqkit.formats.model import Model
 from gptqkit.formats.rule import Rule, Topic
 from gptqkit.validators.rules import sizes
@@ -19,15 +20,7 @@ TENSOR_UNEXPECTED = Rule(
     fix="Check that config.json belongs to these weights.",
 )
 
-_HARMLESS = re.compile(
-    r"""
-    inv_freq$ | (cos|sin)_cached$            # rotary buffers that old checkpoints saved and loaders rebuild
-    | \.(attn|attention)\.(masked_)?bias$    # attention masks, likewise
-    | \.[kv]_scale$                          # scales for a quantized cache
-    | (^|\.)(mtp|score|visual|vision)[._]    # parts that are optional by design
-    """,
-    re.VERBOSE,
-)
+_OPTIONAL_BY_DESIGN = re.compile(r"(^|\.)(mtp|score|visual|vision)[._]")
 _LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
 # A renaming changes a name's prefix, and leaves this many parts at its end.
 _PARTS_KEPT_BY_RENAMING = 3
@@ -102,13 +95,16 @@ def _extra_modules(model: Model, blueprint: Blueprint) -> list[str]:
 
 def _extra_tensors(model: Model, blueprint: Blueprint) -> list[str]:
     """The plain tensors that the blueprint lacks, and that are not known to be harmless."""
+    applied = set(applied_activation_scales(model).values())
     extras = []
     for name in model.tensors:
-        if name in blueprint.tensors or name in blueprint.optional:
+        if name in blueprint.tensors or name in blueprint.optional or name in applied:
             continue
         module, _, part = name.rpartition(".")
-        of_a_projection = module in blueprint.projections and part in ("weight", "bias")
-        if not of_a_projection and module not in model.linears and not _HARMLESS.search(name):
+        is_projection = module in blueprint.projections or module in model.linears
+        of_a_projection = is_projection and part in ("weight", "bias")
+        is_expected = is_harmless(name) or _OPTIONAL_BY_DESIGN.search(name)
+        if not of_a_projection and not is_expected:
             extras.append(name)
     return extras
 
