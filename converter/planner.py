@@ -13,9 +13,9 @@ from gptqkit.converter.rewrites.drop_inert import drop_inert
 from gptqkit.converter.rewrites.relabel import relabel
 from gptqkit.converter.rewrites.rescale import rescale
 from gptqkit.converter.source import AuditedSource
+from gptqkit.converter.stranded import applies_activation_scales, stranded_tensors
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
 from gptqkit.formats.layouts.base import Layout
-from gptqkit.converter.stranded import applies_activation_scales, stranded_tensors
 from gptqkit.validators.engines.target import Target
 
 
