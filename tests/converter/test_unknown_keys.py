@@ -134,3 +134,13 @@ def test_verify_compares_keys_in_both_directions(rotated, tmp_path, keys, equal)
     set_label(other, **keys)
     assert gptqkit.verify(rotated, other).ok is equal
     assert gptqkit.verify(other, rotated).ok is equal
+
+
+def test_verify_takes_no_fold_for_equal_under_a_rotation(tmp_path):
+    source = make_checkpoint(tmp_path / "source", act_order=True)
+    folded = tmp_path / "folded"
+    assert "fold" in kinds(gptqkit.convert(source, folded, engine="vllm@0.35", act_order="dense"))
+    (folded / "gptqkit.json").unlink()
+    for folder in (source, folded):
+        set_label(folder, rotation="hadamard")
+    assert rules(gptqkit.verify(source, folded), "error") == {LOST}

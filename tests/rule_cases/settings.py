@@ -17,6 +17,7 @@ DAMAGE = {
     "no config.json": Damage(
         d.together(d.label_in_own_file(keep=False), d.remove(CONFIG)), "config-missing", file=CONFIG
     ),
+    "a rotation": Damage(d.label(rotation="hadamard"), "quantization-key-unknown", "unknown: rotation", file=CONFIG),
     "config.json cut short": Damage(
         d.rewrite(CONFIG, lambda data: data[:-1]), "config-invalid", "not JSON", file=CONFIG
     ),

@@ -26,6 +26,7 @@ WORDS = {
     "another model's index": "another model",
     "a tensor in two shards": "different values",
     "a module both packed and dense": "packed and dense",
+    "a rotation": "`rotation`",
     "a stray weights file": "not read",
     "a custom file name": r"not named model\.safetensors",
     "pickled weights": "pickle",

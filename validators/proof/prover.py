@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.model import Model
+from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.findings import Policy, in_place_order
 from gptqkit.validators.proof.inert import inertness_check
 from gptqkit.validators.proof.mlp import MlpPair, compare_mlp, pair_mlps
@@ -19,7 +20,7 @@ from gptqkit.validators.proof.modules import (
     why_not_comparable,
 )
 from gptqkit.validators.proof.pair import Pair, pair_up
-from gptqkit.validators.proof.quantization import compare_quantization
+from gptqkit.validators.proof.quantization import check_rewrites_under_keys, compare_quantization
 from gptqkit.validators.proof.records import Check, Compared, Proof, ProofVerdict, combined
 from gptqkit.validators.proof.rules import TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
 from gptqkit.validators.proof.settings import compare_settings
@@ -34,6 +35,7 @@ class ProofPlan:
     checks: list[Check]
     settings: int  # how many were compared
     faults: tuple[Fault, ...]
+    unknown_keys: tuple[UnknownKey, ...]  # the right side's, which a rewrite may rob of their meaning
 
 
 class ProofResult(NamedTuple):
@@ -69,7 +71,7 @@ def plan_proof(left: Model, right: Model, lossy: Collection[str] = ()) -> ProofP
     faults += compare_quantization(left, right)
     if not checks:
         faults.append(Fault(TENSOR_UNACCOUNTED, "There is nothing to compare.", fatal=True, cause="no tensors"))
-    return ProofPlan(checks, settings.total, tuple(faults))
+    return ProofPlan(checks, settings.total, tuple(faults), right.quantization.unknown_keys)
 
 
 def conclude(plan: ProofPlan, results: Sequence[Compared], policy: Policy) -> ProofResult:
@@ -79,7 +81,8 @@ def conclude(plan: ProofPlan, results: Sequence[Compared], policy: Policy) -> Pr
     pass, but it never earns "equal".
     """
     total = combined(results)
-    found = in_place_order([*plan.faults, *total.faults])
+    under_keys = check_rewrites_under_keys(plan.unknown_keys, total.rewrites)
+    found = in_place_order([*plan.faults, *total.faults, *under_keys])
     faults = policy.apply(found)
     failed = len(results) != len(plan.checks) or any(fault.is_error for fault in faults)
     unsettled = [] if failed else [_subject(fault) for fault in found if fault.is_error or fault.rule.withholds_proof]

@@ -35,6 +35,16 @@ def compare_quantization(left: Model, right: Model) -> list[Fault]:
     return list(faults.values())
 
 
+def check_rewrites_under_keys(keys: Iterable[UnknownKey], rewrites: Iterable[RewriteKind]) -> Iterator[Fault]:
+    """Two sides that state a key alike may still differ, if the proof has found one to be a rewrite of the other."""
+    unsafe = unsafe_under_keys(rewrites)
+    if not unsafe:
+        return
+    for key in keys:
+        message = f"The quantization key {key} may not hold across the rewrites between the two: {', '.join(unsafe)}."
+        yield key_fault(QUANTIZATION_KEY_LOST, key, message, "rewritten under it")
+
+
 def unsafe_under_keys(rewrites: Iterable[RewriteKind]) -> list[str]:
     """The names of those rewrites after which an unknown key may no longer mean what it did."""
     return sorted({kind.value for kind in rewrites if kind not in _SAFE_UNDER_ANY_KEY})

@@ -26,6 +26,7 @@ UP = "model.layers.0.mlp.up_proj"
 QWEN3 = LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 64}
 OLD_VLLM = {"engine": "vllm@0.6.4", "gpu": "v100"}
 PROMPT_TOKENS = 50
+PROCESSOR = "preprocessor_config.json"
 
 
 def checkpoint(tmp_path, edit=d.unchanged, **settings):
@@ -48,9 +49,9 @@ def converted(options, edit=d.unchanged, **settings):
     return run
 
 
-def verified_against(edit):
+def verified_against(edit, first=d.unchanged):
     def run(tmp_path):
-        source = checkpoint(tmp_path)
+        source = checkpoint(tmp_path, first)
         other = copy_of(source, tmp_path / "other")
         edit(other)
         return gptqkit.verify(source, other).to_json()
@@ -169,6 +170,15 @@ COMMANDS = {
     "tensor-unaccounted": verified_against(d.add("model.extra.weight", np.ones(4, np.float16))),
     "setting-differs": verified_against(d.config(rope_theta=5e5)),
     "setting-one-sided": verified_against(d.config(novel_switch=3)),
+    "quantization-key-lost": converted({"to": "dense"}, d.label(rotation="hadamard")),
+    "file-left-out": converted({"to": "gptq"}, d.write("model.gguf", b"GGUF")),
+    "adapter-misfit": converted(
+        {"engine": "vllm@0.35", "act_order": "dense"}, d.write("adapter_model.bin", b""), act_order=True
+    ),
+    "tokenizer-differs": verified_against(d.write("vocab.json", {"a": 1}), first=d.write("vocab.json", {"a": 0})),
+    "file-differs": verified_against(d.write(PROCESSOR, {"size": 336}), first=d.write(PROCESSOR, {"size": 224})),
+    "file-unsettled": verified_against(d.write("modeling.py", b"")),
+    "generation-differs": verified_against(d.write("generation_config.json", {"temperature": 0.6})),
     "tp-misaligned": validated("vllm@0.35", tp=3),
     "act-order-unsupported": validated("vllm@0.30", act_order=True),
     "scheme-unsupported": validated("vllm@0.35", bits=3),
