@@ -4,13 +4,14 @@ The quantization settings are apart, in quantization_config.py.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from gptqkit.formats import limits
-from gptqkit.formats.architectures import settings
+from gptqkit.formats.architectures import rope, settings
 from gptqkit.formats.architectures.family import Family
+from gptqkit.formats.architectures.loader_table import LoaderFacts, facts_of, part_type
 from gptqkit.formats.architectures.registry import family_of
 from gptqkit.formats.containers.json_file import Json, as_bool, as_int, as_object
 from gptqkit.formats.dtypes import FLOAT16, FLOATS, DType, name_of
@@ -19,6 +20,7 @@ from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointErr
 CONFIG = "config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, then transformers 4's
 _SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
+_DECODER_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _SHOWN_CHARACTERS = 60
 
 
@@ -31,6 +33,8 @@ class ModelConfig:
     """config.json without its quantization settings. It never changes: the `with_` methods return another."""
 
     _stated: Json = field(default_factory=dict)
+    # A nested config's model_type, which it need not state itself.
+    _part_type: str = ""
 
     # What the model is
 
@@ -40,7 +44,7 @@ class ModelConfig:
 
     @cached_property
     def model_type(self) -> str:
-        return str(self._stated.get("model_type", ""))
+        return self._part_type or str(self._stated.get("model_type", ""))
 
     @cached_property
     def family(self) -> Family:
@@ -61,8 +65,16 @@ class ModelConfig:
     @cached_property
     def text(self) -> "ModelConfig":
         """The text decoder's config: the nested one of a multimodal model, or else this one."""
-        nested = as_object(self._stated.get("text_config"))
-        return ModelConfig(nested) if nested else self
+        return self.part("text_config") if as_object(self._stated.get("text_config")) else self
+
+    def part(self, key: str) -> "ModelConfig":
+        """A nested config, such as `vision_config`. It knows its own model_type and defaults, even if it is absent."""
+        nested = as_object(self._stated.get(key))
+        return ModelConfig(nested, part_type(self.model_type, key, nested))
+
+    @cached_property
+    def _facts(self) -> LoaderFacts:
+        return settings.text_facts(self._stated, self.model_type)
 
     @cached_property
     def dtype(self) -> DType:
@@ -104,8 +116,18 @@ class ModelConfig:
         """Whether the key is there, even as null."""
         return key in self._stated
 
+    def default(self, key: str) -> Any:
+        """What the family's loader takes for an absent setting. None if that is unknown, or follows from others."""
+        if key in self.family.defaults:
+            return self.family.defaults[key]
+        for facts in (facts_of(self.model_type), self._facts):
+            default = (facts.defaults | facts.rope_defaults).get(facts.aliases.get(key, key))
+            if default is not None:
+                return default
+        return None
+
     def size(self, key: str, default: int | None = None, limit: int = limits.DIMENSION) -> int:
-        """A count or a width. The family's default comes before `default`; with neither, it must be above zero."""
+        """A count or a width. Without a `default`, here or in `Family.defaults`, it must be above zero."""
         stated = self._stated.get(key, self._stated.get(_SYNONYMS.get(key, key)))
         default = self.family.defaults.get(key, default)
         if stated is None and default is None:
@@ -125,7 +147,7 @@ class ModelConfig:
 
     def switch(self, key: str) -> bool:
         """A setting that is on or off. null is off, and so is an absent one unless the family's default is on."""
-        return bool(as_bool(self._stated.get(key, self.family.defaults.get(key))))
+        return bool(as_bool(self._stated[key] if key in self._stated else self.default(key)))
 
     def number(self, key: str, default: float) -> float:
         return number_in(self._stated, key, default)
@@ -137,11 +159,12 @@ class ModelConfig:
 
     @cached_property
     def effective(self) -> Json:
-        """The settings that define the model's function, in one spelling, with defaults filled in.
+        """This level's settings, with the family's defaults filled in and nulls left out. Do not change the result."""
+        return settings.effective_settings(self._stated, self.model_type)
 
-        Nested ones have flat keys, such as `text_config.rope_theta`. Do not change the result.
-        """
-        return settings.function_settings(self._stated)
+    def as_written(self) -> Json:
+        """The stated settings that may bear on the model's function, with nested configs still nested."""
+        return settings.as_written(self._stated, self.model_type)
 
     def exceeds_limits(self) -> bool:
         """Whether any count of layers or experts, at any depth, is beyond those of real models."""
@@ -158,46 +181,44 @@ class ModelConfig:
 
     @property
     def rope(self) -> Json:
-        """`rope_theta`, `rope_type` and the scaling values, from the old keys or from `rope_parameters`."""
-        return settings.rope_of(self._stated)
+        """`rope_theta`, `rope_type` and the scaling values, or one such set for each layer type."""
+        return rope.rope_of(self._stated, self._facts)
 
     @property
     def needs_rope_parameters(self) -> bool:
-        """Whether a reader of the old rope keys alone would get another rotation."""
-        if "rope_parameters" not in self._stated:
-            return False
-        meant = self.rope
-        meant.pop("partial_rotary_factor", None)
-        read = settings.rope_of({key: value for key, value in self._stated.items() if key != "rope_parameters"})
-        read["rope_theta"] = read["rope_theta"] or settings.USUAL_ROPE_THETA
-        return meant != read
+        """Whether a reader of the old rope keys alone would get another rotation, here or in a nested decoder."""
+        if any(part.needs_rope_parameters for part in self._decoder_parts().values()):
+            return True
+        return self.states("rope_parameters") and rope.needs_rope_parameters(self._stated, self._facts)
 
     def with_legacy_rope(self) -> "ModelConfig":
         """Add the keys that engines from before transformers 5 read. Returns this config if it needs none."""
-        rope = self.rope
-        by_layer_type = any(isinstance(value, dict) for value in rope.values())
-        if "rope_parameters" not in self._stated or by_layer_type:
-            return self
-        legacy = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if rope.get(key) is not None}
-        if rope["rope_type"] != "default":
-            legacy["rope_scaling"] = rope
-        if all(self._stated.get(key) == value for key, value in legacy.items()):
+        added = rope.legacy_keys(self._stated, self._facts)
+        for key, part in self._decoder_parts().items():
+            changed = part.with_legacy_rope()
+            if changed is not part:
+                added[key] = changed.to_json()
+        if not added:
             return self
         if "dtype" in self._stated:
-            legacy["torch_dtype"] = self._stated["dtype"]
-        return ModelConfig(self._stated | legacy)
+            added["torch_dtype"] = self._stated["dtype"]
+        return replace(self, _stated=self._stated | added)
+
+    def _decoder_parts(self) -> dict[str, "ModelConfig"]:
+        """The nested configs whose rotation the old keys govern. Before `rope_parameters`, a tower's was fixed."""
+        return {key: self.part(key) for key in _DECODER_PARTS if as_object(self._stated.get(key))}
 
     # Changing and writing
 
     def with_setting(self, key: str, value: Any) -> "ModelConfig":
-        return ModelConfig(self._stated | {key: value})
+        return replace(self, _stated=self._stated | {key: value})
 
     def with_dtype(self, dtype: DType) -> "ModelConfig":
         """Name another float type, under the keys that the config already uses."""
         if self.is_empty:
             return self
         keys = [key for key in _DTYPE_KEYS if key in self._stated] or ["dtype"]
-        return ModelConfig(self._stated | dict.fromkeys(keys, name_of(dtype)))
+        return replace(self, _stated=self._stated | dict.fromkeys(keys, name_of(dtype)))
 
     def to_json(self, quantization: Json | None = None) -> Json:
         """The content of config.json, for writing it or for handing it to transformers."""

@@ -29,6 +29,6 @@ class Family:
     class_prefix: str  # "Llama", for LlamaForCausalLM
     # Adds every tensor to the builder. Without it, transformers is asked for them.
     build: Callable[[Builder], None] | None
-    # What the family's loader takes for a setting that the config leaves out.
+    # What remote code takes for a setting that the config leaves out. transformers' own are in the loader table.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     naming: Naming = Naming()

@@ -38,13 +38,29 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
+def parsed_config(config: Json) -> Any:
+    """The config as transformers' own class for its model_type loads it."""
+    import transformers
+
+    model_type = config["model_type"]
+    if model_type == "mistral" and "layer_types" in config:  # as AutoConfig does
+        model_type = "ministral"
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    declared = config_class.__dataclass_fields__
+    settings = {"model_type": model_type}
+    for key, value in config.items():
+        is_private = key.startswith("_") and key not in declared
+        if key not in _LEFT_OUT and not is_private:
+            settings.setdefault(key, value)
+    return config_class.from_dict(_with_special_floats(settings))
+
+
 def meta_module(config: Json) -> Any:
     """The model on the meta device. Only transformers' own classes are used, never remote code."""
     import torch
     import transformers
 
-    settings = {key: value for key, value in config.items() if key not in _LEFT_OUT and not key.startswith("_")}
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_with_special_floats(settings))
+    parsed = parsed_config(config)
     with torch.device("meta"):
         if not config.get("architectures"):
             return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)

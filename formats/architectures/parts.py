@@ -56,7 +56,8 @@ class Heads(NamedTuple):
 def heads_of(model: Builder) -> Heads:
     config = model.config
     query = config.size("num_attention_heads")
-    return Heads(query, config.size("num_key_value_heads", query), config.size("head_dim", model.hidden.value // query))
+    size = config.size("head_dim", config.default("head_dim") or model.hidden.value // query)
+    return Heads(query, config.size("num_key_value_heads", query), size)
 
 
 def attention(

@@ -1,103 +1,125 @@
-"""Bring the settings that define a model's function to one spelling. ModelConfig is the way to ask for them."""
+"""A config's settings, as far as they can be told without transformers. ModelConfig is the way to ask for them."""
 
+import math
 from typing import Any
 
-from gptqkit.formats.architectures.registry import family_of
-from gptqkit.formats.containers.json_file import Json, as_int, as_object
+from gptqkit.formats.architectures.loader_table import LoaderFacts, facts_of, part_type
+from gptqkit.formats.architectures.rope import ROPE_KEYS, rope_of
+from gptqkit.formats.containers.json_file import Json, as_int
 
-USUAL_ROPE_THETA = 1e4
-# Bookkeeping, training and generation options. None changes the logits of a forward pass.
-_INERT = {
-    *("_name_or_path", "name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache", "auto_map"),
-    *("initializer_range", "pretraining_tp", "bos_token_id", "eos_token_id", "pad_token_id", "unsloth_version"),
-    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "output_attentions", "return_dict"),
-    *("output_hidden_states", "_attn_implementation_autoset", "_commit_hash", "transformers.js_config"),
-    *("is_llama_config", "tokenizer_class", "id2label", "label2id", "task_specific_params"),
+# Defaults for generation, unless the model's code reads them.
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# None of these changes the logits of a loaded model.
+_BOOKKEEPING = {
+    # Where the config came from
+    *("_name_or_path", "name_or_path", "_commit_hash", "transformers_version", "unsloth_version", "unsloth_fixed"),
+    *("is_llama_config", "tokenizer_class", "transformers.js_config", "id2label", "label2id", "problem_type"),
+    # How to run it, and what to return
+    *("torch_dtype", "dtype", "use_cache", "cache_implementation", "pretraining_tp", "chunk_size_feed_forward"),
+    *("_attn_implementation_autoset", "torchscript", "use_bfloat16", "tf_legacy_loss", "task_specific_params"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "num_logits_to_keep"),
+    # Training
+    *("initializer_range", "initializer_factor", "init_std", "gradient_checkpointing", "layerdrop"),
+    *("router_aux_loss_coef", "aux_loss_alpha", "seq_aux", "ignore_index"),
 }
-# A config may leave these out, and then they have a known value.
-_DEFAULTS: Json = {
-    "attention_bias": False,
-    "mlp_bias": False,
-    "qkv_bias": True,
-    "use_qk_norm": False,
-    "use_sliding_window": False,
-    "norm_topk_prob": False,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-    "partial_rotary_factor": 1.0,
-}
-# Present on one side only, any other setting is a warning. These are too weighty for that.
-_ESSENTIAL = {
-    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
-    *("num_experts_per_tok", "num_local_experts", "num_experts", "rms_norm_eps", "layer_norm_eps", "logit_scale"),
-    *("sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "routed_scaling_factor", "rope_theta"),
-    "tie_word_embeddings",
-}
-_ROPE_HOLDERS = ("rope_scaling", "rope_parameters")
-_TOP_LEVEL_ROPE_KEYS = ("rope_theta", "rope_type", "partial_rotary_factor")
+_TRUTH_BY_WORD = {"true": True, "false": False}
 
 
-def is_essential(key: str) -> bool:
-    """Whether a setting is too weighty to be left out on one side of a proof."""
-    return key.rpartition(".")[2] in _ESSENTIAL or "rope_scaling." in key
+def is_bookkeeping(key: str) -> bool:
+    """Whether a key has no bearing on the logits of any model."""
+    return key in _BOOKKEEPING or "dropout" in key or key.endswith("pdrop")
 
 
-def rope_of(config: Json) -> Json:
-    """`rope_theta`, `rope_type` and the scaling values, from the old keys or from `rope_parameters`."""
-    rope = {"rope_theta": config.get("rope_theta"), **as_object(config.get("rope_parameters"))}
-    rope |= as_object(config.get("rope_scaling"))
-    old_type = rope.pop("type", None)
-    rope["rope_type"] = rope.get("rope_type") or old_type or "default"
-    family = family_of(str(config.get("model_type")))
-    if rope["rope_theta"] is None and family.build:
-        rope["rope_theta"] = family.defaults.get("rope_theta", USUAL_ROPE_THETA)
-    return rope
+def is_part(key: str, value: Any, facts: LoaderFacts) -> bool:
+    """Whether a setting is a nested config."""
+    return isinstance(value, dict) and (key in facts.parts or key.endswith("_config"))
 
 
-def function_settings(config: Json, prefix: str = "") -> Json:
-    """The settings under flat keys, such as `text_config.rope_theta`, with defaults in and inert ones out."""
-    flat: Json = {}
-    for key, value in _with_defaults(config).items():
-        if _is_inert(key) or value is None:
+def text_facts(config: Json, model_type: str) -> LoaderFacts:
+    """The facts that govern this level of a config: its decoder's, where the decoder's settings lie flat in it."""
+    facts = facts_of(model_type)
+    if facts.takes_flat_text and not config.get("text_config"):
+        return facts_of(facts.parts.get("text_config", ""))
+    return facts
+
+
+def as_written(config: Json, model_type: str) -> Json:
+    """The config without its bookkeeping, at any depth, and with quoted numbers and switches as themselves."""
+    facts = text_facts(config, model_type)
+    written = {}
+    for key, value in config.items():
+        if is_bookkeeping(key) or (key in TOKEN_IDS and key not in facts.reads):
             continue
-        if key.endswith("_config") and isinstance(value, dict):
-            flat |= function_settings(value, f"{prefix}{key}.")
+        if is_part(key, value, facts):
+            written[key] = as_written(value, part_type(model_type, key, value))
         else:
-            flat[prefix + key] = _comparable(value)
-    return flat
+            written[key] = _unquoted(value)
+    return written
 
 
-def _with_defaults(config: Json) -> Json:
-    stated = {key: value for key, value in config.items() if value is not None}
-    settings = _DEFAULTS | {key: value for key, value in stated.items() if key not in _ROPE_HOLDERS}
-    for key, value in rope_of(stated).items():
-        settings[key if key in _TOP_LEVEL_ROPE_KEYS else f"rope_scaling.{key}"] = value
+def plain_form(written: Json, model_type: str) -> Json:
+    """A written config without stated defaults, and with its rotation in one spelling where that is certain.
 
-    model_type = str(stated.get("model_type"))
-    family = family_of(model_type)
-    if family.build:
-        settings.setdefault("tie_word_embeddings", family.defaults.get("tie_word_embeddings", False))
-    heads = as_int(stated.get("num_attention_heads"))
-    hidden = as_int(stated.get("hidden_size"))
-    if heads and hidden:
-        settings.setdefault("num_key_value_heads", heads)
-        settings.setdefault("head_dim", family.defaults.get("head_dim", hidden // heads))
-    if model_type.startswith("qwen") and not settings["use_sliding_window"]:
+    Two configs with one plain form load alike. Two with different forms may still do so.
+    """
+    facts = facts_of(model_type)
+    plain = _with_one_rope(written, model_type)
+    spelled_twice = {*facts.aliases.values()} if facts.aliases.keys() & written.keys() else set()
+    for key, default in facts.defaults.items():
+        if key in plain and plain[key] == default and key not in spelled_twice:
+            del plain[key]
+    return plain
+
+
+def _with_one_rope(written: Json, model_type: str) -> Json:
+    facts = facts_of(model_type)
+    plain = {}
+    for key, value in written.items():
+        if is_part(key, value, facts):
+            plain[key] = _with_one_rope(value, part_type(model_type, key, value))
+        elif not (facts.has_usual_rope and key in ROPE_KEYS):
+            plain[key] = value
+    if facts.has_usual_rope:
+        plain["rope_parameters"] = rope_of(written, facts)
+    return plain
+
+
+def effective_settings(config: Json, model_type: str) -> Json:
+    """One level's settings under every spelling, with the family's defaults and the sizes of its heads filled in."""
+    facts = text_facts(config, model_type)
+    stated = {}
+    for key, value in config.items():
+        stated[facts.aliases.get(key, key)] = _unquoted(value)
+    settings = {key: value for key, value in (facts.defaults | stated).items() if value is not None}
+    for alias, key in facts.aliases.items():
+        if key in settings:
+            settings[alias] = settings[key]
+    settings["partial_rotary_factor"] = rope_of(stated, facts).get("partial_rotary_factor") or 1.0
+    settings.setdefault("tie_word_embeddings", False)
+    if "use_sliding_window" in facts.defaults and not settings.get("use_sliding_window"):
         settings.pop("sliding_window", None)
+
+    heads = as_int(settings.get("num_attention_heads"))
+    hidden = as_int(settings.get("hidden_size"))
+    if heads and hidden:
+        settings.setdefault("head_dim", hidden // heads)
+    if "num_attention_heads" in stated and not stated.get("num_key_value_heads"):
+        # Blueprints read a config from before grouped attention so, and hold the tensors to it.
+        settings["num_key_value_heads"] = heads
     return settings
 
 
-def _is_inert(key: str) -> bool:
-    return key in _INERT or "dropout" in key or key.endswith("pdrop")
-
-
-def _comparable(value: Any) -> Any:
-    """A number or a switch that was saved in quotes, as itself."""
+def _unquoted(value: Any) -> Any:
+    """A number or a switch that was saved in quotes, as itself. NaN becomes a word, so that it equals itself."""
+    if isinstance(value, dict):
+        return {key: _unquoted(item) for key, item in value.items()}
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"
     if not isinstance(value, str):
         return value
     if not value[-1:].isdigit():
-        return {"true": True, "false": False}.get(value.lower(), value)
+        return _TRUTH_BY_WORD.get(value.lower(), value)
     try:
-        return float(value)
+        return int(value) if value.isdigit() else float(value)
     except ValueError:
         return value

@@ -27,8 +27,8 @@ SETTING_ONE_SIDED = Rule(
     "setting-one-sided",
     "warning",
     Topic.CONVERSION,
-    explanation="Only one config states a setting, and gptqkit does not know its default.",
-    fix="Check that the stated value is the default.",
+    explanation="The configs disagree on a setting whose default is unknown, or that only some engines act on.",
+    fix="State the same value in both configs, or check that your engine takes the two alike.",
     withholds_proof=True,
 )
 CAST_OVERFLOW = Rule(

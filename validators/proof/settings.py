@@ -1,46 +1,155 @@
-"""Compare the settings that define two models' functions."""
+"""Compare the settings that two models would run with.
 
-import math
+Configs that plainly agree are settled as they are written. Only the others are given to transformers.
+"""
+
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gptqkit.formats.architectures.settings import is_essential
+from gptqkit.formats.architectures.loaded_settings import LoadedSettings, loaded_settings
+from gptqkit.formats.architectures.loader_table import LoaderFacts
+from gptqkit.formats.architectures.settings import is_part, plain_form
 from gptqkit.formats.config import CONFIG, ModelConfig
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import Fault
 from gptqkit.validators.proof.rules import SETTING_DIFFERS, SETTING_ONE_SIDED
 
 _SHOWN_CHARACTERS = 80
+# These choose the code that runs, so their absence on one side is a difference too.
+_CODE_KEYS = ("model_type", "auto_map")
+_UNKNOWN_DEFAULT = "Its default is not known."
+_PASSED_OVER = "transformers computes the same logits within the context, but another engine may act on it."
 
 
 class ComparedSettings(NamedTuple):
+    """How many settings were compared, and those that differ or may."""
+
     total: int
     faults: list[Fault]
 
 
 def compare_settings(left: ModelConfig, right: ModelConfig, padded: Collection[str]) -> ComparedSettings:
     """Compare every setting but the widths of `padded` MLPs, which the tensors account for."""
-    keys = sorted((left.effective.keys() | right.effective.keys()) - set(padded))
+    first = _without_widths(left.as_written(), padded)
+    second = _without_widths(right.as_written(), padded)
+    total = len(_flat(first).keys() | _flat(second).keys())
+    if first == second:
+        return ComparedSettings(total, [])
+
+    as_written = _written_differences(left, right, padded)
+    if left.model_type != right.model_type:
+        return ComparedSettings(total, as_written)
+    is_remote = left.has_remote_code or right.has_remote_code
+    if not as_written and (is_remote or _same_rotations(left, right)):
+        return ComparedSettings(total, [])
+    if not is_remote and plain_form(first, left.model_type) == plain_form(second, right.model_type):
+        return ComparedSettings(total, [])
+    if left.exceeds_limits() or right.exceeds_limits():
+        return ComparedSettings(total, as_written)
+
+    first_loaded = loaded_settings(first)
+    second_loaded = loaded_settings(second)
+    if first_loaded is None or second_loaded is None:
+        return ComparedSettings(total, as_written)
+    as_loaded = _loaded_differences(first_loaded, second_loaded)
+    if is_remote:
+        # Either code may run it. So transformers can show a difference, but cannot excuse one.
+        errors = {fault.cause: fault for fault in as_loaded if fault.is_error}
+        return ComparedSettings(total, [errors.get(fault.cause, fault) for fault in as_written])
+    return ComparedSettings(total, as_loaded)
+
+
+def _same_rotations(left: ModelConfig, right: ModelConfig) -> bool:
+    return left.rope == right.rope and left.text.rope == right.text.rope
+
+
+def _without_widths(written: Json, padded: Collection[str]) -> Json:
+    """The config without the decoder's padded widths."""
+    kept = {key: value for key, value in written.items() if key not in padded}
+    if isinstance(kept.get("text_config"), dict):
+        nested = [key.removeprefix("text_config.") for key in padded]
+        kept["text_config"] = _without_widths(kept["text_config"], nested)
+    return kept
+
+
+def _flat(written: Json, prefix: str = "") -> Json:
+    """The settings under flat keys, such as `text_config.rope_theta`."""
+    flat: Json = {}
+    for key, value in written.items():
+        if is_part(key, value, LoaderFacts()):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _written_differences(left: ModelConfig, right: ModelConfig, padded: Collection[str]) -> list[Fault]:
+    """The differences for a loader of which nothing is known. Old rope keys that repeat the new ones are none."""
+    first = _with_old_rope_keys(left, padded)
+    second = _with_old_rope_keys(right, padded)
     faults = []
-    for key in keys:
-        first = left.effective.get(key)
-        second = right.effective.get(key)
-        if first != second and not (_is_nan(first) and _is_nan(second)):
+    for key in sorted(first.keys() | second.keys()):
+        if key in first and key in second:
+            if first[key] != second[key]:
+                faults.append(_difference(key, first, second))
+        elif key in _CODE_KEYS:
             faults.append(_difference(key, first, second))
-    return ComparedSettings(len(keys), faults)
+        else:
+            faults.append(_doubt(key, first, second, _UNKNOWN_DEFAULT))
+    return faults
 
 
-def _is_nan(value: object) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _with_old_rope_keys(config: ModelConfig, padded: Collection[str]) -> Json:
+    """The flat settings, with `rope_parameters` repeated under the old keys."""
+    settings = _flat(_without_widths(config.with_legacy_rope().as_written(), padded))
+    if config.has_remote_code:  # it may well read the old keys, so those that are stated stand
+        stated = _flat(_without_widths(config.as_written(), padded))
+        settings |= {key: value for key, value in stated.items() if value is not None}
+    return settings
 
 
-def _difference(key: str, first: object, second: object) -> Fault:
-    message = f"`{key}` is {_shown(first)} in the first checkpoint and {_shown(second)} in the second."
-    data = {"key": key, "first": first, "second": second}
-    stated_by_both = first is not None and second is not None
-    if stated_by_both or is_essential(key):
-        return Fault(SETTING_DIFFERS, message, CONFIG, fatal=True, cause=key, data=data)
-    return Fault(SETTING_ONE_SIDED, message, CONFIG, cause=key, data=data)
+def _loaded_differences(left: LoadedSettings, right: LoadedSettings) -> list[Fault]:
+    """The differences between what transformers would run with."""
+    first = left.values
+    second = right.values
+    faults = []
+    for key in sorted(first.keys() | second.keys()):
+        if first.get(key) == second.get(key):
+            continue
+        is_one_sided = key not in first or key not in second
+        is_decisive = any(key in side.values and key in side.decisive for side in (left, right))
+        if key == "architectures" and not is_one_sided:
+            faults.append(_difference(key, first, second))
+        elif not is_decisive:
+            faults.append(_doubt(key, first, second, _PASSED_OVER))
+        elif is_one_sided and key in left.undeclared | right.undeclared:
+            faults.append(_doubt(key, first, second, _UNKNOWN_DEFAULT))
+        else:
+            faults.append(_difference(key, first, second))
+    return faults
 
 
-def _shown(value: object) -> str:
-    return "absent" if value is None else str(value)[:_SHOWN_CHARACTERS]
+def _difference(key: str, first: Json, second: Json) -> Fault:
+    message = _contrast(key, first, second)
+    return Fault(SETTING_DIFFERS, message, CONFIG, fatal=True, cause=key, data=_data(key, first, second))
+
+
+def _doubt(key: str, first: Json, second: Json, reason: str) -> Fault:
+    message = f"{_contrast(key, first, second)} {reason}"
+    return Fault(SETTING_ONE_SIDED, message, CONFIG, cause=key, data=_data(key, first, second))
+
+
+def _data(key: str, first: Json, second: Json) -> dict[str, Any]:
+    return {"key": key, "first": first.get(key), "second": second.get(key)}
+
+
+def _contrast(key: str, first: Json, second: Json) -> str:
+    return f"`{key}` is {_shown(key, first)} in the first checkpoint and {_shown(key, second)} in the second."
+
+
+def _shown(key: str, settings: Json) -> str:
+    if key not in settings:
+        return "not set"
+    if settings[key] is None:
+        return "null"
+    return str(settings[key])[:_SHOWN_CHARACTERS]

@@ -20,6 +20,6 @@ def _cohere_layer(model: Builder, layer: str, number: int) -> None:
 
 
 FAMILIES = (
-    Family("cohere", "Cohere", parts.decoder(_cohere_layer), {"tie_word_embeddings": True, "rope_theta": 5e5}),
-    Family("cohere2", "Cohere2", parts.decoder(_cohere2_layer), {"tie_word_embeddings": True}),
+    Family("cohere", "Cohere", parts.decoder(_cohere_layer)),
+    Family("cohere2", "Cohere2", parts.decoder(_cohere2_layer)),
 )

@@ -34,7 +34,8 @@ def _latent_attention(model: Builder, block: str) -> None:
 
 def _has_experts(model: Builder, number: int) -> bool:
     step = max(model.config.size("moe_layer_freq", 1), 1)
-    return number >= model.config.size("first_k_dense_replace", 0) and number % step == 0
+    dense_layers = model.config.size("first_k_dense_replace", model.config.default("first_k_dense_replace"))
+    return number >= dense_layers and number % step == 0
 
 
 def _layer(model: Builder, layer: str, number: int, mlp_bias: bool) -> None:
@@ -63,5 +64,5 @@ def _v3_layer(model: Builder, layer: str, number: int) -> None:
 
 FAMILIES = (
     Family("deepseek_v2", "DeepseekV2", parts.decoder(_v2_layer)),
-    Family("deepseek_v3", "DeepseekV3", parts.decoder(_v3_layer), {"first_k_dense_replace": 3}),
+    Family("deepseek_v3", "DeepseekV3", parts.decoder(_v3_layer)),
 )

@@ -22,9 +22,8 @@ def _gemma3_layer(model: Builder, layer: str, number: int) -> None:
     parts.head_norms(model, f"{layer}.self_attn")
 
 
-_DEFAULTS = {"tie_word_embeddings": True, "head_dim": 256}
 FAMILIES = (
-    Family("gemma", "Gemma", parts.decoder(_gemma_layer), _DEFAULTS),
-    Family("gemma2", "Gemma2", parts.decoder(_gemma2_layer), _DEFAULTS),
-    Family("gemma3_text", "Gemma3", parts.decoder(_gemma3_layer), _DEFAULTS | {"rope_theta": 1e6}),
+    Family("gemma", "Gemma", parts.decoder(_gemma_layer)),
+    Family("gemma2", "Gemma2", parts.decoder(_gemma2_layer)),
+    Family("gemma3_text", "Gemma3", parts.decoder(_gemma3_layer)),
 )

@@ -24,7 +24,7 @@ def _gpt2(model: Builder) -> None:
 
 _CONV1D = Naming(inputs_first=("c_attn", "q_attn", "c_proj", "c_fc"))
 FAMILIES = (
-    Family("gpt2", "GPT2", _gpt2, {"tie_word_embeddings": True}, _CONV1D),
+    Family("gpt2", "GPT2", _gpt2, naming=_CONV1D),
     Family("openai-gpt", "OpenAIGPT", build=None, naming=_CONV1D),
     Family("imagegpt", "ImageGPT", build=None, naming=_CONV1D),
     Family("decision_transformer", "DecisionTransformer", build=None, naming=_CONV1D),

@@ -29,7 +29,7 @@ def _layer(model: Builder, layer: str, number: int) -> None:
 
 _NAMING = Naming(standard_name=_standard_name)
 FAMILIES = (
-    Family("mixtral", "Mixtral", parts.decoder(_layer), {"rope_theta": 1e6}, _NAMING),
+    Family("mixtral", "Mixtral", parts.decoder(_layer), naming=_NAMING),
     Family("minimax", "MiniMax", build=None, naming=_NAMING),
     Family("minimax_m2", "MiniMaxM2", build=None, naming=_NAMING),
     Family("phimoe", "Phimoe", build=None, naming=_NAMING),

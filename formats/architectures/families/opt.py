@@ -34,5 +34,4 @@ def _opt(model: Builder) -> None:
     model.embedding_and_head(f"{root}.embed_tokens", embedded)
 
 
-_ON_BY_DEFAULT = ("tie_word_embeddings", "enable_bias", "do_layer_norm_before", "layer_norm_elementwise_affine")
-FAMILIES = (Family("opt", "OPT", _opt, dict.fromkeys(_ON_BY_DEFAULT, True)),)
+FAMILIES = (Family("opt", "OPT", _opt),)

@@ -49,7 +49,7 @@ def _has_experts(model: Builder, number: int) -> bool:
 
 FAMILIES = (
     Family("qwen2", "Qwen2", parts.decoder(_qwen2_layer)),
-    Family("qwen2_moe", "Qwen2Moe", parts.decoder(_qwen2_moe_layer), {"qkv_bias": True}),
-    Family("qwen3", "Qwen3", parts.decoder(_qwen3_layer), {"head_dim": 128}),
+    Family("qwen2_moe", "Qwen2Moe", parts.decoder(_qwen2_moe_layer)),
+    Family("qwen3", "Qwen3", parts.decoder(_qwen3_layer)),
     Family("qwen3_moe", "Qwen3Moe", parts.decoder(_qwen3_moe_layer)),
 )
