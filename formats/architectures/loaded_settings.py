@@ -91,8 +91,10 @@ def _add_level(loaded: LoadedSettings, parsed: Any, prefix: str) -> None:
     if prefix:
         settings["model_type"] = parsed.model_type
         settings.pop("architectures", None)  # a part's class follows from its model_type
-    _drop_copies(settings, getattr(parsed, "text_config", None))
-    _fill_derived(settings, parsed)
+    if "text_config" in parsed.sub_configs_defaults:
+        _drop_copies(settings, parsed.text_config)
+    else:
+        _fill_derived(settings, parsed)
 
     declared = {*parsed.__dataclass_fields__, "model_type"}
     decisive = _decisive_keys(settings, facts, declared)

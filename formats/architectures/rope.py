@@ -8,6 +8,8 @@ USUAL_THETA = 1e4
 _TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor")
 ROPE_KEYS = ("rope_parameters", "rope_scaling", *_TOP_LEVEL_KEYS)
 _LOCAL_THETA = "rope_local_base_freq"
+# GPT-NeoX has names of its own for the top-level keys.
+_NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
 
 def is_by_layer_type(rope: Json) -> bool:
@@ -23,10 +25,20 @@ def rope_of(config: Json, facts: LoaderFacts) -> Json:
     if facts.local_theta:
         return _global_and_local(config, facts)
     rope = as_object(config.get("rope_scaling")) or as_object(config.get("rope_parameters")) or facts.unstated_rope
-    beneath = facts.rope_defaults | _stated(config, _TOP_LEVEL_KEYS)
+    beneath = dict(facts.rope_defaults)
+    for key, name in _top_level_names(facts).items():
+        if config.get(name) is not None:
+            beneath[key] = config[name]
     if is_by_layer_type(rope):
         return {name: _completed(one, beneath) for name, one in rope.items() if isinstance(one, dict)}
     return _completed(rope, beneath)
+
+
+def _top_level_names(facts: LoaderFacts) -> dict[str, str]:
+    """The family's old name for each top-level key."""
+    if "rotary_emb_base" in facts.inputs:
+        return _NEOX_NAMES
+    return {key: key for key in _TOP_LEVEL_KEYS}
 
 
 def _global_and_local(config: Json, facts: LoaderFacts) -> Json:
@@ -81,7 +93,8 @@ def legacy_keys(config: Json, facts: LoaderFacts) -> Json:
         rope = rope["full_attention"]
     if is_by_layer_type(rope):
         return {}
-    legacy |= _stated(rope, _TOP_LEVEL_KEYS)
+    names = _top_level_names(facts)
+    legacy |= {names[key]: value for key, value in _stated(rope, _TOP_LEVEL_KEYS).items()}
     if scaling := _scaling(rope):
         legacy["rope_scaling"] = scaling
     if all(config.get(key) == value for key, value in legacy.items()):

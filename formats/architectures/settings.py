@@ -96,6 +96,8 @@ def effective_settings(config: Json, model_type: str) -> Json:
             settings[alias] = settings[key]
     settings["partial_rotary_factor"] = rope_of(stated, facts).get("partial_rotary_factor") or 1.0
     settings.setdefault("tie_word_embeddings", False)
+    if "max_position_embeddings" not in stated:
+        settings.pop("max_position_embeddings", None)  # a workspace then leaves the context to its engine
     if "use_sliding_window" in facts.defaults and not settings.get("use_sliding_window"):
         settings.pop("sliding_window", None)
 

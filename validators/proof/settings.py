@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from gptqkit.formats.architectures.loaded_settings import LoadedSettings, loaded_settings
-from gptqkit.formats.architectures.loader_table import LoaderFacts
+from gptqkit.formats.architectures.loader_table import LoaderFacts, facts_of
 from gptqkit.formats.architectures.settings import is_part, plain_form
 from gptqkit.formats.config import CONFIG, ModelConfig
 from gptqkit.formats.containers.json_file import Json
@@ -60,7 +60,18 @@ def compare_settings(left: ModelConfig, right: ModelConfig, padded: Collection[s
 
 
 def _same_rotations(left: ModelConfig, right: ModelConfig) -> bool:
-    return left.rope == right.rope and left.text.rope == right.text.rope
+    """Whether configs that differ only in old rope keys are sure to rotate alike."""
+    if left.rope != right.rope or left.text.rope != right.text.rope:
+        return False
+    facts = facts_of(left.text.model_type)
+    if facts.has_usual_rope or facts.local_theta:
+        return True
+    # `rope_scaling` takes the place of `rope_parameters`, and this family's own code decides what follows from that.
+    return _scalings(left) == _scalings(right)
+
+
+def _scalings(config: ModelConfig) -> Json:
+    return {key: value for key, value in _flat(config.as_written()).items() if key.endswith("rope_scaling")}
 
 
 def _without_widths(written: Json, padded: Collection[str]) -> Json:
@@ -92,11 +103,19 @@ def _written_differences(left: ModelConfig, right: ModelConfig, padded: Collecti
         if key in first and key in second:
             if first[key] != second[key]:
                 faults.append(_difference(key, first, second))
-        elif key in _CODE_KEYS:
+        elif key in _CODE_KEYS or _departs_from_default(left, key, (first | second)[key]):
             faults.append(_difference(key, first, second))
         else:
             faults.append(_doubt(key, first, second, _UNKNOWN_DEFAULT))
     return faults
+
+
+def _departs_from_default(config: ModelConfig, key: str, stated: object) -> bool:
+    """Whether a value that one side alone states is known not to be the family's default."""
+    default = config.default(key)
+    if config.has_remote_code or default is None or stated is None:
+        return False
+    return key in facts_of(config.model_type).reads and stated != default
 
 
 def _with_old_rope_keys(config: ModelConfig, padded: Collection[str]) -> Json:

@@ -42,6 +42,7 @@ def test_gemma3_has_a_rope_for_each_layer_type(stated):
     "config",
     [
         *({"model_type": "llama", **stated} for stated in NEW_SPELLINGS),
+        {"model_type": "gpt_neox", "rope_parameters": THETA | YARN | {"partial_rotary_factor": 0.5}},
         {"model_type": "llava", "text_config": {"rope_parameters": THETA}},
         {"model_type": "gemma3", "text_config": {"rope_parameters": BY_LAYER_TYPE}},
         {"model_type": "qwen2_vl", "text_config": {"rope_parameters": THETA | {"mrope_section": [8, 28, 28]}}},

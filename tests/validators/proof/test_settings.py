@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from support import LLAMA
+from support import LLAMA, make_checkpoint
 
+import gptqkit
 from gptqkit.formats.config import ModelConfig
 from gptqkit.validators.proof.settings import compare_settings
 
@@ -49,7 +50,14 @@ CASES = {
         {},
     ),
     "a nested default": (llava(), llava(hidden_act="silu"), {}),
+    "a decoder repeated on top": (llava(), BARE | {"architectures": None} | llava(), {}),
     "a nested difference": (llava(), llava(rope_theta=5e5), {"text_config.rope_theta": DIFFERS}),
+    "a depth that transformers refuses": (
+        QWEN2 | {"layer_types": ["full_attention"] * 2},
+        {key: value for key, value in QWEN2.items() if key != "num_hidden_layers"}
+        | {"layer_types": ["full_attention"] * 2},
+        {"num_hidden_layers": DIFFERS},
+    ),
     "another class": (BARE, BARE | {"architectures": ["LlamaModel"]}, {"architectures": DIFFERS}),
     "remote code on one side": (BARE, REMOTE, {"auto_map": DIFFERS}),
     "remote code's default": (REMOTE, REMOTE | {"rms_norm_eps": 1e-6}, {"rms_norm_eps": IN_DOUBT}),
@@ -97,3 +105,10 @@ for stated in {sources!r}:
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("key", ["max_position_embeddings", "rms_norm_eps", "rope_theta"])
+def test_workspace_of_a_config_that_relies_on_a_default_is_proved(tmp_path, key):
+    source = make_checkpoint(tmp_path / "source", {name: value for name, value in LLAMA.items() if name != key})
+    report = gptqkit.convert(source, tmp_path / "out", to="turbomind")
+    assert (report.ok, report.proof.verdict) == (True, "equal")
