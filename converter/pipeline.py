@@ -257,7 +257,8 @@ def _checks_by_shard(checks: Iterable[Check], shards: Sequence[Shard]) -> list[l
         shard_of |= {name: number for job in shard.jobs for name in job.holds}
     by_shard: list[list[Check]] = [[] for _ in shards]
     for check in checks:
-        last_needed = max((shard_of[name] for name in check.needs), default=0)
+        # A tensor that no job holds was not planned, and opening its shard reports that.
+        last_needed = max((shard_of.get(name, 0) for name in check.needs), default=0)
         by_shard[last_needed].append(check)
     return by_shard
 

@@ -14,6 +14,7 @@ from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Linear, Model
 from gptqkit.validators.proof.workspace import check_workspace_config
+from gptqkit.validators.rules.module_lists import MODULE_LIST_MISMATCH, MODULE_UNLISTED
 from gptqkit.validators.rules.quantization_config import check_quantization_config
 from gptqkit.validators.rules.subject import Subject
 
@@ -40,7 +41,10 @@ class WrittenConfig:
         """After the proof: raise CheckpointError if the config misdescribes the tensors. No --ignore passes it."""
         headers = Subject(self._model, ReadOptions(headers_only=True), surveys={}, blueprint=None)
         faults = [*check_quantization_config(headers), *self._check_values(), *check_workspace_config(self._model)]
-        if errors := errors_among(faults):
+        # Other producers get a warning for a dense module that they do not exclude. We always can exclude it.
+        errors = errors_among(faults)
+        errors += [replace(fault, rule=MODULE_LIST_MISMATCH) for fault in faults if fault.rule is MODULE_UNLISTED]
+        if errors:
             raise CheckpointError(*map(_blamed_on_the_output, errors))
 
     def _read(self, linear: Linear) -> Layer:
