@@ -65,15 +65,15 @@ _Options: TypeAlias = dict[_Setting, Spec]
 
 def fit(draft: Draft, demands: Demands) -> Fit:
     """Rewrite the draft to meet the demands, at the smallest size."""
-    draft = cast_scales(_with_dense_modules(draft, demands))
-    unpadded = _fit_specs(draft, demands)
+    draft = _with_dense_modules(draft, demands)
+    unpadded = _cast_and_fit(draft, demands)
     # Finer groups cost scales, so padding may be smaller even where they fit.
     if not unpadded.misfits and not unpadded.draft.has(RewriteKind.SPLIT_GROUPS):
         return unpadded
     attempts = [unpadded]
     for multiple in _PADDING_MULTIPLES:
         if padded := pad(draft, multiple * demands.tp):
-            attempts.append(_fit_specs(padded, demands))
+            attempts.append(_cast_and_fit(padded, demands))
     fitting = [attempt for attempt in attempts if not attempt.misfits]
     return min(fitting, key=lambda attempt: attempt.draft.size, default=unpadded)
 
@@ -90,6 +90,18 @@ def _with_dense_modules(draft: Draft, demands: Demands) -> Draft:
         names = [name for name in draft.model.linears if roles.wildcard(name) in dense_wildcards]
         draft = store_dense(draft, names, "dense in another layer")
     return draft
+
+
+def _cast_and_fit(draft: Draft, demands: Demands) -> Fit:
+    """Give the scales the float type that was asked for, and fit the specs."""
+    fitted = _fit_specs(cast_scales(draft), demands)
+    if draft.dtype is None:
+        return fitted
+    # Where a kernel needs scales of its own type, to cast them on the way would be a second rounding.
+    overruled = {name for name, linear in fitted.draft.model.linears.items() if linear.spec.scale_dtype != draft.dtype}
+    if overruled <= draft.lossy:
+        return fitted
+    return _fit_specs(cast_scales(draft, exempt=overruled), demands)
 
 
 def _fit_specs(draft: Draft, demands: Demands) -> Fit:

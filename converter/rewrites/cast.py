@@ -1,5 +1,6 @@
 """Round a model to another float type."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -29,7 +30,7 @@ def cast_tensors(draft: Draft, dtype: DType) -> Draft:
     return draft.replacing(replacements).with_config(config).noting_each(RewriteKind.CAST, details)
 
 
-def cast_scales(draft: Draft) -> Draft:
+def cast_scales(draft: Draft, exempt: Collection[str] = ()) -> Draft:
     """Round the packed modules' scales to the float type that was asked for, if any. Requantizing chose its own."""
     dtype = draft.dtype
     if dtype is None:
@@ -37,7 +38,7 @@ def cast_scales(draft: Draft) -> Draft:
     replacements = {}
     details = []
     for name, linear in draft.model.linears.items():
-        if linear.spec.scale_dtype != dtype and name not in draft.lossy:
+        if linear.spec.scale_dtype != dtype and name not in draft.lossy and name not in exempt:
             replacements[name] = with_spec(linear, linear.spec._replace(scale_dtype=dtype))
             details.append(f"scales from {name_of(linear.spec.scale_dtype)} to {name_of(dtype)}")
     return draft.replacing(replacements).noting_each(RewriteKind.CAST, details)

@@ -93,6 +93,12 @@ def test_rescale_composes_in_one_conversion(tmp_path, goal, dtype):
     assert gptqkit.verify(source, out).proof.rewrites["rescale"] == 1
 
 
+def test_scales_that_a_kernel_casts_are_not_cast_twice(tmp_path):
+    source = make_source(tmp_path)
+    out = converted(source, "out", to="exllama", dtype="bfloat16", rescale_from=exponents(tmp_path))
+    assert verdict(source, out) == ROUNDED
+
+
 def test_rescale_does_not_count_as_loss(tmp_path):
     source = make_source(tmp_path, act_order=True)
     request = {"engine": "vllm", "act_order": "requantize", "rescale_from": exponents(tmp_path)}
