@@ -15,6 +15,7 @@ from gptqkit.formats.layouts.rules import G_IDX_INVALID
 from gptqkit.formats.layouts.stored import StoredModule
 from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.rule import Rule
+from gptqkit.formats.unpacking import select_fields
 
 # The dtype and shape of each tensor that is to be written, by part or by name.
 Outline: TypeAlias = dict[str, tuple[DType, Shape]]
@@ -160,7 +161,7 @@ class KernelCodec(Codec):
     def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
         codes = self.unpack_sorted(parts["codes"], spec)
         if PERM in parts:
-            return gather_fields(codes, inverse(parts[PERM]), spec.bits)
+            return select_fields(codes, inverse(parts[PERM]), spec.bits)
         return codes
 
 

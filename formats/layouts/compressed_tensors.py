@@ -24,6 +24,7 @@ from gptqkit.formats.layouts.stored import StoredModule, claim_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_schemes import Scheme
+from gptqkit.formats.unpacking import columns_as_rows
 
 _READABLE_BITS = (2, 4, 8)
 _USUAL_BITS = 4
@@ -77,10 +78,10 @@ class CompressedTensorsCodec(Codec):
         zeros = None
         if "zeros" in parts:
             zeros = none_if_symmetric(unpack_rows(parts["zeros"].T, spec.bits, spec.outputs), spec.bits)
-        return Groups(transposed(parts["scales"]), zeros, stored_g_idx(parts, spec))
+        return Groups(columns_as_rows(parts["scales"]), zeros, stored_g_idx(parts, spec))
 
     def unpack_codes(self, parts: Mapping[str, Array], spec: Spec) -> Array:
-        return transposed(parts["codes"]).view(np.uint32)
+        return columns_as_rows(parts["codes"]).view(np.uint32)
 
 
 CODEC = CompressedTensorsCodec()

@@ -21,6 +21,7 @@ from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
 from gptqkit.formats.layouts.shapes import least_power_of_two
 from gptqkit.formats.model import Model
+from gptqkit.formats.unpacking import select_fields
 
 u32 = np.uint32
 _RUN_BITS = 96  # 32 codes of 3 bits fill three words
@@ -44,7 +45,7 @@ def unshuffle(words: Array, bits: int) -> Array:
     if bits == 8:
         return words
     if bits == 3:
-        return gather_fields(words, _three_bit_reads(len(words)), 1)
+        return select_fields(words, _three_bit_reads(len(words)), 1)
     result = np.empty(words.shape, u32)
     _read_pairs(words.reshape(-1), bits == 2, result.reshape(-1))
     return result

@@ -22,6 +22,7 @@ from gptqkit.formats.layouts.exllama import ExllamaCodec, shuffle, unshuffle
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.model import Model
+from gptqkit.formats.unpacking import columns_as_rows
 
 _HALF_FLOATS = (FLOAT16, BFLOAT16)
 
@@ -91,13 +92,13 @@ class MoeCodec(KernelCodec):
         return parts
 
     def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
-        scales = transposed(parts["scales"])
+        scales = columns_as_rows(parts["scales"])
         if "zeros" not in parts:
             return scales, None
         return scales, none_if_symmetric(unpack_rows(parts["zeros"].T, spec.bits, spec.outputs), spec.bits)
 
     def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
-        return transposed(codes.view(np.uint32))
+        return columns_as_rows(codes.view(np.uint32))
 
 
 class Rdna3Codec(ExllamaCodec):
@@ -129,10 +130,10 @@ class HybridCodec(KernelCodec):
         return {"codes": transposed(shuffle(layer.codes, 4)).view(np.int8), "scales": transposed(layer.scales)}
 
     def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
-        return transposed(parts["scales"]), None
+        return columns_as_rows(parts["scales"]), None
 
     def unpack_sorted(self, codes: Array, spec: Spec) -> Array:
-        return transposed(unshuffle(codes, 4))
+        return columns_as_rows(unshuffle(codes, 4))
 
 
 TRITON = TritonCodec("rocm-triton", "triton")

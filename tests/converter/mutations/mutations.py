@@ -313,6 +313,13 @@ IN_ARITHMETIC = {
     "symmetric row": Mutation("symmetric", to("exllama"), "formats.zero_points:_symmetric_row", ONE_BIT_OFF),
     "zero points' packer": Mutation("asymmetric", to("gptq"), "formats.fields:pack_rows", ONE_BIT_OFF),
     "dense is not transposed": Mutation("symmetric", to("dense"), "formats.fields:transposed", _reshaped),
+    "compressed-tensors is not transposed": Mutation(
+        "symmetric", to("compressed-tensors"), "formats.fields:transposed", _reshaped
+    ),
+    "hybrid is not transposed": Mutation("symmetric", to("rocm-hybrid"), "formats.fields:transposed", _reshaped),
+    "experts are not transposed": Mutation("experts", to("rocm"), "formats.fields:transposed", _reshaped),
+    "rows are not sorted": Mutation("act-order", to("marlin"), "formats.fields:gather_fields", does_nothing),
+    "3 bits are not shuffled": Mutation("3 bits", to("exllama"), "formats.fields:gather_fields", does_nothing),
     "rows are sorted backwards": Mutation(
         "act-order", to("marlin"), "formats.layer:sorting_order", then(lambda order: order[::-1].copy())
     ),
