@@ -10,6 +10,7 @@ from typing import Any
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import rope, settings
+from gptqkit.formats.architectures.builder import UnstatedError
 from gptqkit.formats.architectures.family import Family
 from gptqkit.formats.architectures.loader_table import LoaderFacts, facts_of, part_type
 from gptqkit.formats.architectures.registry import family_of
@@ -22,10 +23,6 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, then transforme
 _SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
 _DECODER_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _SHOWN_CHARACTERS = 60
-
-
-class UnstatedError(LookupError):
-    """The config leaves out a size that has no known default."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,14 @@ class ModelConfig:
 
     @cached_property
     def family(self) -> Family:
-        return family_of(self.model_type)
+        return family_of(self.model_type, self.architecture)
+
+    @cached_property
+    def decoder_family(self) -> Family:
+        """The family of the text decoder, which is this one's own unless it is a wrapper."""
+        if self.text is not self:
+            return self.text.family
+        return family_of(self.family.decoder) if self.family.decoder else self.family
 
     @property
     def architecture(self) -> str | None:
@@ -102,6 +106,13 @@ class ModelConfig:
         return as_int(self.effective.get("num_key_value_heads")) or self.heads
 
     @property
+    def ties_embeddings(self) -> bool:
+        """Whether the head is the embedding. A wrapper may say so at either level; what is stated beats a default."""
+        levels = (self, self.text)
+        stated = [level for level in levels if level.states("tie_word_embeddings")]
+        return any(level.switch("tie_word_embeddings") for level in stated or levels)
+
+    @property
     def boundary_token_ids(self) -> set[int]:
         """The ids that begin and end every text."""
         ids = set()
@@ -127,9 +138,14 @@ class ModelConfig:
         return None
 
     def size(self, key: str, default: int | None = None, limit: int = limits.DIMENSION) -> int:
-        """A count or a width. Without a `default`, here or in `Family.defaults`, it must be above zero."""
-        stated = self._stated.get(key, self._stated.get(_SYNONYMS.get(key, key)))
+        """A count or a width. An absent one is the family's default, or else `default`.
+
+        Without a `default`, it must be above zero.
+        """
+        stated = self._stated_under_any_name(key)
         default = self.family.defaults.get(key, default)
+        if stated is None and default is None and not self.has_remote_code:
+            stated = self.default(key)
         if stated is None and default is None:
             raise UnstatedError(key)
         value = default if stated is None else as_int(stated)
@@ -138,6 +154,13 @@ class ModelConfig:
         if value > limit:
             raise unreadable(LIMIT_EXCEEDED, f"`{key}` is {value:,}; the limit is {limit:,}.", CONFIG, cause=key)
         return value
+
+    def _stated_under_any_name(self, key: str) -> Any:
+        if key in self._stated:
+            return self._stated[key]
+        aliases = self._facts.aliases
+        spellings = [aliases.get(key), _SYNONYMS.get(key), *(alias for alias in aliases if aliases[alias] == key)]
+        return next((self._stated[name] for name in spellings if name in self._stated), None)
 
     def size_or_none(self, key: str) -> int | None:
         """The size of a part that null or 0 turns off."""
@@ -211,6 +234,10 @@ class ModelConfig:
     # Changing and writing
 
     def with_setting(self, key: str, value: Any) -> "ModelConfig":
+        """Change one setting. The key of a nested one has dots, as in `text_config.intermediate_size`."""
+        holder, dot, inner = key.partition(".")
+        if dot:
+            return self.with_setting(holder, self.part(holder).with_setting(inner, value).to_json())
         return replace(self, _stated=self._stated | {key: value})
 
     def with_dtype(self, dtype: DType) -> "ModelConfig":

@@ -76,7 +76,7 @@ def _inputs_of(model: Model, name: str) -> int | None:
         return module.spec.inputs
     if module is None or len(module.shape) != 2:
         return None
-    return module.shape[0 if roles.stores_inputs_first(model.model_type, name) else 1]
+    return module.shape[0 if roles.stores_inputs_first(model.decoder_type, name) else 1]
 
 
 def loader_tensors(model: Model, blueprint: Blueprint | None) -> list[str]:

@@ -110,6 +110,11 @@ class Model:
         return self.config.model_type
 
     @property
+    def decoder_type(self) -> str:
+        """The model_type of the text decoder, whose family names its modules."""
+        return self.config.decoder_family.model_type
+
+    @property
     def weight_bytes(self) -> int:
         """The size of the weights files."""
         return sum(self.folder.files[name].size for name in self.weight_files)

@@ -60,8 +60,8 @@ def _divided_weight(model: Model, down: str, divisors: Array, dtype: DType) -> T
     """The module's exact weight over the divisors, rounded once."""
     module = model.module(down)
     assert module is not None
-    exact = dense_weight(module, FLOAT64, model.model_type) if isinstance(module, Linear) else module
-    inputs_first = roles.stores_inputs_first(model.model_type, down)
+    exact = dense_weight(module, FLOAT64, model.decoder_type) if isinstance(module, Linear) else module
+    inputs_first = roles.stores_inputs_first(model.decoder_type, down)
 
     def blocks() -> Iterator[Array]:
         for (start, stop), block in zip(row_ranges(exact.shape), exact.blocks(), strict=True):

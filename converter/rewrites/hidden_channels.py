@@ -44,7 +44,7 @@ def rearranged_feeders(model: Model, mlp: Mlp, width: int, channels: Callable[[]
             spec = linear.spec._replace(outputs=outputs)
             replacements[name] = linear.derive(spec, partial(_with_outputs, linear, index))
         if weight := model.tensors.get(f"{name}.weight"):
-            axis = 1 if roles.stores_inputs_first(model.model_type, name) else 0
+            axis = 1 if roles.stores_inputs_first(model.decoder_type, name) else 0
             replacements[f"{name}.weight"] = rearranged_tensor(weight, axis, outputs, index)
         if bias := model.tensors.get(f"{name}.bias"):
             replacements[f"{name}.bias"] = rearranged_tensor(bias, 0, outputs, index)

@@ -75,7 +75,7 @@ def _padded_mlp(model: Model, mlp: Mlp, width: int) -> dict[str, Linear | Tensor
         replacements[mlp.down] = down.derive(spec, partial(_with_zero_inputs, down, spec))
     else:
         name = f"{mlp.down}.weight"
-        axis = 0 if roles.stores_inputs_first(model.model_type, mlp.down) else 1
+        axis = 0 if roles.stores_inputs_first(model.decoder_type, mlp.down) else 1
         replacements[name] = rearranged_tensor(model.tensors[name], axis, width, channels)
     return replacements
 

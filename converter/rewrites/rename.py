@@ -15,7 +15,7 @@ from gptqkit.formats.tensor import Tensor, computed_whole
 def restore_names(draft: Draft) -> Draft:
     """Undo the renaming of Mixtral's experts and router, unless two names would become one."""
     model = draft.model
-    standard = {name: roles.standard_name(model.model_type, name) for name in (*model.linears, *model.tensors)}
+    standard = {name: roles.standard_name(model.decoder_type, name) for name in (*model.linears, *model.tensors)}
     renamed = [name for name in standard if standard[name] != name]
     names_collide = len(set(standard.values())) < len(model.linears) + len(model.tensors)
     if not renamed or names_collide:
@@ -31,7 +31,7 @@ def restore_names(draft: Draft) -> Draft:
 def fuse_gate_up(draft: Draft) -> Draft:
     """Join gate and up in a family that has one gate_up_proj. Parts that differ in scheme or order stay apart."""
     model = draft.model
-    if not roles.fuses_gate_up(model.model_type) or draft.blueprint is None:
+    if not roles.fuses_gate_up(model.decoder_type) or draft.blueprint is None:
         return draft
     linears = dict(model.linears)
     tensors = dict(model.tensors)

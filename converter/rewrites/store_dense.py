@@ -22,7 +22,7 @@ def store_dense(draft: Draft, modules: Collection[str], why: str, dtype: DType |
     for name in modules:
         linear = linears.pop(name)
         chosen = dtype or draft.dtype or _closest_dtype(model, linear.spec)
-        tensors[f"{name}.weight"] = dense_weight(linear, chosen, model.model_type)
+        tensors[f"{name}.weight"] = dense_weight(linear, chosen, model.decoder_type)
         details.append(f"{why}, as {name_of(chosen)}")
     return draft.with_weights(linears, tensors).noting_each(RewriteKind.STORE_DENSE, details)
 

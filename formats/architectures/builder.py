@@ -1,51 +1,70 @@
 """The steps by which a family describes its tensors."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from gptqkit.formats import limits
-from gptqkit.formats.architectures.blueprint import Blueprint, Projection
+from gptqkit.formats.architectures.blueprint import Blueprint, Part, Presence, Projection, Size
 from gptqkit.formats.faults import LIMIT_EXCEEDED, unreadable
 
 if TYPE_CHECKING:
     from gptqkit.formats.config import ModelConfig
 
 
-class Size(NamedTuple):
-    """A width, with the config keys that give it."""
-
-    value: int
-    source: str
+class UnstatedError(LookupError):
+    """The config leaves out a size that has no known default."""
 
 
+class Placement(NamedTuple):
+    """Where a wrapper keeps its decoder."""
+
+    body: str  # the prefix of the embedding, the layers and the last norm
+    head: str
+
+
+@dataclass(frozen=True)
 class Builder:
-    """Collects a blueprint. `stored` holds the checkpoint's module names, which pick among a family's spellings."""
+    """Adds to a blueprint what one config calls for: the whole model's, or a nested one."""
 
-    def __init__(self, config: "ModelConfig", stored: Collection[str], has_head: bool) -> None:
-        self.config = config
-        self.stored = stored
-        self.blueprint = Blueprint()
-        self._has_head = has_head
+    config: "ModelConfig"
+    stored: Collection[str]  # the checkpoint's module names, which pick among a family's spellings
+    has_head: bool = True
+    blueprint: Blueprint = field(default_factory=Blueprint)
+    key_prefix: str = ""  # where the config lies in config.json, such as "text_config."
+    placement: Placement | None = None  # set for a decoder inside a wrapper
 
-    def size(self, key: str, default: int | None = None) -> Size:
-        return Size(self.config.size(key, default), key)
+    # Sizes
 
-    @property
+    def size(self, key: str, default: int | None = None, limit: int = limits.DIMENSION) -> Size:
+        """A size that one setting gives."""
+        name = self.key_prefix + key
+        return Size(self.config.size(key, default, limit), source=name, key=name)
+
+    @cached_property
     def hidden(self) -> Size:
         return self.size("hidden_size")
 
+    # Names
+
     def root(self, usual: str, first_inside: str) -> str:
         """The prefix of the model's body. Checkpoints of a bare model, and some old ones, leave it off."""
+        if self.placement:
+            return self.placement.body
         return "" if first_inside in self.stored else usual
 
-    def layer_numbers(self, key: str = "num_hidden_layers") -> Iterator[int]:
-        """Count through the layers, and stop a config that asks for more modules than any model has."""
-        self.blueprint.layers = self.config.size(key, limit=limits.LAYERS)
-        for number in range(self.blueprint.layers):
-            yield number
+    def layers(self, stack: str, key: str = "num_hidden_layers") -> Iterator[tuple[str, int]]:
+        """The name and number of each layer of a stack, such as `model.layers`."""
+        count = self.size(key, limit=limits.LAYERS)
+        self.blueprint.stacks[stack] = count
+        for number in range(count.value):
+            yield f"{stack}.{number}", number
             if len(self.blueprint.projections) > limits.TENSORS:
                 message = f"The config asks for over {limits.TENSORS:,} modules."
                 raise unreadable(LIMIT_EXCEEDED, message, "config.json", cause="modules")
+
+    # Tensors
 
     def tensor(self, name: str, *shape: int) -> None:
         """Add a tensor that is never packed."""
@@ -62,12 +81,51 @@ class Builder:
         """Add a linear module."""
         self.blueprint.projections[name] = Projection(inputs.value, outputs.value, bias, inputs.source, outputs.source)
 
-    def embedding_and_head(self, embedding: str, width: Size, head: str = "lm_head", head_bias: bool = False) -> None:
+    def optional(self, *names: str) -> None:
+        """Allow tensors that a checkpoint may have or lack, such as buffers that loaders rebuild."""
+        self.blueprint.optional.update(names)
+
+    def embedding_and_head(
+        self,
+        embedding: str,
+        width: Size,
+        head: str = "lm_head",
+        head_bias: bool = False,
+        vocabulary: Size | None = None,
+    ) -> None:
         """Add the token embedding, and the head if the model's class has one."""
-        vocabulary = self.size("vocab_size")
+        vocabulary = vocabulary or self.size("vocab_size")
         self.blueprint.embedding = f"{embedding}.weight"
         self.tensor(self.blueprint.embedding, vocabulary.value, width.value)
         self.blueprint.tied = self.config.switch("tie_word_embeddings")
-        if self._has_head:
-            self.blueprint.head = head
-            self.projection(head, width, vocabulary, head_bias)
+        if self.has_head:
+            self.blueprint.head = self.placement.head if self.placement else head
+            self.projection(self.blueprint.head, width, vocabulary, head_bias)
+
+    # Composition
+
+    def nested(self, key: str) -> "Builder":
+        """A builder for the same blueprint that reads a nested config, such as `vision_config`."""
+        return replace(self, config=self.config.part(key), key_prefix=f"{self.key_prefix}{key}.")
+
+    def part(self, title: str, roots: tuple[str, ...], build: Callable[["Builder", str], None]) -> None:
+        """Add a tower, a projector or draft layers: a part without which the text model still serves.
+
+        `roots` are the names that the part is known under, and `build` is given one of them. If the checkpoint has
+        none of it, the part is recorded as absent and calls for no tensors.
+        """
+        prefixes = tuple(f"{root}." for root in roots)
+        if not any(name.startswith(prefixes) or name in roots for name in self.stored):
+            self.blueprint.parts.append(Part(title, roots, Presence.ABSENT))
+            return
+        spellings = {}
+        for root in roots:
+            spellings[root] = Blueprint()
+            try:
+                build(replace(self, blueprint=spellings[root]), root)
+            except UnstatedError:
+                self.blueprint.parts.append(Part(title, roots, Presence.NOT_DESCRIBED))
+                return
+        root = max(roots, key=lambda root: spellings[root].count_among(self.stored))
+        self.blueprint.include(spellings[root])
+        self.blueprint.parts.append(Part(title, (root,), Presence.STORED))

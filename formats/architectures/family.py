@@ -22,6 +22,20 @@ class Naming:
 
 
 @dataclass(frozen=True)
+class Roles:
+    """Which of a family's modules engines fuse, and how ranks split them, beyond the names that all families share.
+
+    Each entry is the end of a module's name, with `*` for a number. It holds wherever that ending appears, in unlisted
+    families too, so an ending that others use differently must be long enough to tell them apart.
+    """
+
+    fused_into: Mapping[str, str] = field(default_factory=dict)  # with the last part of the fused layer's name
+    column_split: tuple[str, ...] = ()  # each rank gets some of the outputs
+    row_split: tuple[str, ...] = ()  # each rank gets some of the inputs
+    replicated: tuple[str, ...] = ()  # each rank gets all of it
+
+
+@dataclass(frozen=True)
 class Family:
     """A model_type, with the tensors that its config calls for."""
 
@@ -32,3 +46,8 @@ class Family:
     # What remote code takes for a setting that the config leaves out. transformers' own are in the loader table.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     naming: Naming = Naming()
+    roles: Roles = Roles()
+    # For a wrapper: its decoder's model_type, where the config has no `text_config` to name it.
+    decoder: str | None = None
+    # transformers has no code for it. Its checkpoints are also known by their class, since some state no model_type.
+    remote_code: bool = False

@@ -14,8 +14,9 @@ _LEFT_OUT = ("auto_map", "attn_implementation")
 
 def installed_transformers_knows(model_type: str) -> bool:
     """Whether transformers has code for the model_type. Asking takes seconds, so listed families are spared that."""
-    if family_of(model_type).build:
-        return True
+    family = family_of(model_type)
+    if family.build:
+        return not family.remote_code
     if not model_type:
         return False
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gptqkit.formats import limits
-from gptqkit.formats.architectures.blueprint import Mlp
-from gptqkit.formats.architectures.builder import Builder, Size
+from gptqkit.formats.architectures.blueprint import Mlp, Size
+from gptqkit.formats.architectures.builder import Builder
 
 # An MLP's modules, the down projection last.
 GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj")
@@ -20,8 +20,8 @@ def decoder(add_layer: Callable[[Builder, str, int], None]) -> Callable[[Builder
     def build(model: Builder) -> None:
         root = model.root("model.", "embed_tokens")
         model.norm(f"{root}norm")
-        for number in model.layer_numbers():
-            add_layer(model, f"{root}layers.{number}", number)
+        for layer, number in model.layers(f"{root}layers"):
+            add_layer(model, layer, number)
         model.embedding_and_head(f"{root}embed_tokens", model.hidden)
 
     return build
@@ -95,11 +95,11 @@ def mlp(
     """An MLP, by default gated and `intermediate_size` wide. With one feeder among `names`, it has no gate."""
     width = width or model.size("intermediate_size")
     hidden = hidden or model.hidden
-    *feeders, down = (f"{block}.{name}" for name in names)
+    *feeders, down = [f"{block}.{name}" for name in names]
     for feeder in feeders:
         model.projection(feeder, hidden, width, bias)
     model.projection(down, width, hidden, bias)
-    model.blueprint.mlps.append(Mlp(tuple(feeders), down, width.value, _own_key(model, width), gated=len(feeders) == 2))
+    model.blueprint.mlps.append(Mlp(tuple(feeders), down, width.value, width.key, gated=len(feeders) == 2))
 
 
 def fused_mlp(model: Builder, block: str) -> None:
@@ -109,19 +109,15 @@ def fused_mlp(model: Builder, block: str) -> None:
     down = f"{block}.down_proj"
     model.projection(feeder, model.hidden, Size(2 * width.value, width.source))
     model.projection(down, width, model.hidden)
-    model.blueprint.mlps.append(Mlp((feeder,), down, width.value, width.source))
-
-
-def _own_key(model: Builder, width: Size) -> str | None:
-    """The config key that states this width by itself, which padding can then change."""
-    return width.source if model.config.states(width.source) else None
+    model.blueprint.mlps.append(Mlp((feeder,), down, width.value, width.key, copies=2))
 
 
 def experts(model: Builder, block: str, count_key: str, width: Size, names: tuple[str, ...] = GATE_UP_DOWN) -> None:
     """A router named `gate`, and its experts."""
-    count = model.config.size(count_key, limit=limits.EXPERTS)
+    outputs = model.size(count_key, limit=limits.EXPERTS)
+    count = outputs.value
     hidden = model.hidden
-    model.projection(f"{block}.gate", hidden, Size(count, count_key))
+    model.projection(f"{block}.gate", hidden, outputs)
     if f"{block}.experts.gate_up_proj" in model.stored:  # dense experts, stacked as transformers 5 holds them
         model.tensor(f"{block}.experts.gate_up_proj", count, 2 * width.value, hidden.value)
         model.tensor(f"{block}.experts.down_proj", count, hidden.value, width.value)

@@ -2,25 +2,61 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gptqkit.formats.architectures.registry import family_of
+from gptqkit.formats.architectures.family import Roles
+from gptqkit.formats.architectures.registry import FAMILIES, family_of
 
-# The layer that engines join each of these modules into.
-FUSED_INTO = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
-}
-_ROW_SPLIT = {"o_proj", "down_proj", "w2", "fc2", "c_proj", "dense", "out_proj", "dense_4h_to_h", "wo"}
-_COLUMN_SPLIT = {
-    *FUSED_INTO,
-    *FUSED_INTO.values(),
-    *("fc1", "c_attn", "c_fc", "query_key_value", "dense_h_to_4h", "q_b_proj", "kv_b_proj", "W_pack", "wqkv"),
-}
+Split: TypeAlias = Literal["row", "column", "none"]
+Meaning = TypeVar("Meaning")
+
+_SHARED_ROLES = Roles(
+    fused_into={
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+        **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
+    },
+    column_split=(
+        *("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "w1", "w3", "gate_up_proj"),
+        *("fc1", "c_attn", "c_fc", "query_key_value", "dense_h_to_4h", "q_b_proj", "kv_b_proj", "W_pack", "wqkv"),
+    ),
+    row_split=("o_proj", "down_proj", "w2", "fc2", "c_proj", "dense", "out_proj", "dense_4h_to_h", "wo"),
+)
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _HEADS = ("lm_head", "embed_out", "output", "output_layer")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+class _Endings(Generic[Meaning]):
+    """Looks a module up by the end of its name. The longest ending that fits decides."""
+
+    def __init__(self, entries: Iterable[tuple[str, Meaning]]) -> None:
+        self._by_leaf: dict[str, dict[str, Meaning]] = {}
+        for ending, meaning in sorted(entries, key=lambda entry: -len(entry[0])):
+            known = self._by_leaf.setdefault(ending.rpartition(".")[2], {})
+            if known.setdefault(ending, meaning) != meaning:
+                raise ImportError(f"two families give {ending} different roles; use a longer ending")
+
+    def get(self, module: str) -> Meaning | None:
+        name = leaf(module)
+        for ending, meaning in self._by_leaf.get(name, {}).items():
+            if ending == name or f".{wildcard(module)}".endswith(f".{ending}"):
+                return meaning
+        return None
+
+
+def _splits(roles: Roles) -> list[tuple[str, Split]]:
+    by_split: dict[Split, tuple[str, ...]] = {
+        "column": roles.column_split,
+        "row": roles.row_split,
+        "none": roles.replicated,
+    }
+    return [(ending, split) for split, endings in by_split.items() for ending in endings]
+
+
+_EVERY_FAMILY = [_SHARED_ROLES, *(family.roles for family in FAMILIES.values())]
+_FUSED_INTO = _Endings(entry for roles in _EVERY_FAMILY for entry in roles.fused_into.items())
+_SPLITS = _Endings(entry for roles in _EVERY_FAMILY for entry in _splits(roles))
 
 
 class Expert(NamedTuple):
@@ -62,19 +98,14 @@ def is_head(module: str) -> bool:
     return leaf(module) in _HEADS and not _IN_A_LAYER.search(module)
 
 
-def split_of(module: str) -> Literal["row", "column", "none"]:
+def split_of(module: str) -> Split:
     """How tensor parallelism divides the module: by its inputs (row), by its outputs (column), or not at all."""
-    name = leaf(module)
-    if name in _ROW_SPLIT:
-        return "row"
-    if name in _COLUMN_SPLIT:
-        return "column"
-    return "none"
+    return _SPLITS.get(module) or "none"
 
 
 def fused_name(module: str) -> str:
     """The layer that engines join this module into, or its own name."""
-    name = FUSED_INTO.get(leaf(module))
+    name = _FUSED_INTO.get(module)
     return sibling(module, name) if name else module
 
 

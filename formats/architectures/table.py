@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from gptqkit.formats.architectures.blueprint import Blueprint
-from gptqkit.formats.architectures.builder import Builder
-from gptqkit.formats.config import ModelConfig, UnstatedError
+from gptqkit.formats.architectures.builder import Builder, UnstatedError
+from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.model import Model
 
 # How transformers' class names end.
-_WITH_HEAD = ("ForCausalLM", "LMHeadModel")
+_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WITHOUT_HEAD = ("Model", "ForSequenceClassification", "ForTokenClassification")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.blueprint import Blueprint, Projection
+from gptqkit.formats.architectures.blueprint import Blueprint, Projection, Size
 from gptqkit.formats.architectures.meta_model import installed_transformers_knows, meta_module, quiet_transformers
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.model import Model
@@ -110,7 +110,15 @@ def _blueprint(config: ModelConfig, state: dict[str, Any], ends: _Ends, optional
         if not in_a_projection and not is_tied_copy:
             tensors[name] = tuple(value.shape)
     tied = ends.head is ends.embedding
-    return Blueprint(embedding, head, tied, config.layers or 0, projections, tensors, optional | aliases)
+    return Blueprint(embedding, head, tied, _decoder_stack(config, state), projections, tensors, optional | aliases)
+
+
+def _decoder_stack(config: ModelConfig, names: Iterable[str]) -> dict[str, Size]:
+    """The first stack of numbered layers, if the config counts them."""
+    stacks = (name.partition(".0.")[0] for name in names if ".0." in name)
+    if config.layers and (stack := next(stacks, None)):
+        return {stack: Size(config.layers, "num_hidden_layers")}
+    return {}
 
 
 def _looks_like_a_head(name: str) -> bool:

@@ -57,7 +57,7 @@ class VllmWithPlugin(Vllm):
     @property
     def knows_gptqmodel_names(self) -> bool:
         """The plugin undoes GPTQModel's renaming, but does not join a gate and up that it took apart."""
-        if self.claimed and not roles.fuses_gate_up(self.model.model_type):
+        if self.claimed and not roles.fuses_gate_up(self.model.decoder_type):
             return True
         return super().knows_gptqmodel_names
 

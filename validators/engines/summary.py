@@ -104,7 +104,7 @@ class ModelSummary:
     @cached_property
     def renamed(self) -> str | None:
         """A module that GPTQModel saved under a name of its own."""
-        model_type = self.model.model_type
+        model_type = self.model.decoder_type
         for name in [*(linear.name for linear in self.samples), *self.dense_modules]:
             taken_apart = roles.fuses_gate_up(model_type) and roles.leaf(name) == "gate_proj"
             if taken_apart or roles.standard_name(model_type, name) != name:
@@ -149,10 +149,10 @@ class ModelSummary:
     def fused_rank_outputs(self, name: str, outputs: int, tp: int) -> float:
         """The outputs on one rank of the fused layer that this module is part of."""
         own = self.rank_outputs(name, outputs, tp)
-        fused = roles.FUSED_INTO.get(roles.leaf(name))
-        if fused is None:
+        fused = roles.fused_name(name)
+        if fused == name:
             return own
-        if fused == "gate_up_proj":
+        if roles.leaf(fused) == "gate_up_proj":
             return 2 * own
         total = 0.0
         for leaf in ("q_proj", "k_proj", "v_proj"):

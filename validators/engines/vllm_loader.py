@@ -169,7 +169,7 @@ class VllmLoader(Profile):
 
     def _check_stacked_experts(self) -> Iterator[Objection]:
         for linear in self.summary.samples:
-            if roles.is_unstacked_expert(self.model.model_type, linear.name):
+            if roles.is_unstacked_expert(self.model.decoder_type, linear.name):
                 reason = "it expects this family's experts stacked, and leaves them uninitialised"
                 yield wrong(ENGINE_DEFECT, reason, "gpt_oss.py", linear.name)
 

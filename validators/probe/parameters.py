@@ -95,7 +95,7 @@ class _Locator:
 
     def _key(self, name: str) -> str:
         """One spelling for the names of one tensor."""
-        standard = roles.standard_name(self._model.model_type, name)
+        standard = roles.standard_name(self._model.decoder_type, name)
         return standard.removeprefix(f"{self._skeleton.base_model_prefix}.")
 
     @cached_property
@@ -113,7 +113,7 @@ class _Locator:
         """The checkpoint's weight of this name, to fill `region`."""
         key = self._key(name)
         if linear := self._linears.get(key):
-            return StoredWeight(region, linear.name, dense_weight(linear, FLOAT32, self._model.model_type), linear)
+            return StoredWeight(region, linear.name, dense_weight(linear, FLOAT32, self._model.decoder_type), linear)
         if stored_name := self._tensor_names.get(key):
             return StoredWeight(region, stored_name.removesuffix(".weight"), self._model.tensors[stored_name], None)
         return None

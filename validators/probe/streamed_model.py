@@ -107,7 +107,7 @@ class StreamedModel:
     def read_matrix(self, region: Region, module: str) -> Any:
         """The region that `module` fills, as [N, K]."""
         values = self.read(region)
-        return values.T if roles.stores_inputs_first(self.stored.model_type, module) else values
+        return values.T if roles.stores_inputs_first(self.stored.decoder_type, module) else values
 
     def _cut_from(self, weight: StoredWeight, region: Region) -> Any:
         """A region that lies within one stored weight. Only the cuts that the checkpoint has not made remain."""
@@ -130,7 +130,7 @@ class StreamedModel:
         """A stored weight, or one expert of it, in the orientation that transformers stores."""
         if weight.linear:
             inputs_first = as_torch(Dequantizer(weight.linear.layer()).window())
-            if roles.stores_inputs_first(self.stored.model_type, weight.name):
+            if roles.stores_inputs_first(self.stored.decoder_type, weight.name):
                 return inputs_first
             return inputs_first.T
         tensor = weight.tensor

@@ -8,6 +8,7 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
+from gptqkit.formats.architectures.standard_names import standard_names
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
@@ -42,7 +43,7 @@ class Pair:
 
     def inputs_first(self, module: str) -> bool:
         """Whether the module's weight is stored as [K, N] when it is dense."""
-        return roles.stores_inputs_first(self.left.model.model_type, module)
+        return roles.stores_inputs_first(self.left.model.decoder_type, module)
 
     def sizes(self, name: str, module: Linear | Tensor) -> tuple[int, ...]:
         """A module's (K, N), from the headers."""
@@ -61,13 +62,14 @@ class Pair:
 
 def pair_up(left: Model, right: Model, lossy: Collection[str]) -> Pair:
     """Undo the renamings that a producer or a conversion makes, on both sides."""
-    standard_lossy = frozenset(roles.standard_name(left.model_type, name) for name in lossy)
+    standard = standard_names(left) if lossy else {}
+    standard_lossy = frozenset(standard.get(name, name) for name in lossy)
     return Pair(_side(left, right), _side(right, left), standard_lossy)
 
 
 def _side(stored: Model, other: Model) -> Side:
     model, stored_as = _with_standard_names(stored)
-    if roles.fuses_gate_up(model.model_type):
+    if roles.fuses_gate_up(model.decoder_type):
         model, halves = _with_gate_and_up_apart(model, other)
         stored_as |= halves
     blueprint = blueprint_of(model)
@@ -82,12 +84,10 @@ def _side(stored: Model, other: Model) -> Side:
 
 def _with_standard_names(model: Model) -> tuple[Model, dict[str, str]]:
     """The renamed model, and the stored name behind each new one."""
-    standard = {name: roles.standard_name(model.model_type, name) for name in [*model.linears, *model.tensors]}
-    if len(set(standard.values())) < len(standard):
-        return model, {}  # it has a module under both spellings, and neither may hide the other
-    linears = {standard[name]: linear for name, linear in model.linears.items()}
-    tensors = {standard[name]: tensor for name, tensor in model.tensors.items()}
-    stored_as = {new: old for old, new in standard.items() if new != old}
+    standard = standard_names(model)
+    linears = {standard.get(name, name): linear for name, linear in model.linears.items()}
+    tensors = {standard.get(name, name): tensor for name, tensor in model.tensors.items()}
+    stored_as = {new: old for old, new in standard.items()}
     return replace(model, linears=linears, tensors=tensors), stored_as
 
 

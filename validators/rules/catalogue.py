@@ -24,6 +24,8 @@ _MODULES = (
     "validators.rules.names",
     "validators.rules.architecture",
     "validators.rules.inventory",
+    "validators.rules.structure",
+    "validators.rules.parts",
     "validators.rules.biases",
     "validators.rules.head",
     "validators.rules.tokenizer",

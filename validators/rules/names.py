@@ -31,7 +31,7 @@ MODULE_RENAMED = Rule(
 def check_names(subject: Subject) -> Iterator[Fault]:
     """Check that engines know each packed module by its name, and that the tensors beside it belong there."""
     model = subject.model
-    model_type = model.model_type
+    model_type = model.decoder_type
     for name, linear in model.linears.items():
         # Some families call an MLP's gate `gate` too. A router has only one output for each expert.
         if roles.is_router(name) and linear.spec.outputs < linear.spec.inputs:

@@ -24,7 +24,7 @@ def check_projection(model: Model, name: str, module: Linear | Tensor, projectio
         data = {"shape": module.shape}
         yield Fault(PACKING_MISMATCH, message, module.file, f"{name}.weight", cause="not a matrix", data=data)
         return
-    elif roles.stores_inputs_first(model.model_type, name):
+    elif roles.stores_inputs_first(model.decoder_type, name):
         inputs, outputs = module.shape
     else:
         outputs, inputs = module.shape

@@ -1,7 +1,8 @@
 """DeepSeek V2 and V3: latent attention, a few dense layers, then routed and shared experts."""
 
 from gptqkit.formats.architectures import parts
-from gptqkit.formats.architectures.builder import Builder, Size
+from gptqkit.formats.architectures.blueprint import Size
+from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.family import Family
 
 _BY_HEADS = "num_attention_heads x head sizes"

@@ -1,7 +1,8 @@
 """GPT-2, and the families that also keep their weights in Conv1D modules."""
 
 from gptqkit.formats.architectures import parts
-from gptqkit.formats.architectures.builder import Builder, Size
+from gptqkit.formats.architectures.blueprint import Size
+from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.family import Family, Naming
 
 
@@ -12,8 +13,7 @@ def _gpt2(model: Builder) -> None:
     inner = Size(model.config.size("n_inner", 4 * hidden.value), "n_inner or 4 n_embd")
     model.tensor(f"{root}wpe.weight", model.config.size("n_positions"), hidden.value)
     model.norm(f"{root}ln_f", hidden.value, bias=True)
-    for number in model.layer_numbers("n_layer"):
-        layer = f"{root}h.{number}"
+    for layer, _ in model.layers(f"{root}h", "n_layer"):
         model.projection(f"{layer}.attn.c_attn", hidden, Size(3 * hidden.value, "3 n_embd"), bias=True)
         model.projection(f"{layer}.attn.c_proj", hidden, hidden, bias=True)
         parts.mlp(model, f"{layer}.mlp", inner, ("c_fc", "c_proj"), bias=True, hidden=hidden)

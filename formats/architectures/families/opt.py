@@ -23,8 +23,7 @@ def _opt(model: Builder) -> None:
         model.norm(f"{root}.final_layer_norm", bias=True)
 
     bias = config.switch("enable_bias")
-    for number in model.layer_numbers():
-        layer = f"{root}.layers.{number}"
+    for layer, _ in model.layers(f"{root}.layers"):
         for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
             model.projection(f"{layer}.self_attn.{name}", hidden, hidden, bias)
         parts.mlp(model, layer, model.size("ffn_dim"), ("fc1", "fc2"), bias)

@@ -8,8 +8,7 @@ from gptqkit.formats.architectures.family import Family, Naming
 def _phi(model: Builder) -> None:
     root = model.root("model.", "embed_tokens")
     model.norm(f"{root}final_layernorm", bias=True)
-    for number in model.layer_numbers():
-        layer = f"{root}layers.{number}"
+    for layer, _ in model.layers(f"{root}layers"):
         model.norm(f"{layer}.input_layernorm", bias=True)
         parts.attention(model, f"{layer}.self_attn", qkv_bias=True, output_bias=True, output="dense")
         if model.config.switch("qk_layernorm"):

@@ -1,7 +1,8 @@
 """Qwen2 and Qwen3, dense and MoE."""
 
 from gptqkit.formats.architectures import parts
-from gptqkit.formats.architectures.builder import Builder, Size
+from gptqkit.formats.architectures.blueprint import Size
+from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.family import Family
 
 

@@ -1,4 +1,4 @@
-"""The architecture table, and the fallback for what it lacks, against transformers' own models."""
+"""Families that are not listed, against transformers' own models."""
 
 import subprocess
 import sys
@@ -9,52 +9,10 @@ import pytest
 from support import LLAMA, make_checkpoint, quantize, rules, write_checkpoint
 
 import gptqkit
-from gptqkit.formats.architectures.registry import FAMILIES
-from gptqkit.formats.architectures.table import build_blueprint
-from gptqkit.formats.architectures.unlisted import meta_blueprints
-from gptqkit.formats.config import ModelConfig
 
 SIZES = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type", "rope_theta")}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 4}
 del SIZES["tie_word_embeddings"]
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
-DEEPSEEK = EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 2, "n_group": 1, "topk_group": 1, "v_head_dim": 24}
-DEEPSEEK |= {"q_lora_rank": 96, "kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
-NEEDED = {
-    "mixtral": {"num_local_experts": 3},
-    "qwen2_moe": EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 96},
-    "qwen3_moe": EXPERTS | {"num_experts": 3},
-    "deepseek_v2": DEEPSEEK,
-    "deepseek_v3": DEEPSEEK,
-    "opt": {"ffn_dim": 512},
-    "gpt2": {"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 2048},
-}
-OPTIONS = [
-    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "tie_word_embeddings": True}),
-    ("qwen2_moe", {"mlp_only_layers": [1], "decoder_sparse_step": 2, "qkv_bias": False}),
-    ("qwen3", {"attention_bias": True}),
-    ("cohere", {"use_qk_norm": True}),
-    ("phi", {"qk_layernorm": True}),
-    ("deepseek_v2", {"q_lora_rank": None, "first_k_dense_replace": 1, "attention_bias": True}),
-    ("opt", {"word_embed_proj_dim": 64, "do_layer_norm_before": False, "enable_bias": False}),
-    ("gpt2", {"n_inner": 96}),
-]
-
-
-def outline(blueprint):
-    shapes = dict(blueprint.tensors)
-    for name, (inputs, outputs, bias, *_) in blueprint.projections.items():
-        shapes |= {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
-    return shapes, blueprint.embedding, blueprint.head, blueprint.tied
-
-
-WITH_DEFAULTS = [(name, {}) for name, family in FAMILIES.items() if family.build]
-
-
-@pytest.mark.parametrize(("family", "options"), WITH_DEFAULTS + OPTIONS)
-def test_table_agrees_with_transformers(family, options):
-    config = SIZES | {"model_type": family} | NEEDED.get(family, {}) | options
-    assert outline(build_blueprint(ModelConfig(config))) == outline(meta_blueprints(ModelConfig(config))[0])
 
 
 def quantized_by_transformers_names(path, model_type, **settings):

@@ -1,0 +1,3 @@
+"""TRANSITIONAL"""
+
+FAMILIES = ()
