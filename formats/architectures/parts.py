@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gptqkit.formats import limits
-from gptqkit.formats.architectures.blueprint import Mlp, Size
+from gptqkit.formats.architectures.blueprint import Mlp, Projection, Size
 from gptqkit.formats.architectures.builder import Builder
 
 # An MLP's modules, the down projection last.
@@ -122,5 +122,25 @@ def experts(model: Builder, block: str, count_key: str, width: Size, names: tupl
         model.tensor(f"{block}.experts.gate_up_proj", count, 2 * width.value, hidden.value)
         model.tensor(f"{block}.experts.down_proj", count, hidden.value, width.value)
         return
+    numbered_mlps(model, f"{block}.experts", count, width, names)
+
+
+def numbered_mlps(model: Builder, block: str, count: int, width: Size, names: tuple[str, ...] = GATE_UP_DOWN) -> None:
+    """MLPs of one width and without biases, numbered from 0.
+
+    A model may have tens of thousands, so they share their records.
+    """
+    hidden = model.hidden
+    feeder = Projection(hidden.value, width.value, False, hidden.source, width.source)
+    down = Projection(width.value, hidden.value, False, width.source, hidden.source)
+    *feeder_names, down_name = names
+    gated = len(feeder_names) == 2
+    projections = model.blueprint.projections
     for number in range(count):
-        mlp(model, f"{block}.experts.{number}", width, names, hidden=hidden)
+        prefix = f"{block}.{number}."
+        feeders = tuple([prefix + name for name in feeder_names])
+        down_module = prefix + down_name
+        for module in feeders:
+            projections[module] = feeder
+        projections[down_module] = down
+        model.blueprint.mlps.append(Mlp(feeders, down_module, width.value, width.key, gated))

@@ -1,6 +1,6 @@
-"""DeepSeek V2 and V3: latent attention, a few dense layers, then routed and shared experts."""
+"""DeepSeek V2 and V3, and Kimi K2: latent attention, a few dense layers, then routed and shared experts."""
 
-from gptqkit.formats.architectures import parts
+from gptqkit.formats.architectures import drafts, parts
 from gptqkit.formats.architectures.blueprint import Size
 from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.family import Family
@@ -8,7 +8,7 @@ from gptqkit.formats.architectures.family import Family
 _BY_HEADS = "num_attention_heads x head sizes"
 
 
-def _latent_attention(model: Builder, block: str) -> None:
+def latent_attention(model: Builder, block: str) -> None:
     """Attention whose keys and values, and perhaps its queries, pass through a narrow latent."""
     config = model.config
     bias = config.switch("attention_bias")
@@ -33,37 +33,57 @@ def _latent_attention(model: Builder, block: str) -> None:
     model.norm(f"{block}.kv_a_layernorm", kv_rank.value)
 
 
-def _has_experts(model: Builder, number: int) -> bool:
+def has_experts(model: Builder, number: int) -> bool:
+    """Whether the layer has experts in place of one MLP."""
     step = max(model.config.size("moe_layer_freq", 1), 1)
     dense_layers = model.config.size("first_k_dense_replace", model.config.default("first_k_dense_replace"))
     return number >= dense_layers and number % step == 0
 
 
-def _layer(model: Builder, layer: str, number: int, mlp_bias: bool) -> None:
-    parts.two_norms(model, layer)
-    _latent_attention(model, f"{layer}.self_attn")
-    block = f"{layer}.mlp"
-    if not _has_experts(model, number):
-        parts.mlp(model, block, bias=mlp_bias)
-        return
+def _experts(model: Builder, block: str, shared_bias: bool = False) -> None:
+    """The routed experts, and the shared ones, which are stored as one MLP."""
     width = model.size("moe_intermediate_size")
     parts.experts(model, block, "n_routed_experts", width)
-    if shared := model.config.size("n_shared_experts", 0):
+    if shared := model.config.size("n_shared_experts", _default_shared_experts(model)):
         shared_width = Size(shared * width.value, "n_shared_experts x moe_intermediate_size")
-        parts.mlp(model, f"{block}.shared_experts", shared_width, bias=mlp_bias)
+        parts.mlp(model, f"{block}.shared_experts", shared_width, bias=shared_bias)
+
+
+def _default_shared_experts(model: Builder) -> int:
+    """null means that there are none. Only a config that leaves the key out gets the family's default."""
+    if model.config.states("n_shared_experts"):
+        return 0
+    return int(model.config.default("n_shared_experts") or 0)
+
+
+def balanced_experts(model: Builder, block: str) -> None:
+    """V3's experts, whose router has a trained bias that balances their load."""
+    _experts(model, block)
+    model.tensor(f"{block}.gate.e_score_correction_bias", model.config.size("n_routed_experts"))
 
 
 def _v2_layer(model: Builder, layer: str, number: int) -> None:
-    _layer(model, layer, number, mlp_bias=model.config.switch("mlp_bias"))
+    parts.two_norms(model, layer)
+    latent_attention(model, f"{layer}.self_attn")
+    bias = model.config.switch("mlp_bias")
+    if has_experts(model, number):
+        _experts(model, f"{layer}.mlp", shared_bias=bias)
+    else:
+        parts.mlp(model, f"{layer}.mlp", bias=bias)
 
 
 def _v3_layer(model: Builder, layer: str, number: int) -> None:
-    _layer(model, layer, number, mlp_bias=False)
-    if _has_experts(model, number):
-        model.tensor(f"{layer}.mlp.gate.e_score_correction_bias", model.config.size("n_routed_experts"))
+    parts.two_norms(model, layer)
+    latent_attention(model, f"{layer}.self_attn")
+    if has_experts(model, number):
+        balanced_experts(model, f"{layer}.mlp")
+    else:
+        parts.mlp(model, f"{layer}.mlp")
 
 
+_V3 = drafts.decoder_with_numbered_drafts(_v3_layer)
 FAMILIES = (
     Family("deepseek_v2", "DeepseekV2", parts.decoder(_v2_layer)),
-    Family("deepseek_v3", "DeepseekV3", parts.decoder(_v3_layer)),
+    Family("deepseek_v3", "DeepseekV3", _V3),
+    Family("kimi_k2", "DeepseekV3", _V3, remote_code=True),
 )

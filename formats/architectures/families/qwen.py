@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3, dense and MoE."""
+"""Qwen2 and Qwen3, dense and MoE, alone and as the decoders of Qwen2-VL to Qwen3-VL."""
 
 from gptqkit.formats.architectures import parts
 from gptqkit.formats.architectures.blueprint import Size
@@ -15,10 +15,14 @@ def _qwen2_layer(model: Builder, layer: str, number: int) -> None:
 def _qwen2_moe_layer(model: Builder, layer: str, number: int) -> None:
     parts.two_norms(model, layer)
     parts.attention(model, f"{layer}.self_attn", qkv_bias=model.config.switch("qkv_bias"))
-    block = f"{layer}.mlp"
-    if not _has_experts(model, number):
-        parts.mlp(model, block)
-        return
+    if has_experts(model, number):
+        experts_with_a_shared_one(model, f"{layer}.mlp")
+    else:
+        parts.mlp(model, f"{layer}.mlp")
+
+
+def experts_with_a_shared_one(model: Builder, block: str) -> None:
+    """Routed experts, and one that every token passes through, behind a gate of its own."""
     parts.experts(model, block, "num_experts", model.size("moe_intermediate_size"))
     parts.mlp(model, f"{block}.shared_expert", model.size("shared_expert_intermediate_size"))
     model.projection(f"{block}.shared_expert_gate", model.hidden, Size(1, "one gate"))
@@ -37,13 +41,16 @@ def _qwen3_layer(model: Builder, layer: str, number: int) -> None:
 
 def _qwen3_moe_layer(model: Builder, layer: str, number: int) -> None:
     _qwen3_attention(model, layer)
-    if _has_experts(model, number):
+    if has_experts(model, number):
         parts.experts(model, f"{layer}.mlp", "num_experts", model.size("moe_intermediate_size"))
     else:
         parts.mlp(model, f"{layer}.mlp")
 
 
-def _has_experts(model: Builder, number: int) -> bool:
+def has_experts(model: Builder, number: int) -> bool:
+    """Whether the layer has experts in place of one MLP."""
+    if model.config.size("num_experts", 1) == 0:
+        return False
     step = max(model.config.size("decoder_sparse_step", 1), 1)
     return number not in model.config.layer_numbers("mlp_only_layers") and (number + 1) % step == 0
 
@@ -53,4 +60,8 @@ FAMILIES = (
     Family("qwen2_moe", "Qwen2Moe", parts.decoder(_qwen2_moe_layer)),
     Family("qwen3", "Qwen3", parts.decoder(_qwen3_layer)),
     Family("qwen3_moe", "Qwen3Moe", parts.decoder(_qwen3_moe_layer)),
+    Family("qwen2_vl_text", "Qwen2VLText", parts.decoder(_qwen2_layer)),
+    Family("qwen2_5_vl_text", "Qwen2_5_VLText", parts.decoder(_qwen2_layer)),
+    Family("qwen3_vl_text", "Qwen3VLText", parts.decoder(_qwen3_layer)),
+    Family("qwen3_vl_moe_text", "Qwen3VLMoeText", parts.decoder(_qwen3_moe_layer)),
 )
