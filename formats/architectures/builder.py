@@ -1,8 +1,9 @@
 """The steps by which a family describes its tensors."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from gptqkit.formats import limits
@@ -11,6 +12,9 @@ from gptqkit.formats.faults import LIMIT_EXCEEDED, unreadable
 
 if TYPE_CHECKING:
     from gptqkit.formats.config import ModelConfig
+
+# A word with an underscore in it and no dot beside it, such as `head_dim`.
+_BARE_KEY = re.compile(r"(?<![\w.])[a-z]\w*_\w+(?![\w.])")
 
 
 class UnstatedError(LookupError):
@@ -79,7 +83,9 @@ class Builder:
 
     def projection(self, name: str, inputs: Size, outputs: Size, bias: bool = False) -> None:
         """Add a linear module."""
-        self.blueprint.projections[name] = Projection(inputs.value, outputs.value, bias, inputs.source, outputs.source)
+        inputs_from = _with_key_prefix(self.key_prefix, inputs.source)
+        outputs_from = _with_key_prefix(self.key_prefix, outputs.source)
+        self.blueprint.projections[name] = Projection(inputs.value, outputs.value, bias, inputs_from, outputs_from)
 
     def optional(self, *names: str) -> None:
         """Allow tensors that a checkpoint may have or lack, such as buffers that loaders rebuild."""
@@ -108,24 +114,42 @@ class Builder:
         """A builder for the same blueprint that reads a nested config, such as `vision_config`."""
         return replace(self, config=self.config.part(key), key_prefix=f"{self.key_prefix}{key}.")
 
-    def part(self, title: str, roots: tuple[str, ...], build: Callable[["Builder", str], None]) -> None:
+    @property
+    def text(self) -> "Builder":
+        """The builder for the decoder's settings, which older wrappers keep flat among their own."""
+        if self.config.text is self.config:
+            return self
+        return self.nested("text_config")
+
+    def holds(self, roots: tuple[str, ...]) -> bool:
+        """Whether the checkpoint has anything at or under one of these names."""
+        prefixes = tuple(f"{root}." for root in roots)
+        return any(name.startswith(prefixes) or name in roots for name in self.stored)
+
+    def part(
+        self, title: str, roots: tuple[str, ...], build: Callable[["Builder", str], None], required: bool = False
+    ) -> None:
         """Add a tower, a projector or draft layers: a part without which the text model still serves.
 
         `roots` are the names that the part is known under, and `build` is given one of them. If the checkpoint has
-        none of it, the part is recorded as absent and calls for no tensors.
+        none of it, the part is recorded as absent and calls for no tensors, unless it is `required`.
         """
-        prefixes = tuple(f"{root}." for root in roots)
-        if not any(name.startswith(prefixes) or name in roots for name in self.stored):
+        if not required and not self.holds(roots):
             self.blueprint.parts.append(Part(title, roots, Presence.ABSENT))
             return
-        spellings = {}
-        for root in roots:
-            spellings[root] = Blueprint()
-            try:
-                build(replace(self, blueprint=spellings[root]), root)
-            except UnstatedError:
-                self.blueprint.parts.append(Part(title, roots, Presence.NOT_DESCRIBED))
-                return
-        root = max(roots, key=lambda root: spellings[root].count_among(self.stored))
-        self.blueprint.include(spellings[root])
-        self.blueprint.parts.append(Part(title, (root,), Presence.STORED))
+        spellings = {root: Blueprint() for root in roots}
+        try:
+            for root, spelling in spellings.items():
+                build(replace(self, blueprint=spelling), root)
+        except UnstatedError:
+            self.blueprint.parts.append(Part(title, roots, Presence.NOT_DESCRIBED))
+            return
+        best = max(roots, key=lambda root: spellings[root].count_among(self.stored))
+        self.blueprint.include(spellings[best])
+        self.blueprint.parts.append(Part(title, (best,), Presence.STORED))
+
+
+@cache
+def _with_key_prefix(prefix: str, source: str) -> str:
+    """A size's source, with the place of its config before each key that lacks it."""
+    return _BARE_KEY.sub(lambda key: prefix + key[0], source)

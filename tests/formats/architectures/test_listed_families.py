@@ -32,7 +32,10 @@ def test_blueprint_is_that_of_transformers(case, names):
     saved, held = meta_blueprints(config)
     theirs = saved if names == "saved" else held
     stored = {name.removesuffix(".weight") for name in shapes_of(theirs)}
-    assert outline(build_blueprint(config, stored)) == outline(theirs)
+    ours = build_blueprint(config, stored)
+    # Their blueprint calls for no buffer. Ours calls for those that come from training.
+    ours.tensors = {name: shape for name, shape in ours.tensors.items() if name not in theirs.optional}
+    assert outline(ours) == outline(theirs)
 
 
 def test_every_listed_family_that_transformers_has_is_compared():

@@ -1,0 +1,1 @@
+"""The encoders of images and sound, and the projectors that join them to a decoder."""
