@@ -2,9 +2,37 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptqkit.formats.architectures.builder import Builder
+
+
+class ExpertNames(NamedTuple):
+    """What a producer calls the modules of one expert, inside its block. `{}` stands for the expert's number."""
+
+    feeders: tuple[str, ...]  # gate then up, or one module with the outputs of both, in the order of the stack
+    down: str
+
+    def numbered(self, block: str, number: int) -> "ExpertNames":
+        """The full names for one expert of a block, such as `model.layers.0.mlp.experts`."""
+        feeders = tuple(f"{block}.{feeder.format(number)}" for feeder in self.feeders)
+        return ExpertNames(feeders, f"{block}.{self.down.format(number)}")
+
+
+USUAL_EXPERT_NAMES = ExpertNames(("{}.gate_proj", "{}.up_proj"), "{}.down_proj")
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """How a family keeps a layer's E experts in two tensors, `experts.gate_up_proj` and `experts.down_proj`."""
+
+    inputs_first: bool = False  # they are [E, K, N], not [E, N, K]
+    # transformers takes either order and tells them by their shape, so it reads a square one as [E, N, K].
+    order_by_shape: bool = False
+    interleaved: bool = False  # gate and up outputs alternate. Otherwise the gate's all come first
+    biases: bool = False  # each tensor has one beside it, [E, N], whose name ends in `_bias`
+    # Quantizers take the experts apart, under any of these names.
+    names_apart: tuple[ExpertNames, ...] = (USUAL_EXPERT_NAMES,)
 
 
 @dataclass(frozen=True)
@@ -17,7 +45,9 @@ class Naming:
     inputs_first: tuple[str, ...] = ()
     # It has one gate_up_proj, which GPTQModel saves as gate_proj and up_proj.
     fuses_gate_up: bool = False
-    # It keeps a layer's experts in one tensor. GPTQModel takes them apart, and only it reads them so.
+    # Set where transformers loads dense experts only if they are stacked.
+    stacking: Stacking | None = None
+    # vLLM needs them stacked too, so only their producer reads them apart.
     stacks_experts: bool = False
 
 
