@@ -35,6 +35,7 @@ _MODULES = (
     "qwen_vl",
     "smollm",
     "starcoder",
+    "yi",
 )
 
 FAMILIES: dict[str, Family] = {

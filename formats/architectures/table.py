@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.builder import Builder, UnstatedError
+from gptqkit.formats.architectures.remote_code import has_other_layers
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.model import Model
 
@@ -13,7 +14,7 @@ _WITHOUT_HEAD = ("Model", "ForSequenceClassification", "ForTokenClassification")
 
 
 def blueprint_of(model: Model) -> Blueprint | None:
-    """The model's blueprint. None for an unlisted family, or a config that leaves out its sizes."""
+    """The model's blueprint. None for an unlisted family, other code, or a config that leaves out its sizes."""
     dense = (name.removesuffix(".weight") for name in model.tensors)
     return build_blueprint(model.config, {*model.linears, *model.unreadable, *dense})
 
@@ -30,6 +31,8 @@ def build_blueprint(config: ModelConfig, stored: Collection[str] = ()) -> Bluepr
     try:
         family.build(builder)
     except UnstatedError:
+        return None
+    if family.remote_code and has_other_layers(builder.blueprint, stored):
         return None
     return builder.blueprint
 

@@ -1,3 +1,7 @@
-"""TRANSITIONAL"""
+"""Granite, which has Llama's tensors. Its multipliers are settings."""
 
-FAMILIES = ()
+from gptqkit.formats.architectures import parts
+from gptqkit.formats.architectures.families.llama import llama_layer
+from gptqkit.formats.architectures.family import Family
+
+FAMILIES = (Family("granite", "Granite", parts.decoder(llama_layer)),)

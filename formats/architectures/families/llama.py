@@ -1,11 +1,12 @@
-"""Llama, and Mistral, which is Llama without its optional biases."""
+"""Llama, and Mistral and Ministral, which are Llama without its optional biases."""
 
 from gptqkit.formats.architectures import parts
 from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.family import Family
 
 
-def _llama_layer(model: Builder, layer: str, number: int) -> None:
+def llama_layer(model: Builder, layer: str, number: int) -> None:
+    """Two norms, attention and a gated MLP, with the biases that `attention_bias` and `mlp_bias` ask for."""
     parts.two_norms(model, layer)
     parts.attention_with_optional_bias(model, f"{layer}.self_attn")
     parts.mlp(model, f"{layer}.mlp", bias=model.config.switch("mlp_bias"))
@@ -18,6 +19,8 @@ def _mistral_layer(model: Builder, layer: str, number: int) -> None:
 
 
 FAMILIES = (
-    Family("llama", "Llama", parts.decoder(_llama_layer)),
+    Family("llama", "Llama", parts.decoder(llama_layer)),
     Family("mistral", "Mistral", parts.decoder(_mistral_layer)),
+    Family("ministral", "Ministral", parts.decoder(_mistral_layer)),
+    Family("ministral3", "Ministral3", parts.decoder(_mistral_layer)),
 )

@@ -9,6 +9,7 @@ import pytest
 from support import LLAMA, make_checkpoint, quantize, rules, write_checkpoint
 
 import gptqkit
+from gptqkit.formats.architectures.registry import family_of
 
 SIZES = {key: value for key, value in LLAMA.items() if key not in ("architectures", "model_type", "rope_theta")}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_hidden_layers": 4}
@@ -32,14 +33,21 @@ def quantized_by_transformers_names(path, model_type, **settings):
         return write_checkpoint(path / "model", tensors, saved | {"quantization_config": label})
 
 
+def check_whole_and_damaged(folder):
+    """The folder passes and converts. With a projection gone, it fails."""
+    assert gptqkit.validate(folder, strict=True).findings == ()
+    assert gptqkit.convert(folder, folder.with_name("out"), to="marlin").ok
+    d.drop(max(name for name in d.load(folder) if name.endswith(".qweight")).removesuffix("qweight"))(folder)
+    assert rules(gptqkit.validate(folder)) == {"missing-tensor"}
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        ("granite", {}),
-        ("olmo2", {}),
-        ("starcoder2", {}),
-        ("gpt_neox", {}),
-        ("falcon", {}),
+        ("stablelm", {}),
+        ("olmo", {}),  # its norms have no weights
+        ("nemotron", {}),
+        ("persimmon", {}),
         ("bloom", {}),
         ("apertus", {}),  # saves buffers
         ("xlm-roberta", {"is_decoder": True}),  # has tensors under two names
@@ -47,11 +55,14 @@ def quantized_by_transformers_names(path, model_type, **settings):
     ],
 )
 def test_other_families_are_checked_against_transformers(tmp_path, model_type, settings):
-    folder = quantized_by_transformers_names(tmp_path, model_type, **settings)
-    assert gptqkit.validate(folder, strict=True).findings == ()
-    assert gptqkit.convert(folder, tmp_path / "out", to="marlin").ok
-    d.drop(max(name for name in d.load(folder) if name.endswith(".qweight")).removesuffix("qweight"))(folder)
-    assert rules(gptqkit.validate(folder)) == {"missing-tensor"}
+    assert family_of(model_type).build is None
+    check_whole_and_damaged(quantized_by_transformers_names(tmp_path, model_type, **settings))
+
+
+@pytest.mark.parametrize("model_type", ["granite", "olmo2", "starcoder2", "gpt_neox", "falcon"])
+def test_listed_families_are_judged_alike(tmp_path, model_type):
+    assert family_of(model_type).build is not None
+    check_whole_and_damaged(quantized_by_transformers_names(tmp_path, model_type))
 
 
 GPTQMODEL_SPELLINGS = [
