@@ -11,6 +11,7 @@ from gptqkit.converter.rewrites.cast import cast_tensors
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.drop_inert import drop_inert
 from gptqkit.converter.rewrites.relabel import relabel
+from gptqkit.converter.rewrites.rename import restore_prefixes
 from gptqkit.converter.rewrites.rescale import rescale
 from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.stranded import applies_activation_scales, stranded_tensors
@@ -47,11 +48,11 @@ def _plan_for_layout(draft: Draft, layout: Layout, request: Request) -> Plan:
 
 
 def _first_draft(source: AuditedSource, request: Request) -> Draft:
-    """The source without its inert tensors, rescaled and cast if the request says so."""
+    """The source under the right prefixes and without its inert tensors, rescaled and cast if the request says so."""
     layout = request.layout
     # A workspace has no place for rotary buffers. Other outputs keep them.
     is_workspace = layout is not None and layout.is_workspace
-    draft = Draft.of(source.model)
+    draft = restore_prefixes(Draft.of(source.model))
     draft = drop_inert(draft, headers_only=source.audit.options.headers_only, rotary_buffers=is_workspace)
     draft = rescale(draft, request.exponents)
     if not applies_activation_scales(request.goal):

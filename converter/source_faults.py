@@ -10,6 +10,7 @@ from gptqkit.formats.rule import Cure
 from gptqkit.validators.rules.corrected import corrected
 from gptqkit.validators.rules.files import CONFIG_MISSING
 from gptqkit.validators.rules.groups import ZERO_AMBIGUOUS
+from gptqkit.validators.rules.names import PREFIX_WRONG
 
 
 def as_reported(faults: Iterable[Fault], request: Request) -> list[Fault]:
@@ -23,7 +24,7 @@ def _treated(fault: Fault, request: Request) -> Fault | None:
     rule = fault.rule
     if rule.cured_by is Cure.ANY_CONVERSION:
         return None
-    if fault.config_only and request.corrects_config:
+    if rule is PREFIX_WRONG or (fault.config_only and request.corrects_config):
         return corrected(fault)
     if rule is CONFIG_MISSING:
         message = "The source has no config.json, so no engine can load the output."

@@ -1,31 +1,48 @@
-"""Give modules the names that engines expect, where GPTQModel saved them under others."""
+"""Give modules the names that engines expect, where their producer saved them under others."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.standard_names import placed_names, standard_names, wrong_prefixes
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import Tensor, computed_whole
 
 
+def restore_prefixes(draft: Draft) -> Draft:
+    """Move a decoder, a head, a tower or draft layers to the prefix that loaders expect."""
+    moves = wrong_prefixes(draft.model)
+    if not moves:
+        return draft
+    draft = _renamed(draft, placed_names(draft.model, moves))
+    for move in moves:
+        detail = f"the {move.title} from {move.found!r} to {move.expected!r}"
+        draft = draft.noting(RewriteKind.RENAME, detail, len(move.names))
+    return draft
+
+
 def restore_names(draft: Draft) -> Draft:
     """Undo the renaming of Mixtral's experts and router, unless two names would become one."""
-    model = draft.model
-    standard = {name: roles.standard_name(model.decoder_type, name) for name in (*model.linears, *model.tensors)}
-    renamed = [name for name in standard if standard[name] != name]
-    names_collide = len(set(standard.values())) < len(model.linears) + len(model.tensors)
-    if not renamed or names_collide:
+    standard = standard_names(draft.model)
+    if not standard:
         return draft
+    detail = "Mixtral's experts and router to block_sparse_moe"
+    return _renamed(draft, standard).noting(RewriteKind.RENAME, detail, len(standard))
+
+
+def _renamed(draft: Draft, new_names: Mapping[str, str]) -> Draft:
     linears = {}
-    for name, linear in model.linears.items():
-        linears[standard[name]] = linear.derive(linear.spec, linear.layer, standard[name])
-    tensors = {standard[name]: tensor for name, tensor in model.tensors.items()}
-    restored = draft.with_weights(linears, tensors).with_new_blueprint()
-    return restored.noting(RewriteKind.RENAME, "Mixtral's experts and router to block_sparse_moe", len(renamed))
+    for name, linear in draft.model.linears.items():
+        new_name = new_names.get(name, name)
+        linears[new_name] = replace(linear, name=new_name)
+    tensors = {new_names.get(name, name): tensor for name, tensor in draft.model.tensors.items()}
+    return draft.with_weights(linears, tensors).with_new_blueprint()
 
 
 def fuse_gate_up(draft: Draft) -> Draft:

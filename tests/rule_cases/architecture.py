@@ -15,6 +15,13 @@ HEAD_COPIED_FROM_EMBEDDING = d.tensors(lambda stored: stored.update({HEAD: store
 PACKED_AND_DECLARED_HEAD = d.together(d.packed("lm_head"), d.label(lm_head=True))
 
 SIZES = {
+    "the prefix that torch.compile leaves": Damage(
+        d.rename(("model.", "_orig_mod.model."), ("lm_head.", "_orig_mod.lm_head.")),
+        "prefix-wrong",
+        "decoder",
+        "_orig_mod.model.embed_tokens",
+        data={"found": "_orig_mod.model.", "expected": "model."},
+    ),
     "wrong intermediate_size": Damage(
         d.config(intermediate_size=640),
         MISMATCH,

@@ -1,13 +1,14 @@
-"""What the names of the packed modules show by themselves, in any architecture."""
+"""Check that loaders know the modules by the names that they are stored under."""
 
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.standard_names import wrong_prefixes
 from gptqkit.formats.containers.rules import DUPLICATE_TENSOR
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import PACKING_MISMATCH
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.rule import FIX_FOR_ENGINE, Cure, Rule, Topic
+from gptqkit.formats.rule import FIX_FOR_ENGINE, Cure, InEngines, Rule, Topic
 from gptqkit.validators.rules.subject import Subject
 
 ROUTER_QUANTIZED = Rule(
@@ -26,6 +27,29 @@ MODULE_RENAMED = Rule(
     fix=FIX_FOR_ENGINE,
     cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
 )
+PREFIX_WRONG = Rule(
+    "prefix-wrong",
+    "error",
+    Topic.ARCHITECTURE,
+    explanation=(
+        "The decoder, the head, a tower or the draft layers are saved under a wrong or repeated prefix."
+        " Loaders fail on those names, or skip them and leave the modules unfilled."
+    ),
+    fix="`gptqkit convert SRC DST --to gptq` writes a copy under the right names.",
+    in_engines=InEngines.REFUSED_EVEN_IF_CONFIG_ONLY,
+)
+
+
+def check_prefixes(subject: Subject) -> Iterator[Fault]:
+    """Report each piece of the model that lies under a wrong prefix."""
+    model = subject.model
+    for move in wrong_prefixes(model):
+        message = f"The names of the {move.title} begin with {move.found!r}, and loaders expect {move.expected!r}."
+        data = {"found": move.found, "expected": move.expected, "names": len(move.names)}
+        first = min(name for name in move.names if name.startswith(move.found))
+        module = model.module(first) or model.tensors.get(first)
+        file = module.file if module else None
+        yield Fault(PREFIX_WRONG, message, file, first, config_only=True, cause=move.title, data=data)
 
 
 def check_names(subject: Subject) -> Iterator[Fault]:
@@ -79,4 +103,4 @@ def _misshapen_bias(model: Model, linear: Linear) -> Fault | None:
     return Fault(PACKING_MISMATCH, message, bias.file, name, fatal=True, cause="bias shape", data=data)
 
 
-CHECKS = (check_names,)
+CHECKS = (check_prefixes, check_names)
