@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 from gptqkit.formats.architectures.blueprint import Part, Presence
@@ -11,6 +12,16 @@ from gptqkit.formats.architectures.builder import Builder, Placement, UnstatedEr
 AS_TRANSFORMERS_5 = Placement("model.language_model.", "lm_head")
 AS_LLAVA = Placement("language_model.model.", "language_model.lm_head")
 AS_TEXT_MODEL = Placement("model.", "lm_head")
+
+_TIE_KEY = "tie_word_embeddings"
+
+
+class Tie(Enum):
+    """Whose `tie_word_embeddings` transformers follows."""
+
+    WRAPPER = auto()
+    DECODER = auto()
+    EITHER = auto()
 
 
 class Projector(NamedTuple):
@@ -36,11 +47,12 @@ def either_level(*names: str) -> tuple[str, ...]:
     return (*names, *(f"model.{name}" for name in names))
 
 
-def wrapper(placements: tuple[Placement, ...], *towers: Tower) -> Callable[[Builder], None]:
+def wrapper(placements: tuple[Placement, ...], *towers: Tower, tie: Tie = Tie.WRAPPER) -> Callable[[Builder], None]:
     """A family's `build` for whichever listed decoder the config names, in one of these places, with these towers."""
 
     def build(model: Builder) -> None:
         _add_decoder(model, placements)
+        model.blueprint.tied = _is_tied(model, tie)
         decoder_mlps = list(model.blueprint.mlps)
         for tower in towers:
             _add_tower(model, tower)
@@ -57,8 +69,30 @@ def _add_decoder(model: Builder, placements: tuple[Placement, ...]) -> None:
         raise UnstatedError("text_config.model_type")
     if _is_text_only(model):
         placements = (AS_TEXT_MODEL, *placements)
-    decoder(replace(model.text, placement=_placement(model, placements)))
-    model.blueprint.tied = model.config.ties_embeddings
+    decoder(replace(_with_kv_heads(model.text), placement=_placement(model, placements)))
+
+
+def _with_kv_heads(text: Builder) -> Builder:
+    """State the family's own count of kv heads, if it has one. Gemma 3 4B and Pixtral leave it to that default."""
+    key = "num_key_value_heads"
+    if text.config.states(key):
+        return text
+    return replace(text, config=text.config.with_setting(key, text.config.default(key)))
+
+
+def _is_tied(model: Builder, tie: Tie) -> bool:
+    """Whether loaders take the embedding for the head."""
+    by_wrapper = model.config.switch(_TIE_KEY)
+    by_decoder = model.config.text.switch(_TIE_KEY)
+    if tie is Tie.DECODER or _is_text_only(model):
+        return by_decoder
+    if tie is Tie.EITHER:
+        return by_wrapper or by_decoder
+    # Mistral Small states nothing, and has a head of its own that the wrapper's default would deny.
+    # transformers 4 follows the decoder, and later loaders keep a stored head that differs from the embedding.
+    if not model.config.states(_TIE_KEY) and model.blueprint.head in model.stored:
+        return by_wrapper and by_decoder
+    return by_wrapper
 
 
 def _is_text_only(model: Builder) -> bool:

@@ -9,7 +9,7 @@ SIGLIP = VISION | {"model_type": "siglip_vision_model", "vision_use_head": False
 PIXTRAL = VISION | {"model_type": "pixtral"}
 GEMMA4_VISION = VISION | {"num_key_value_heads": 1, "head_dim": 32, "position_embedding_size": 16}
 GEMMA4_AUDIO = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96}
-GEMMA4_AUDIO |= {"subsampling_conv_channels": [16, 8]}
+GEMMA4_AUDIO |= {"subsampling_conv_channels": [16, 8], "use_clipped_linears": False}
 LLAMA4_VISION = VISION | {"intermediate_size": 256, "projector_input_dim": 96, "projector_output_dim": 96}
 LLAMA4_VISION |= {"vision_output_dim": 96}
 
@@ -81,7 +81,7 @@ CASES = [
         "gemma4",
         "Gemma4",
         text("gemma4_text", **GEMMA4),
-        GEMMA4_VISION | {"use_clipped_linears": True},
+        GEMMA4_VISION,
         "audio",
         audio_config=GEMMA4_AUDIO,
     ),

@@ -3,7 +3,15 @@
 from gptqkit.formats.architectures.builder import Builder, UnstatedError
 from gptqkit.formats.architectures.family import Family, Roles
 from gptqkit.formats.architectures.towers import clip, pixtral, projectors
-from gptqkit.formats.architectures.wrapper import AS_LLAVA, AS_TRANSFORMERS_5, Projector, Tower, either_level, wrapper
+from gptqkit.formats.architectures.wrapper import (
+    AS_LLAVA,
+    AS_TRANSFORMERS_5,
+    Projector,
+    Tie,
+    Tower,
+    either_level,
+    wrapper,
+)
 
 _TOWERS = {"clip_vision_model": clip.clip, "siglip_vision_model": clip.siglip, "pixtral": pixtral.pixtral}
 # Before transformers 5, CLIP and SigLIP had one more level.
@@ -17,19 +25,21 @@ _ROLES = Roles(column_split=("multi_modal_projector.linear_1",), row_split=("mul
 
 
 def _named_tower(vision: Builder, root: str) -> None:
-    build = _TOWERS.get(vision.config.model_type)
+    """The tower that `vision_config` names, or else the wrapper's usual one."""
+    named = vision.config.to_json().get("model_type", vision.config.model_type)
+    build = _TOWERS.get(str(named))
     if build is None:
         raise UnstatedError("vision_config.model_type")
     build(vision, root)
 
 
-def _family(model_type: str, class_prefix: str, *joined_by: Projector) -> Family:
+def _family(model_type: str, class_prefix: str, *joined_by: Projector, tie: Tie = Tie.WRAPPER) -> Family:
     tower = Tower("vision tower", TOWER_ROOTS, _named_tower, joined_by)
-    return Family(model_type, class_prefix, wrapper((AS_LLAVA, AS_TRANSFORMERS_5), tower), roles=_ROLES)
+    return Family(model_type, class_prefix, wrapper((AS_LLAVA, AS_TRANSFORMERS_5), tower, tie=tie), roles=_ROLES)
 
 
 FAMILIES = (
-    _family("llava", "Llava", _LLAVA),
+    _family("llava", "Llava", _LLAVA, tie=Tie.EITHER),
     _family("llava_next", "LlavaNext", _LLAVA, _NEWLINE),
     _family("mistral3", "Mistral3", _MISTRAL3),
 )
