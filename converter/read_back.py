@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gptqkit.converter.shards import Shard
 from gptqkit.formats.containers.rules import SHARD_CORRUPT
-from gptqkit.formats.dtypes import SAFETENSORS_NAME, Shape
+from gptqkit.formats.dtypes import Shape, safetensors_form
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.receipt import RECEIPT_MISMATCH
 
@@ -31,7 +31,7 @@ def confirm_library_opens(shard: Shard, root: Path) -> None:
     planned = {}
     for job in shard.jobs:
         for name, (dtype, shape) in job.outline.items():
-            planned[name] = _Entry(SAFETENSORS_NAME[dtype], tuple(shape))
+            planned[name] = _Entry(*safetensors_form(dtype, tuple(shape)))
     found = _listed_by_library(root, file)
     if found == planned:
         return

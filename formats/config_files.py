@@ -8,6 +8,7 @@ from gptqkit.formats.config import CONFIG, ModelConfig
 from gptqkit.formats.containers.json_file import Json, as_object, read_object
 from gptqkit.formats.containers.weight_files import SETTING_TENSORS, StoredWeights
 from gptqkit.formats.faults import CONFIG_INVALID, Fault, unreadable
+from gptqkit.formats.quantization_auto_round import EARLY_METHOD, METHODS, quantized_blocks
 from gptqkit.formats.quantization_config import Producer, QuantizationConfig
 from gptqkit.formats.quantization_keys import normalise, stated_format
 from gptqkit.formats.quantization_unknown import UnknownKey, find_unknown_keys, pack_methods
@@ -73,6 +74,8 @@ def read_config(folder: Folder) -> Configs:
         unknown_keys=find_unknown_keys(every_copy),
         pack_methods=pack_methods(copy for _, copy in every_copy),
     )
+    if quantization.head_is_in_extra_config:
+        quantization = replace(quantization, settings=merged | {"lm_head": True})
     conflicts = _conflicts(normalised) + _unknown_key_conflicts(quantization.unknown_keys)
     return Configs(_without_quantization(stated), quantization, conflicts)
 
@@ -131,6 +134,7 @@ def _unknown_key_conflicts(keys: tuple[UnknownKey, ...]) -> list[Fault]:
 
 def _claims(copies: dict[str, Json]) -> dict[str, list[_Claim]]:
     """What the copies say of each setting that must agree."""
+    copies = {file: _with_true_method(settings) for file, settings in copies.items()}
     # Only GPTQ has formats that look alike.
     all_gptq = all(settings.get("quant_method", "gptq") == "gptq" for settings in copies.values())
     claims = defaultdict(list)
@@ -141,6 +145,13 @@ def _claims(copies: dict[str, Json]) -> dict[str, list[_Claim]]:
         if all_gptq:
             claims[_FORMAT] += _format_claims(file, settings)
     return claims
+
+
+def _with_true_method(settings: Json) -> Json:
+    """AutoRound 0.2's GPTQ export has `gptq` in one copy, and its own name with no `backend` in the other."""
+    if settings.get("quant_method") == EARLY_METHOD and "backend" not in settings:
+        return settings | {"quant_method": "gptq"}
+    return settings
 
 
 def _format_claims(file: str, settings: Json) -> list[_Claim]:
@@ -168,7 +179,7 @@ def _shown(value: object) -> str:
 
 
 def completed(quantization: QuantizationConfig, weights: StoredWeights, headers_only: bool) -> QuantizationConfig:
-    """Return the config with what the weights files add: settings that no copy gives, and the producer."""
+    """Return the config with what the weights files add: settings that no copy gives, the producer and blocks."""
     metadata: dict[str, str] = {}
     for entries in weights.metadata.values():
         metadata |= entries
@@ -180,7 +191,8 @@ def completed(quantization: QuantizationConfig, weights: StoredWeights, headers_
 
     first_file = next(iter(weights.metadata), None)
     settings = normalise(stored, first_file) | quantization.settings
-    return replace(quantization, settings=settings, producer=find_producer(settings, metadata))
+    blocks = quantized_blocks(settings, weights.tensors)
+    return replace(quantization, settings=settings, producer=find_producer(settings, metadata), blocks=blocks)
 
 
 def find_producer(settings: Json, metadata: dict[str, str]) -> Producer:
@@ -188,7 +200,11 @@ def find_producer(settings: Json, metadata: dict[str, str]) -> Producer:
     versions = _quantizer_versions(settings)
     if "gptqmodel" in versions:
         return Producer("gptqmodel", versions["gptqmodel"])
-    if "autoround_version" in settings or settings.get("provider") == "auto-round":
+    if (
+        "autoround_version" in settings
+        or settings.get("provider") == "auto-round"
+        or settings.get("quant_method") in METHODS
+    ):
         return Producer("auto-round", str(settings.get("autoround_version", "")))
     if "auto_gptq_version" in metadata or "auto_gptq" in versions:
         return Producer("auto-gptq", metadata.get("auto_gptq_version") or versions.get("auto_gptq", ""))

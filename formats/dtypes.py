@@ -39,6 +39,8 @@ BY_SAFETENSORS_NAME: dict[str, DType] = {
     "F64": FLOAT64,
     "F8_E4M3": _opaque("float8_e4m3fn", 1),
     "F8_E5M2": _opaque("float8_e5m2", 1),
+    "F8_E4M3FNUZ": _opaque("float8_e4m3fnuz", 1),
+    "F8_E5M2FNUZ": _opaque("float8_e5m2fnuz", 1),
     "F8_E8M0": _opaque("float8_e8m0fnu", 1),
     "C64": np.dtype(np.complex64),
     "BOOL": np.dtype(np.bool_),
@@ -46,11 +48,34 @@ BY_SAFETENSORS_NAME: dict[str, DType] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 SAFETENSORS_NAME = {dtype: name for name, dtype in BY_SAFETENSORS_NAME.items()}
+# The bits of safetensors' types whose elements are less than a byte.
+SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
 _BFLOAT16_NAN = 0x7FC0
 _WORTH_COMPILING = 1 << 19  # elements; checks of a few scales must not pay for loading Numba
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+def sub_byte_dtype(safetensors_name: str, shape: Shape) -> DType:
+    """The type of the bare bytes of one tensor whose elements are less than a byte.
+
+    Its rows need not end on a byte, so it is held as one run of bytes, and its true shape is part of this type.
+    """
+    return np.dtype([(f"{safetensors_name} {list(shape)}", "V1")], metadata={"stored_as": (safetensors_name, shape)})
+
+
+def safetensors_form(dtype: DType, shape: Shape) -> tuple[str, Shape]:
+    """The dtype and the shape that a safetensors header gives to such a tensor."""
+    if dtype.metadata:
+        form: tuple[str, Shape] = dtype.metadata["stored_as"]
+        return form
+    return SAFETENSORS_NAME[dtype], shape
+
+
+def is_opaque(dtype: DType) -> bool:
+    """Whether gptqkit knows only the bytes of this type and not its numbers, as for float8."""
+    return dtype.names is not None and not is_float(dtype)
 
 
 def is_float(dtype: DType) -> bool:

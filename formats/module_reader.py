@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gptqkit.formats.layouts import gptq, gptq_zeros, marlin, prepacked
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.layouts.codec import KernelCodec
+from gptqkit.formats.layouts.dialects import declared_format
 from gptqkit.formats.layouts.registry import KERNEL_CODECS
 from gptqkit.formats.layouts.stored import StoredModule
 from gptqkit.formats.model import Linear
@@ -45,7 +46,7 @@ class ModuleReader:
 
     def _describe_gptq(self, module: StoredModule) -> Linear:
         if self._zero_format is None:
-            stated = "v2" if self._quantization.format == gptq.GPTQ_V2.checkpoint_format else "v1"
+            stated = "v2" if declared_format(self._quantization).format == gptq.GPTQ_V2.checkpoint_format else "v1"
             spec = gptq.declared_spec(module, self._quantization)
             self._zero_format = gptq_zeros.shown_format(module, spec, stated)
         return gptq.describe(module, gptq_zeros.ZeroReadings(self._quantization, self._zero_format), self._quantization)

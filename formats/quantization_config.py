@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gptqkit.formats.containers.json_file import Json, as_object
-from gptqkit.formats.quantization_keys import normalise, stated_format
-from gptqkit.formats.quantization_known import FLOAT_BITS
+from gptqkit.formats.quantization_auto_round import METHODS as AUTO_ROUND_METHODS
+from gptqkit.formats.quantization_auto_round import ExtraConfig
+from gptqkit.formats.quantization_keys import stated_format
 from gptqkit.formats.quantization_schemes import ConfigGroups, DynamicRule, DynamicRules, ModuleLists, Scheme
 from gptqkit.formats.quantization_unknown import UnknownKey
 
@@ -33,6 +34,7 @@ class QuantizationConfig:
     # These two come from every copy, those that another in config.json outranks included.
     unknown_keys: tuple[UnknownKey, ...] = ()
     pack_methods: frozenset[str] = frozenset()  # the values of Quark's `pack_method`
+    blocks: tuple[str, ...] = ()  # how the names of AutoRound's packed modules begin, where that is known
 
     # The whole model
 
@@ -59,6 +61,11 @@ class QuantizationConfig:
         return str(self._meta.get("packer")).startswith("gptqkit")
 
     @property
+    def head_is_in_extra_config(self) -> bool:
+        """Whether the head is declared packed in AutoRound's way, which has no `lm_head` switch."""
+        return self.method in AUTO_ROUND_METHODS and self._extra_config.packs_head()
+
+    @property
     def model_file_base_name(self) -> str | None:
         """What AutoGPTQ called the weights file, less its suffix."""
         name = self.settings.get("model_file_base_name")
@@ -78,7 +85,7 @@ class QuantizationConfig:
         rule = self.dynamic_rule(module, exclusions_first=True)
         if rule is not None:
             return rule.scheme
-        return self._extra_config_scheme(module)
+        return self._extra_config.scheme(module)
 
     def dynamic_rule(self, module: str, exclusions_first: bool) -> DynamicRule | None:
         """The `dynamic` rule that decides. GPTQModel tries exclusions first; vLLM keeps the file's order."""
@@ -86,17 +93,9 @@ class QuantizationConfig:
 
     def listed(self, module: str) -> bool | None:
         """Whether the config's module lists say that this one is packed. None where they do not say."""
+        if self.blocks and not module.startswith(self.blocks) and self._extra_config.key_for(module) is None:
+            return False
         return self._module_lists.says_packed(module)
-
-    def _extra_config_scheme(self, module: str) -> Scheme | None:
-        """The base scheme, with what AutoRound's `extra_config` says of this module."""
-        overrides = as_object(self.settings.get("extra_config")).get(module)
-        if not isinstance(overrides, dict):
-            return self.base
-        scheme = self.base.overridden(normalise(overrides, self.file), "extra_config")
-        if scheme.bits is not None and scheme.bits >= FLOAT_BITS:
-            return None
-        return scheme
 
     @property
     def _meta(self) -> Json:
@@ -105,6 +104,10 @@ class QuantizationConfig:
     @cached_property
     def _dynamic_rules(self) -> DynamicRules:
         return DynamicRules(self.settings, self.base, self.file)
+
+    @cached_property
+    def _extra_config(self) -> ExtraConfig:
+        return ExtraConfig(self.settings, self.base, self.file)
 
     @cached_property
     def _config_groups(self) -> ConfigGroups:

@@ -82,9 +82,9 @@ class ConfigGroups:
         for name, stated in as_object(settings.get("config_groups")).items():
             group = as_object(stated)
             scheme = _group_scheme(name, group, file)
-            for target in _names_in(group.get("targets")):
+            for target in names_in(group.get("targets")):
                 self._by_target[target] = scheme
-        for target in _names_in(settings.get("ignore")):
+        for target in names_in(settings.get("ignore")):
             self._by_target[target] = None
 
         self._pattern_targets = [target for target in self._by_target if target.startswith(_PATTERN_TARGET)]
@@ -116,8 +116,8 @@ class ModuleLists:
     """`modules_to_not_convert` and `modules_in_block_to_quantize`. An entry may be any part of a module's name."""
 
     def __init__(self, settings: Json) -> None:
-        self._dense = _names_in(settings.get("modules_to_not_convert"))
-        self._packed = set(_names_in(settings.get("modules_in_block_to_quantize")))
+        self._dense = names_in(settings.get("modules_to_not_convert"))
+        self._packed = set(names_in(settings.get("modules_in_block_to_quantize")))
         self._packed_parts = list(self._packed)
         if len(self._packed) >= _LONG_LIST:
             self._packed_parts = [name for name in self._packed if not _WHOLE_NAME.search(name)]
@@ -131,10 +131,10 @@ class ModuleLists:
         return module in self._packed or any(part in module for part in self._packed_parts)
 
 
-def _names_in(value: Any) -> list[str]:
+def names_in(value: Any) -> list[str]:
     """Every string in a value that may be one name, a list of names or a list of such lists."""
     if isinstance(value, str):
         return [value]
     if isinstance(value, list):
-        return [name for item in value for name in _names_in(item)]
+        return [name for item in value for name in names_in(item)]
     return []

@@ -13,7 +13,15 @@ from gptqkit.formats import limits
 from gptqkit.formats.containers.json_file import Json, refuse_too_many_values
 from gptqkit.formats.containers.offset_writer import FilePlan
 from gptqkit.formats.containers.rules import DUPLICATE_TENSOR, SHARD_CORRUPT
-from gptqkit.formats.dtypes import BY_SAFETENSORS_NAME, SAFETENSORS_NAME, DType, Shape, name_of
+from gptqkit.formats.dtypes import (
+    BY_SAFETENSORS_NAME,
+    SUB_BYTE_BITS,
+    DType,
+    Shape,
+    name_of,
+    safetensors_form,
+    sub_byte_dtype,
+)
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, LIMIT_EXCEEDED, CheckpointError, unreadable
 from gptqkit.formats.sources.failed_downloads import PROBE_BYTES, refuse_failed_download
 from gptqkit.formats.sources.folder import File, LocalFile
@@ -122,15 +130,23 @@ def _tensor(file: File, name: str, entry: Any, data_start: int) -> StoredTensor:
         raise _invalid_entry(file, name) from None
     if not _is_sound(shape, begin, end):
         raise _invalid_entry(file, name)
+    size = end - begin
+    if bits := SUB_BYTE_BITS.get(entry["dtype"]):
+        if math.prod(shape) * bits != 8 * size:
+            raise _wrong_size(file, name, entry["dtype"], shape, size)
+        return StoredTensor(sub_byte_dtype(entry["dtype"], tuple(shape)), (size,), file, data_start + begin)
     if dtype is None:
         message = f"The dtype {entry['dtype']!r} is unknown."
         data = {"dtype": entry["dtype"]}
         raise unreadable(FORMAT_UNSUPPORTED, message, file.name, name, cause="unknown dtype", data=data)
-    size = end - begin
     if math.prod(shape) * dtype.itemsize != size:
-        message = f"The header gives {size:,} bytes to {name_of(dtype)} of shape {shape}."
-        raise unreadable(SHARD_CORRUPT, message, file.name, name, cause="size against shape", data={"bytes": size})
+        raise _wrong_size(file, name, name_of(dtype), shape, size)
     return StoredTensor(dtype, tuple(shape), file, data_start + begin)
+
+
+def _wrong_size(file: File, name: str, dtype_name: str, shape: list[int], size: int) -> CheckpointError:
+    message = f"The header gives {size:,} bytes to {dtype_name} of shape {shape}."
+    return unreadable(SHARD_CORRUPT, message, file.name, name, cause="size against shape", data={"bytes": size})
 
 
 def _is_sound(shape: Any, begin: Any, end: Any) -> bool:
@@ -196,9 +212,9 @@ def plan_safetensors(file: str, tensors: Iterable[tuple[str, tuple[DType, Shape]
     begins = {}
     position = 0
     for name in order:
-        dtype, shape = forms[name]
+        dtype_name, shape = safetensors_form(*forms[name])
         end = position + sizes[name]
-        entries[name] = {"dtype": SAFETENSORS_NAME[dtype], "shape": shape, "data_offsets": (position, end)}
+        entries[name] = {"dtype": dtype_name, "shape": shape, "data_offsets": (position, end)}
         begins[name] = position
         position = end
 

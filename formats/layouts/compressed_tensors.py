@@ -1,15 +1,16 @@
 """compressed-tensors, `pack-quantized`: GPTQ's tensors transposed, with true zero points.
 
 weight_packed [N, K*b/32]; weight_scale [N, G]; weight_shape holds N and K; weight_zero_point [N*b/32, G] when
-asymmetric; weight_g_idx [K] with act-order.
+asymmetric; weight_g_idx [K] with act-order. Some producers leave the zero points unpacked, as signed numbers [N, G].
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from gptqkit.formats.containers.json_file import Json
-from gptqkit.formats.dtypes import INT32, INT64, Array
+from gptqkit.formats.dtypes import INT8, INT32, INT64, Array, is_float, widened
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, Fault
 from gptqkit.formats.fields import pack_rows, transposed, unpack_rows, word_count
 from gptqkit.formats.kernels.reasons import Reason, SpecCheck
@@ -84,11 +85,59 @@ class CompressedTensorsCodec(Codec):
         return columns_as_rows(parts["codes"]).view(np.uint32)
 
 
+class UnpackedZerosCodec(CompressedTensorsCodec):
+    """Reads a module whose zero points lie as its scales do, one signed number for each."""
+
+    def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
+        others = {part: values for part, values in parts.items() if part != "zeros"}
+        zeros = _unsigned_zero_points(parts["zeros"], spec)
+        return super().unpack_groups(others, spec)._replace(zeros=none_if_symmetric(zeros, spec.bits))
+
+
+def _unsigned_zero_points(stored: Array, spec: Spec) -> Array:
+    """Signed zero points [N, G] as a layer holds them. Raises DecodeError unless each is a code of this width."""
+    numbers = widened(stored)
+    is_code = (numbers == np.round(numbers)) & (numbers >= -spec.midpoint) & (numbers < spec.midpoint)
+    if not is_code.all():
+        position = np.argwhere(~is_code)[0].tolist()
+        message = (
+            f"The zero point at {position} is {numbers[tuple(position)]}, but each must be a whole number"
+            f" from {-spec.midpoint} to {spec.midpoint - 1}."
+        )
+        raise DecodeError(PACKING_MISMATCH, "zeros", message, "zero point is no code", {"position": position})
+    return np.ascontiguousarray(numbers.T + spec.midpoint, np.int16)
+
+
 CODEC = CompressedTensorsCodec()
+_UNPACKED_ZEROS_CODEC = UnpackedZerosCodec()
+
+
+def _has_unpacked_zeros(module: StoredModule) -> bool:
+    """Whether there is a zero point for each scale. Packed words, even when cast to floats, are fewer."""
+    zeros = module.parts.get("zeros")
+    if zeros is None or zeros.shape != module.parts["scales"].shape:
+        return False
+    return is_float(zeros.dtype) or zeros.dtype == INT8
+
+
+def _unpacked_zeros_fault(linear: Linear) -> Fault:
+    message = "The zero points are stored one by one, like the scales. Engines expect them packed, and fail."
+    fix = "`gptqkit convert SRC DST --for ENGINE` packs them."
+    return linear.fault(PACKING_MISMATCH, message, "zeros", fix=fix, config_only=True, cause="unpacked zero points")
 
 
 def describe(module: StoredModule, quantization: QuantizationConfig, headers_only: bool) -> Linear:
     """The module, with its sizes taken from its shapes."""
+    if not _has_unpacked_zeros(module):
+        return checked_linear(CODEC, module, _infer_spec(module, quantization, headers_only))
+    others = module._replace(parts={part: tensor for part, tensor in module.parts.items() if part != "zeros"})
+    spec = _infer_spec(others, quantization, headers_only)
+    checked_linear(CODEC, others, spec._replace(symmetric=True))
+    return _UNPACKED_ZEROS_CODEC.linear(module, spec._replace(symmetric=False))
+
+
+def _infer_spec(module: StoredModule, quantization: QuantizationConfig, headers_only: bool) -> Spec:
+    """The module's bits and sizes. Raises CheckpointError if its codes and scales make no layer."""
     check_dimensions_and_dtypes(module)
     declared = quantization.scheme(module.name) or quantization.base
     bits = _bits(module, declared, headers_only)
@@ -103,8 +152,7 @@ def describe(module: StoredModule, quantization: QuantizationConfig, headers_onl
     if group_size is None:
         raise module.misshapen("scales", f"Its {groups} groups do not divide {inputs} inputs.", "scales: inputs")
     symmetric = "zeros" not in module.parts and declared.sym is not False
-    spec = Spec(bits, inputs, outputs, group_size, scales.dtype, symmetric, act_order="g_idx" in module.parts)
-    return checked_linear(CODEC, module, spec)
+    return Spec(bits, inputs, outputs, group_size, scales.dtype, symmetric, act_order="g_idx" in module.parts)
 
 
 def _bits(module: StoredModule, declared: Scheme, headers_only: bool) -> int:
@@ -136,7 +184,12 @@ class CompressedTensors(Layout):
         headers_only = stored.options.headers_only
         refuse_unsupported_features(quantization)
         claimed = claim_modules(stored.weights.tensors, CODEC.suffixes, telling=("codes", "zeros", "shape"))
-        return read_modules(self, stored, claimed, lambda module: describe(module, quantization, headers_only))
+        contents = read_modules(self, stored, claimed, lambda module: describe(module, quantization, headers_only))
+        faults = list(contents.faults)
+        for module in claimed.modules:
+            if module.name in contents.linears and _has_unpacked_zeros(module):
+                faults.append(_unpacked_zeros_fault(contents.linears[module.name]))
+        return replace(contents, faults=faults)
 
     def codec(self, module: str, spec: Spec) -> Codec:
         return CODEC

@@ -14,15 +14,16 @@ import numpy as np
 from gptqkit.formats import zero_points
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import INT32, Array, raw_bits
-from gptqkit.formats.faults import CheckpointError, Fault
+from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.fields import fields_in_whole_words, word_count
 from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Groups, Layer, Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.codec import Codec, Outline, stored_g_idx
+from gptqkit.formats.layouts.dialects import leaves_zero_format_open
 from gptqkit.formats.layouts.gptq_config import gptq_config
 from gptqkit.formats.layouts.gptq_shapes import infer_spec
-from gptqkit.formats.layouts.gptq_zeros import ZeroReadings, shown_format
+from gptqkit.formats.layouts.gptq_zeros import ZeroReadings, is_symmetric_in, shown_format
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import ZERO_CONVENTION
 from gptqkit.formats.layouts.stored import StoredModule, claim_modules
@@ -101,6 +102,22 @@ def describe(module: StoredModule, readings: ZeroReadings, quantization: Quantiz
     return codec_for(readings.by_bits[spec.bits]).linear(module, spec)
 
 
+def _symmetric_format(modules: list[StoredModule], quantization: QuantizationConfig) -> str:
+    """The zero format in which some module is symmetric. Raises CheckpointError if none shows it."""
+    for module in modules:
+        try:
+            module.require_codes_and_scales()
+            spec = declared_spec(module, quantization)
+        except CheckpointError:
+            continue  # reading the module reports it
+        for zero_format in _BY_ZERO_FORMAT:
+            if is_symmetric_in(zero_format, module, spec):
+                return zero_format
+    message = f"{quantization.producer} may store zero points as v1 or as v2 under this `packing_format`."
+    fix = "Say which with --zero-format v1 or v2. `gptqkit probe` shows which predicts better."
+    raise unreadable(ZERO_CONVENTION, message, quantization.file, fix=fix, cause="either format")
+
+
 class _FoundFormat(NamedTuple):
     """The format that the zero points are really in, with the fault if the config says the other."""
 
@@ -140,6 +157,8 @@ class Gptq(Layout):
         """Let the user's flag, or else the first readable module, overrule the config."""
         as_stated = _FoundFormat(self.zero_format, [])
         chosen = stored.options.zero_format
+        if leaves_zero_format_open(stored.quantization) and not stored.options.headers_only:
+            return _FoundFormat(chosen or _symmetric_format(modules, stored.quantization), [])
         if chosen is not None and chosen != self.zero_format:
             return self._overruled(chosen, "--zero-format says so", stored.quantization.file)
         if chosen is not None or stored.options.headers_only:

@@ -14,12 +14,16 @@ _GPTQMODEL_BEFORE_7 = tuple(f"{major}." for major in range(7))
 
 def shown_format(module: StoredModule, spec: Spec, stated: str) -> str:
     """The zero format, "v1" or "v2": the stated one, unless the module is symmetric in the other."""
-    if spec.groups * spec.outputs < _ENOUGH_ZERO_POINTS:
-        return stated
     other = "v1" if stated == "v2" else "v2"
-    reading: Reading = "v2" if other == "v2" else "plain"
-    decoded = zero_points.decode(module.parts["zeros"].read(), spec.bits, spec.outputs, reading)
-    return other if decoded.zeros is None else stated
+    return other if is_symmetric_in(other, module, spec) else stated
+
+
+def is_symmetric_in(zero_format: str, module: StoredModule, spec: Spec) -> bool:
+    """Whether the module's zero points, read as "v1" or "v2", are all the midpoint and too many for chance."""
+    if spec.groups * spec.outputs < _ENOUGH_ZERO_POINTS:
+        return False
+    reading: Reading = "v2" if zero_format == "v2" else "plain"
+    return zero_points.decode(module.parts["zeros"].read(), spec.bits, spec.outputs, reading).zeros is None
 
 
 class ZeroReadings:

@@ -17,6 +17,7 @@ PACKING_MISMATCH = Rule(
     Topic.PACKED_VALUES,
     explanation="A module's qweight, qzeros, scales and g_idx have shapes or dtypes that no one layer could have.",
     fix=FIX_BY_FETCHING,
+    in_engines=InEngines.REFUSED_EVEN_IF_CONFIG_ONLY,
 )
 ZERO_CONVENTION = Rule(
     "zero-convention",

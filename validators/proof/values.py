@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gptqkit.formats.dtypes import FLOAT16, Array, is_float, raw_bits, same_bits
+from gptqkit.formats.dtypes import FLOAT16, Array, is_float, is_opaque, raw_bits, same_bits
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.tensor import Tensor, row_ranges
@@ -233,12 +233,16 @@ def _compare_half_floats(bfloat16: Tensor, float16: Tensor) -> Difference:
 
 
 def _compare_exactly(left: Tensor, right: Tensor) -> Difference:
+    """Compare tensors between which no rounding is allowed."""
+    # The same bits mean other numbers in another type.
+    is_retyped = left.dtype != right.dtype and (is_opaque(left.dtype) or is_opaque(right.dtype))
     difference = Difference()
     for origin, left_block, right_block in _block_pairs(left, right):
         if not same_bits(left_block, right_block):
             ours = _as_numbers(left_block)
             theirs = _as_numbers(right_block)
-            difference += _difference_at(_unequal(ours, theirs), ours, theirs, origin)
+            unequal = np.ones(ours.shape, np.bool_) if is_retyped else _unequal(ours, theirs)
+            difference += _difference_at(unequal, ours, theirs, origin)
     return difference
 
 

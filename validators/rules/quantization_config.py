@@ -4,10 +4,12 @@ Finding a module's scheme may match many patterns, so it is done once here, for 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import QuantMethod
+from gptqkit.formats.model import Model
 from gptqkit.validators.rules import declared_settings, head, module_lists
 from gptqkit.validators.rules.subject import Subject
 
@@ -35,13 +37,24 @@ def check_quantization_config(subject: Subject) -> Iterator[Fault]:
         if scheme is not None:
             yield from declared_settings.check_packing(model, linear, scheme)
 
-    yield from head.check_declared_head_is_packed(model)
+    yield from _check_declared_head(model)
     yield from module_lists.check_dense_modules(model)
     yield from module_lists.check_dynamic_rules(model, schemes)
 
     declared = {name: scheme for name, scheme in schemes.items() if scheme is not None}
     yield from declared_settings.check_desc_act(subject, declared)
     yield from declared_settings.check_sym(subject, declared)
+
+
+def _check_declared_head(model: Model) -> Iterator[Fault]:
+    """Check that a head which is declared packed is so, and name the key that declares it."""
+    for fault in head.check_declared_head_is_packed(model):
+        if model.quantization.head_is_in_extra_config:
+            message = "`extra_config` says that the head is packed, but it is not."
+            fix = "Remove that entry, or run `gptqkit convert SRC DST --to gptq`."
+            yield replace(fault, message=message, fix=fix)
+        else:
+            yield fault
 
 
 CHECKS = (check_quantization_config,)
