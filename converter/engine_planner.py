@@ -11,7 +11,8 @@ from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.legacy_rope import add_legacy_rope
 from gptqkit.converter.rewrites.rename import fuse_gate_up, restore_names
 from gptqkit.converter.rewrites.requantize import requantize
-from gptqkit.converter.rewrites.store_dense import store_dense, with_fused_parts
+from gptqkit.converter.rewrites.stack_experts import stack_experts
+from gptqkit.converter.rewrites.store_dense import store_dense, store_unfit_embeddings, with_fused_parts
 from gptqkit.converter.stranded import applies_activation_scales
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import DType
@@ -146,6 +147,7 @@ def _cost(plan: Plan) -> tuple[int, int]:
 
 def _plan_in(layout: Layout, draft: Draft, target: Target) -> Plan:
     """Fit each module to what the engine takes in this layout. The whole is not judged yet."""
+    draft = store_unfit_embeddings(draft, layout)
     profile = PROFILES[target.engine](ModelSummary(draft.model, draft.blueprint), target, layout)
     demands = Demands(
         refusals=partial(_refusals, profile, layout),
@@ -158,7 +160,7 @@ def _plan_in(layout: Layout, draft: Draft, target: Target) -> Plan:
         dense_by_kind=profile.dense_by_kind,
     )
     fitted = fit(draft, demands)
-    draft = fuse_gate_up(fitted.draft)
+    draft = stack_experts(fuse_gate_up(fitted.draft))
     if draft.model.config.needs_rope_parameters and not profile.knows_rope_parameters:
         draft = add_legacy_rope(draft)
     if not draft.model.linears:

@@ -8,7 +8,8 @@ from gptqkit.converter.plan import Plan
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.rename import fuse_gate_up, restore_names
-from gptqkit.converter.rewrites.store_dense import store_dense
+from gptqkit.converter.rewrites.stack_experts import stack_experts
+from gptqkit.converter.rewrites.store_dense import store_dense, store_unfit_embeddings
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
@@ -33,6 +34,7 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
         fix = "Give a quantized checkpoint."
         return Plan(draft, layout, (Fault(LAYOUT_UNSUPPORTED, message, fix=fix, fatal=True, cause="nothing packed"),))
 
+    draft = store_unfit_embeddings(draft, layout)
     demands = Demands(
         refusals=partial(_refusals, layout, tp),
         must_be_dense=partial(_must_be_dense, layout),
@@ -49,10 +51,10 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
 
 
 def _plan_dense(draft: Draft, layout: Layout, dtype: DType | None) -> Plan:
-    """Dequantize everything, under the names that the unquantized model has."""
+    """Dequantize everything, under the names and in the forms that the unquantized model has."""
     draft = restore_names(draft)
     draft = store_dense(draft, draft.model.linears, "every packed module", dtype or draft.model.dtype)
-    return Plan(fuse_gate_up(draft), layout)
+    return Plan(stack_experts(fuse_gate_up(draft)), layout)
 
 
 def _refusals(layout: Layout, tp: int, module: str, spec: Spec) -> list[Reason]:

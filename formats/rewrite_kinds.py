@@ -18,6 +18,7 @@ class RewriteKind(Enum):
     REQUANTIZE = "requantize"
     RESCALE = "rescale"
     SPLIT_GROUPS = "split-groups"
+    STACK_EXPERTS = "stack-experts"
     STORE_DENSE = "store-dense"
     WIDEN = "widen"
 
@@ -37,6 +38,7 @@ _TRACEABLE = {
     RewriteKind.PAD,
     RewriteKind.RESCALE,
     RewriteKind.SPLIT_GROUPS,
+    RewriteKind.STACK_EXPERTS,
     RewriteKind.STORE_DENSE,
     RewriteKind.WIDEN,
 }

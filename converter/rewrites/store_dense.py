@@ -6,7 +6,9 @@ from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, DType, name_of
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.dense import dense_weight
+from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.dense import dense_weight_in
+from gptqkit.formats.layouts.packed_embedding import is_embedding, would_be_turned
 from gptqkit.formats.model import Model
 from gptqkit.formats.rewrite_kinds import RewriteKind
 
@@ -22,9 +24,18 @@ def store_dense(draft: Draft, modules: Collection[str], why: str, dtype: DType |
     for name in modules:
         linear = linears.pop(name)
         chosen = dtype or draft.dtype or _closest_dtype(model, linear.spec)
-        tensors[f"{name}.weight"] = dense_weight(linear, chosen, model.decoder_type)
+        tensors[f"{name}.weight"] = dense_weight_in(model, name, chosen)
         details.append(f"{why}, as {name_of(chosen)}")
     return draft.with_weights(linears, tensors).noting_each(RewriteKind.STORE_DENSE, details)
+
+
+def store_unfit_embeddings(draft: Draft, layout: Layout) -> Draft:
+    """Dequantize each packed embedding that the layout has no place for, or that its loaders would read transposed."""
+    model = draft.model
+    embeddings = [name for name in model.linears if is_embedding(name)]
+    if not layout.is_workspace:
+        embeddings = [name for name in embeddings if would_be_turned(model, name, layout)]
+    return store_dense(draft, embeddings, f"an embedding that {layout.name} cannot hold as it is packed")
 
 
 def with_fused_parts(model: Model, modules: Collection[str]) -> list[str]:

@@ -7,6 +7,7 @@ from gptqkit.formats.dtypes import DType
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import Codec
+from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import ComputedTensor, Tensor
@@ -14,8 +15,19 @@ from gptqkit.formats.tensor import ComputedTensor, Tensor
 
 def dense_weight(linear: Linear, dtype: DType, model_type: str) -> Tensor:
     """A packed module's `weight`, as the family's float model stores it."""
+    return _dequantized(linear, dtype, roles.stores_inputs_first(model_type, linear.name))
+
+
+def dense_weight_in(model: Model, module: str, dtype: DType) -> Tensor:
+    """As `dense_weight`, for a module that may be an embedding."""
+    linear = model.linears[module]
+    if has_tokens_as_inputs(model, module):
+        return _dequantized(linear, dtype, inputs_first=True)
+    return dense_weight(linear, dtype, model.decoder_type)
+
+
+def _dequantized(linear: Linear, dtype: DType, inputs_first: bool) -> Tensor:
     spec = linear.spec
-    inputs_first = roles.stores_inputs_first(model_type, linear.name)
     shape = (spec.inputs, spec.outputs) if inputs_first else (spec.outputs, spec.inputs)
     return ComputedTensor(dtype, shape, linear.file, lambda: dense_blocks(linear.layer(), dtype, inputs_first))
 

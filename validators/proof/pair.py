@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from gptqkit.formats.architectures.standard_names import standard_names
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
+from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs
 from gptqkit.formats.loader_tensors import applied_activation_scales, loader_tensors
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
 from gptqkit.validators.proof.matrix import Matrix, select_along, sizes_of
+from gptqkit.validators.proof.stacks import with_experts_apart
 from gptqkit.validators.proof.weights import select_outputs
 
 
@@ -28,6 +31,7 @@ class Side:
     stored_as: dict[str, str]  # the stored name of each module or tensor whose name was changed
     loader_tensors: list[str]  # those that only some loaders apply
     divisors: dict[str, Tensor]  # the activation scales that its loader applies, by the module whose inputs they divide
+    stacked_layers: int  # those whose experts it stacks, where the other side has them apart
 
     def stored_name(self, name: str) -> str:
         return self.stored_as.get(name, name)
@@ -43,6 +47,8 @@ class Pair:
 
     def inputs_first(self, module: str) -> bool:
         """Whether the module's weight is stored as [K, N] when it is dense."""
+        if has_tokens_as_inputs(self.left.model, module) or has_tokens_as_inputs(self.right.model, module):
+            return True
         return roles.stores_inputs_first(self.left.model.decoder_type, module)
 
     def sizes(self, name: str, module: Linear | Tensor) -> tuple[int, ...]:
@@ -60,18 +66,31 @@ class Pair:
         return Matrix.load(stored, self.inputs_first(module))
 
 
+class _Renamed(NamedTuple):
+    """A model under its standard names, with the stored name behind each new one."""
+
+    model: Model
+    stored_as: dict[str, str]
+
+
 def pair_up(left: Model, right: Model, lossy: Collection[str]) -> Pair:
     """Undo the renamings that a producer or a conversion makes, on both sides."""
     standard = standard_names(left) if lossy else {}
     standard_lossy = frozenset(standard.get(name, name) for name in lossy)
-    return Pair(_side(left, right), _side(right, left), standard_lossy)
+    first = _with_standard_names(left)
+    second = _with_standard_names(right)
+    return Pair(_side(first, second.model), _side(second, first.model), standard_lossy)
 
 
-def _side(stored: Model, other: Model) -> Side:
-    model, stored_as = _with_standard_names(stored)
+def _side(renamed: _Renamed, other: Model) -> Side:
+    model = renamed.model
+    stored_as = dict(renamed.stored_as)
     if roles.fuses_gate_up(model.decoder_type):
         model, halves = _with_gate_and_up_apart(model, other)
         stored_as |= halves
+    unstacked = with_experts_apart(model, other)
+    model = unstacked.model
+    stored_as |= {view: stored_as.get(stack, stack) for view, stack in unstacked.stored_as.items()}
     blueprint = blueprint_of(model)
     applied = applied_activation_scales(model)
     divisors = {module: model.tensors[name] for module, name in applied.items()}
@@ -79,16 +98,15 @@ def _side(stored: Model, other: Model) -> Side:
     absorbed = set(applied.values()) - other.tensors.keys()
     if absorbed:
         model = replace(model, tensors={name: tensor for name, tensor in model.tensors.items() if name not in absorbed})
-    return Side(model, blueprint, stored_as, loader_tensors(model, blueprint), divisors)
+    return Side(model, blueprint, stored_as, loader_tensors(model, blueprint), divisors, unstacked.layers)
 
 
-def _with_standard_names(model: Model) -> tuple[Model, dict[str, str]]:
-    """The renamed model, and the stored name behind each new one."""
+def _with_standard_names(model: Model) -> _Renamed:
     standard = standard_names(model)
     linears = {standard.get(name, name): linear for name, linear in model.linears.items()}
     tensors = {standard.get(name, name): tensor for name, tensor in model.tensors.items()}
     stored_as = {new: old for old, new in standard.items()}
-    return replace(model, linears=linears, tensors=tensors), stored_as
+    return _Renamed(replace(model, linears=linears, tensors=tensors), stored_as)
 
 
 def _with_gate_and_up_apart(model: Model, other: Model) -> tuple[Model, dict[str, str]]:

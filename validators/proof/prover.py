@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.model import Model
 from gptqkit.formats.quantization_unknown import UnknownKey
+from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.validators.findings import Policy, in_place_order
 from gptqkit.validators.proof.inert import inertness_check
 from gptqkit.validators.proof.mlp import MlpPair, compare_mlp, pair_mlps
@@ -36,6 +37,7 @@ class ProofPlan:
     settings: int  # how many were compared
     faults: tuple[Fault, ...]
     unknown_keys: tuple[UnknownKey, ...]  # the right side's, which a rewrite may rob of their meaning
+    rewrites: tuple[RewriteKind, ...] = ()  # those that the names show
 
 
 class ProofResult(NamedTuple):
@@ -71,7 +73,8 @@ def plan_proof(left: Model, right: Model, lossy: Collection[str] = ()) -> ProofP
     faults += compare_quantization(left, right)
     if not checks:
         faults.append(Fault(TENSOR_UNACCOUNTED, "There is nothing to compare.", fatal=True, cause="no tensors"))
-    return ProofPlan(checks, settings.total, tuple(faults), right.quantization.unknown_keys)
+    rewrites = (RewriteKind.STACK_EXPERTS,) * pair.right.stacked_layers
+    return ProofPlan(checks, settings.total, tuple(faults), right.quantization.unknown_keys, rewrites)
 
 
 def conclude(plan: ProofPlan, results: Sequence[Compared], policy: Policy) -> ProofResult:
@@ -80,7 +83,7 @@ def conclude(plan: ProofPlan, results: Sequence[Compared], policy: Policy) -> Pr
     It is "different" unless every check has a result and no error counts. To ignore a difference lets the command
     pass, but it never earns "equal".
     """
-    total = combined(results)
+    total = combined([*results, Compared(rewrites=plan.rewrites)])
     under_keys = check_rewrites_under_keys(plan.unknown_keys, total.rewrites)
     found = in_place_order([*plan.faults, *total.faults, *under_keys])
     faults = policy.apply(found)

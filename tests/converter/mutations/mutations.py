@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import damage
 import numpy as np
+from family_cases.stacked import GPT_OSS, LLAMA4
+from family_cases.tiny import Tiny
 from mutating import does_nothing, first_two_swapped, in_part, one_bit_off, one_code_off, stating, then, without
-from support import DOWN, LLAMA, MIXTRAL, PHI3, QWEN2, make_checkpoint, quantize, write_checkpoint
+from support import DOWN, LLAMA, MIXTRAL, PHI3, QWEN2, copy_of, make_checkpoint, quantize, write_checkpoint
+from tiny_models import quantized_folder
 
 import gptqkit
 from gptqkit.formats.dtypes import BFLOAT16
@@ -67,6 +70,12 @@ def _awq_with_activation_scales(path, config):
     return path
 
 
+def _with_experts_apart(path, config):
+    return copy_of(quantized_folder(Tiny(config | ONE_LAYER)), path)
+
+
+# Its gate_up_proj is square, so that no shape gives a missing transpose away.
+_SQUARE_GATE_UP = LLAMA4 | {"intermediate_size": 64}
 _NEOX_SIZES = {
     "attention.query_key_value": (256, 768),
     "attention.dense": (256, 256),
@@ -104,6 +113,9 @@ SOURCES = {
     "zero bias": Source(config=QWEN2 | ONE_LAYER, edit=damage.add(f"{UP}.bias", np.zeros(512, np.float16))),
     "large enough for the loops": Source(config=PLAIN | {"intermediate_size": 2048}),
     "activation scales": Source(config=_NEOX, make=_awq_with_activation_scales),
+    "GPT-OSS": Source(config=GPT_OSS, make=_with_experts_apart),
+    "Llama 4": Source(config=_SQUARE_GATE_UP, make=_with_experts_apart),
+    "packed embedding": Source(config=PLAIN | {"vocab_size": 256}, edit=damage.packed("model.embed_tokens")),
     "new rope": Source(config=_NEW_ROPE),
     "overflowing": Source(edit=_ask_for_a_rescale),
 }
@@ -516,6 +528,41 @@ IN_REWRITES = {
         to("turbomind"),
         "formats.transforms:split_groups",
         then(lambda layer: replace(layer, scales=one_bit_off(layer.scales))),
+    ),
+    "stack has up before gate": _rewrite(
+        "stack-experts",
+        "Llama 4",
+        to("dense"),
+        f"{_REWRITES}.stack_experts:_joined",
+        lambda real, parts, interleaved: real(parts[::-1], interleaved),
+    ),
+    "stack is not interleaved": _rewrite(
+        "stack-experts",
+        "GPT-OSS",
+        to("dense"),
+        f"{_REWRITES}.stack_experts:_joined",
+        lambda real, parts, interleaved: real(parts, interleaved=False),
+    ),
+    "stack is not transposed": _rewrite(
+        "stack-experts",
+        "Llama 4",
+        to("dense"),
+        f"{_REWRITES}.stack_experts:_is_turned",
+        lambda real, shape, stacking: real(shape, stacking) and shape[0] != shape[1],
+    ),
+    "stack has its experts backwards": _rewrite(
+        "stack-experts",
+        "GPT-OSS",
+        to("dense"),
+        f"{_REWRITES}.stack_experts:_stack",
+        lambda real, experts, *arguments: real(experts[::-1], *arguments),
+    ),
+    "square embedding is transposed": _rewrite(
+        "store-dense",
+        "packed embedding",
+        to("dense"),
+        "formats.dequantize:dense_blocks",
+        lambda real, layer, dtype, inputs_first: real(layer, dtype, inputs_first=False),
     ),
     "dense is one step off": _rewrite(
         "store-dense",
