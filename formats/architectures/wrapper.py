@@ -12,6 +12,8 @@ from gptqkit.formats.architectures.builder import Builder, Placement, UnstatedEr
 AS_TRANSFORMERS_5 = Placement("model.language_model.", "lm_head")
 AS_LLAVA = Placement("language_model.model.", "language_model.lm_head")
 AS_TEXT_MODEL = Placement("model.", "lm_head")
+# A class without a head, such as Qwen3VLModel, has one level less.
+_WITHOUT_HEAD = (Placement("language_model.", "lm_head"), Placement("", "lm_head"))
 
 _TIE_KEY = "tie_word_embeddings"
 
@@ -69,6 +71,8 @@ def _add_decoder(model: Builder, placements: tuple[Placement, ...]) -> None:
         raise UnstatedError("text_config.model_type")
     if _is_text_only(model):
         placements = (AS_TEXT_MODEL, *placements)
+    if not model.has_head:
+        placements = (*placements, *_WITHOUT_HEAD)
     decoder(replace(_with_kv_heads(model.text), placement=_placement(model, placements)))
 
 

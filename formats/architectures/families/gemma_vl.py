@@ -3,7 +3,7 @@
 from gptqkit.formats.architectures.families.llava import PROJECTOR_ROOTS, TOWER_ROOTS
 from gptqkit.formats.architectures.family import Family
 from gptqkit.formats.architectures.towers import clip, gemma4, projectors
-from gptqkit.formats.architectures.wrapper import AS_LLAVA, AS_TRANSFORMERS_5, Projector, Tower, wrapper
+from gptqkit.formats.architectures.wrapper import AS_LLAVA, AS_TRANSFORMERS_5, Projector, Tower, either_level, wrapper
 
 _GEMMA3_VISION = Tower(
     "vision tower",
@@ -13,15 +13,15 @@ _GEMMA3_VISION = Tower(
 )
 _GEMMA4_VISION = Tower(
     "vision tower",
-    ("model.vision_tower",),
+    either_level("vision_tower"),
     gemma4.vision_tower,
-    projectors=(Projector("vision projector", ("model.embed_vision",), projectors.gemma4_vision),),
+    projectors=(Projector("vision projector", either_level("embed_vision"), projectors.gemma4_vision),),
 )
 _GEMMA4_AUDIO = Tower(
     "audio tower",
-    ("model.audio_tower",),
+    either_level("audio_tower"),
     gemma4.audio_tower,
-    projectors=(Projector("audio projector", ("model.embed_audio",), projectors.gemma4_audio),),
+    projectors=(Projector("audio projector", either_level("embed_audio"), projectors.gemma4_audio),),
     config_key="audio_config",
 )
 

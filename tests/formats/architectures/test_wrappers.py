@@ -131,6 +131,15 @@ def test_the_trained_buffers_of_gemma4_are_called_for():
     assert buffers.items() <= built.tensors.items()
 
 
+@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name != "llama4"])
+def test_a_class_without_a_head_has_the_names_of_transformers(model_type):
+    (name,) = CONFIGS[model_type]["architectures"]
+    config = CONFIGS[model_type] | {"architectures": [name.replace("ForConditionalGeneration", "Model")]}
+    for theirs in meta_blueprints(ModelConfig(copy.deepcopy(config))):
+        ours = blueprint(config, modules_of(theirs))
+        assert modules_of(ours) - theirs.optional == modules_of(theirs)
+
+
 def test_a_stored_tower_calls_for_its_projector():
     whole = held_modules("llava_next")
     assert modules_of(blueprint(CONFIGS["llava_next"], without(whole, "projector", "newline"))) == whole
