@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gptqkit.formats.architectures.family import Roles
@@ -23,6 +24,7 @@ _SHARED_ROLES = Roles(
 )
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _HEADS = ("lm_head", "embed_out", "output", "output_layer")
+_HEAD_GATES = ("in_proj_b", "in_proj_a", "in_proj_ba")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
@@ -57,6 +59,25 @@ def _splits(roles: Roles) -> list[tuple[str, Split]]:
 _EVERY_FAMILY = [_SHARED_ROLES, *(family.roles for family in FAMILIES.values())]
 _FUSED_INTO = _Endings(entry for roles in _EVERY_FAMILY for entry in roles.fused_into.items())
 _SPLITS = _Endings(entry for roles in _EVERY_FAMILY for entry in _splits(roles))
+
+
+class Fusion(Enum):
+    """A kind of fused layer. Every engine that fuses at all makes the common ones, and only some make the rest."""
+
+    COMMON = auto()  # q/k/v, gate/up and experts
+    LATENT_ATTENTION = auto()
+    LINEAR_ATTENTION = auto()
+
+
+_UNCOMMON_FUSIONS = {
+    "fused_qkv_a_proj": Fusion.LATENT_ATTENTION,
+    "in_proj_qkvz": Fusion.LINEAR_ATTENTION,
+    "in_proj_ba": Fusion.LINEAR_ATTENTION,
+}
+# SGLang's name for a fused layer, where it is not vLLM's.
+_OTHER_FUSED_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
+# These have DeepSeek's latent attention, but engines build it from code of their own that fuses none of it.
+_LATENTS_STAY_APART = ("minicpm3",)
 
 
 class Expert(NamedTuple):
@@ -98,6 +119,14 @@ def is_head(module: str) -> bool:
     return leaf(module) in _HEADS and not _IN_A_LAYER.search(module)
 
 
+def is_head_gate(module: str) -> bool:
+    """Whether it gives linear attention one or two numbers for each head.
+
+    Quantizers leave these dense without a word, as they do routers. Ranks split their outputs in some engines only.
+    """
+    return leaf(module) in _HEAD_GATES
+
+
 def split_of(module: str) -> Split:
     """How tensor parallelism divides the module: by its inputs (row), by its outputs (column), or not at all."""
     return _SPLITS.get(module) or "none"
@@ -120,7 +149,27 @@ def group_by_served_name(modules: Iterable[str]) -> dict[str, list[str]]:
     members: dict[str, list[str]] = {}
     for module in modules:
         members.setdefault(served_name(module), []).append(module)
+    for served, parts in list(members.items()):
+        # Without a latent for the queries, kv_a_proj_with_mqa is a layer of its own.
+        if len(parts) == 1 and fusion_of(served) is Fusion.LATENT_ATTENTION:
+            members[parts[0]] = members.pop(served)
     return members
+
+
+def fusion_of(served: str) -> Fusion:
+    """Which kind the layer of this name is, if it is fused."""
+    return _UNCOMMON_FUSIONS.get(leaf(served), Fusion.COMMON)
+
+
+def names_in_engines(served: str) -> list[str]:
+    """Every name that an engine builds this layer under."""
+    other = _OTHER_FUSED_NAMES.get(leaf(served))
+    return [served, sibling(served, other)] if other else [served]
+
+
+def stays_apart(model_type: str, served: str) -> bool:
+    """Whether no engine makes this fused layer in this family, though it has the parts."""
+    return model_type in _LATENTS_STAY_APART and fusion_of(served) is Fusion.LATENT_ATTENTION
 
 
 def copies_in(feeder: str) -> int:

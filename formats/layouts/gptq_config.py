@@ -15,6 +15,11 @@ from gptqkit.formats.model import Model
 
 # How the model was calibrated. No tensor shows these, so they are carried over.
 _CARRIED_OVER = ("damp_percent", "true_sequential")
+# The names of a wrapped decoder's layers, and those of its head. An engine matches `dynamic` against its own.
+_WRAPPED_SPELLINGS = (
+    ("model.language_model.layers.", "language_model.model.layers.", "model.layers."),
+    ("lm_head", "language_model.lm_head"),
+)
 
 
 class _Precision(NamedTuple):
@@ -56,7 +61,7 @@ def gptq_config(model: Model, checkpoint_format: str) -> Json:
         "lm_head": any(map(roles.is_head, specs)),
     }
     if dynamic := _dynamic_rules(specs, dense, usual, keys_by_module(model)):
-        quantization["dynamic"] = dynamic
+        quantization["dynamic"] = _under_every_spelling(dynamic, model)
     if in_block := _modules_in_block(specs, dense):
         quantization["modules_in_block_to_quantize"] = [in_block]
     for key in _CARRIED_OVER:
@@ -89,6 +94,23 @@ def _dynamic_rules(specs: Mapping[str, Spec], dense: list[str], usual: _Precisio
     for overrides_text, names in exceptions.items():
         for pattern in name_patterns(names, everything):
             rules[f"+:{pattern}"] = json.loads(overrides_text)
+    return rules
+
+
+def _under_every_spelling(rules: Json, model: Model) -> Json:
+    """Widen the rules for a decoder that is or was in a wrapper, since engines rename its modules as they load."""
+    config = model.config
+    names = [*model.linears, *model.tensors]
+    is_wrapper = config.text is not config or config.family.decoder is not None
+    if not is_wrapper and not any("language_model." in name for name in model.linears):
+        return rules
+    for spellings in _WRAPPED_SPELLINGS:
+        in_use = [spelling for spelling in spellings if any(name.startswith(spelling) for name in names)]
+        if len(in_use) != 1:  # with two, they are different modules
+            continue
+        stored = f":{re.escape(in_use[0])}"
+        either = f":(?:{'|'.join(map(re.escape, spellings))})"
+        rules = {rule.replace(stored, either, 1): overrides for rule, overrides in rules.items()}
     return rules
 
 
@@ -160,9 +182,9 @@ def _with_fused_names(chosen: set[str], everything: Collection[str]) -> tuple[se
     others = set(everything) - chosen
     for served, members in roles.group_by_served_name(everything).items():
         if chosen.issuperset(members):
-            names.add(served)
+            names.update(roles.names_in_engines(served))
         else:
-            others.add(served)
+            others.update(roles.names_in_engines(served))
     return names, others
 
 

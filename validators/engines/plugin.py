@@ -61,6 +61,10 @@ class VllmWithPlugin(Vllm):
             return True
         return super().knows_gptqmodel_names
 
+    def splits_outputs(self, module: str) -> bool:
+        # vLLM replicates the head gates only for quantization methods of its own.
+        return super().splits_outputs(module) or (self.claimed and roles.is_head_gate(module))
+
     def cannot_open(self) -> Objection | None:
         if not self.claimed:
             return super().cannot_open()
@@ -86,9 +90,9 @@ class VllmWithPlugin(Vllm):
             return
         yield from self.check_heads()
         yield from self.check_common()
-        for linear in self.summary.disagreeing_orders:
+        for name in self.disagreeing_orders():
             reason = "it keeps one input order for a fused layer, and the parts disagree"
-            yield refused(ACT_ORDER_UNSUPPORTED, reason, _SOURCE, linear.name)
+            yield refused(ACT_ORDER_UNSUPPORTED, reason, _SOURCE, name)
         for name in self.biased_triton_experts():
             yield refused(ENGINE_DEFECT, "its Triton expert kernel would drop the experts' biases", _SOURCE, name)
 

@@ -8,7 +8,7 @@ from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES, RankLayer, choose
 from gptqkit.formats.layouts.codec import Codec
 from gptqkit.validators.engines.vllm_layer import VllmLayer
 
-_FOLLOWED_IN_FUSED_LAYER = ("q_proj", "k_proj", "gate_proj")
+_FOLLOWED_IN_FUSED_LAYER = ("q_proj", "k_proj", "gate_proj", "q_a_proj", "in_proj_qkv", "in_proj_b")
 
 
 def plugin_kernel(layer: VllmLayer, float16: bool) -> Kernel | None:

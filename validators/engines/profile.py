@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config import CONFIG
+from gptqkit.formats.containers.json_file import as_int
 from gptqkit.formats.dtypes import BFLOAT16
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.reasons import Reason
@@ -29,6 +30,8 @@ from gptqkit.validators.engines.target import Target
 from gptqkit.validators.rules.groups import DTYPE_MISMATCH
 from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, unknown_keys_of
 
+# Linear attention never repeats a head across ranks.
+_LINEAR_HEAD_COUNTS = ("linear_num_key_heads", "linear_num_value_heads")
 KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "it keeps this module dense, and has no place for its tensors", "model code")
 
 
@@ -96,6 +99,19 @@ class Profile(ABC):
     def knows_gptqmodel_names(self) -> bool:
         """Whether it finds this model's MLP under the names that GPTQModel saves."""
         return False
+
+    def makes(self, fusion: roles.Fusion) -> bool:
+        """Whether it is known to make this kind of fused layer."""
+        return self.fuses and fusion is roles.Fusion.COMMON
+
+    def joins(self, module: str) -> bool:
+        """Whether it builds the module as part of a fused layer."""
+        served = self.summary.served_name(module)
+        return served != module and self.makes(roles.fusion_of(served))
+
+    def splits_outputs(self, module: str) -> bool:
+        """Whether each rank gets a share of the module's outputs."""
+        return roles.split_of(module) == "column" or roles.is_head_gate(module)
 
     def applies(self, key: UnknownKey) -> bool:
         """Whether its loader is known to act on this quantization key as the producer meant."""
@@ -177,7 +193,27 @@ class Profile(ABC):
 
     def rank_outputs(self, name: str, spec: Spec) -> float:
         """A module's outputs on one rank. It is a fraction where they do not divide."""
-        return self.summary.rank_outputs(name, spec.outputs, self.target.tp)
+        tp = self.target.tp
+        if not self.splits_outputs(name):
+            return spec.outputs
+        if roles.leaf(name) in ("k_proj", "v_proj"):
+            # With fewer kv heads than ranks, each rank has a copy of one.
+            return spec.outputs / min(tp, self.model.config.text.kv_heads or tp)
+        return spec.outputs / tp
+
+    def fused_rank_outputs(self, name: str, spec: Spec) -> float:
+        """The outputs on one rank of the layer that this module is part of."""
+        own = self.rank_outputs(name, spec)
+        if not self.joins(name):
+            return own
+        fused = roles.fused_name(name)
+        if roles.leaf(fused) == "gate_up_proj":
+            return 2 * own
+        total = own
+        for member in self.summary.fused_layers.get(fused, ()):
+            if member != name and member in self.model.linears:
+                total += self.rank_outputs(member, self.model.linears[member].spec)
+        return total
 
     def cuts_group(self, name: str, spec: Spec) -> bool:
         """Whether a rank's inputs end inside one of several groups."""
@@ -203,6 +239,10 @@ class Profile(ABC):
         elif kv_heads and kv_heads % tp and tp % kv_heads:
             reason = f"{kv_heads} kv heads neither divide nor repeat among {tp} ranks"
             yield refused(TP_MISALIGNED, reason, "model code")
+        for key in _LINEAR_HEAD_COUNTS:
+            count = as_int(self.model.config.text.effective.get(key))
+            if count and count % tp:
+                yield refused(TP_MISALIGNED, f"`{key}` is {count}, which {tp} ranks cannot share", "model code")
 
     def tp_flag(self, flag: str) -> str:
         """The end of a command that sets the TP size, if one is needed."""
@@ -219,10 +259,14 @@ class Profile(ABC):
         if summary.needs_rope_parameters and not self.knows_rope_parameters:
             reason = "it predates `rope_parameters`, and falls back to the default rotary settings"
             yield wrong(ENGINE_TOO_OLD, reason, "config reader")
-        if self.fuses:
-            for served, members in summary.mixed_layers.items():
+        for served, members in summary.mixed_layers.items():
+            if self.makes(roles.fusion_of(served)):
                 reason = f"it joins these modules as {served}, but they differ in bits, group size or packing"
                 yield refused(SCHEME_UNSUPPORTED, reason, "weight loader", members[0])
+
+    def disagreeing_orders(self) -> list[str]:
+        """The modules whose g_idx differs from that of another which it joins them with."""
+        return [linear.name for linear in self.summary.disagreeing_orders if self.joins(linear.name)]
 
     def lacks_quantization_config(self) -> Objection | None:
         """The refusal of packed modules that config.json says nothing about."""

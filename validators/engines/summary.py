@@ -13,7 +13,7 @@ from gptqkit.formats.dtypes import all_zero
 from gptqkit.formats.layouts.gptq_config import dense_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_schemes import Scheme
-from gptqkit.validators.rules.fused_layers import orders_disagree
+from gptqkit.validators.rules.fused_layers import fused_layers, orders_disagree
 
 
 class LikeModules(NamedTuple):
@@ -47,7 +47,7 @@ class ModelSummary:
     def fused_scheme(self, module: str) -> Scheme | None:
         """A module's settings by the first `dynamic` rule that matches its fused name. None if that excludes it."""
         quantization = self.model.quantization
-        rule = quantization.dynamic_rule(roles.served_name(module), exclusions_first=False)
+        rule = quantization.dynamic_rule(self.served_name(module), exclusions_first=False)
         return rule.scheme if rule else quantization.base
 
     # The modules
@@ -85,9 +85,20 @@ class ModelSummary:
         return dense_modules(self.model)
 
     @cached_property
+    def fused_layers(self) -> dict[str, list[str]]:
+        return fused_layers(self.model)
+
+    def served_name(self, module: str) -> str:
+        """The layer that holds the module, in an engine that makes every kind of fusion."""
+        served = roles.served_name(module)
+        if roles.fusion_of(served) is roles.Fusion.COMMON or served in self.fused_layers:
+            return served
+        return module
+
+    @cached_property
     def mixed_layers(self) -> dict[str, list[str]]:
         """The fused layers and expert blocks whose members differ in bits, group size or being packed at all."""
-        layers = roles.group_by_served_name([*self.model.linears, *self.dense_modules])
+        layers = self.fused_layers
         return {served: members for served, members in layers.items() if len(set(map(self._packing, members))) > 1}
 
     def _packing(self, module: str) -> tuple[int, int] | None:
@@ -135,27 +146,3 @@ class ModelSummary:
             if bias := self.model.tensors.get(f"{name}.bias"):
                 found[name] = self._headers_only or all_zero(bias.read())
         return found
-
-    # Tensor parallelism
-
-    def rank_outputs(self, name: str, outputs: int, tp: int) -> float:
-        """A module's outputs on one rank. With fewer kv heads than ranks, each rank has a copy of one."""
-        if roles.split_of(name) != "column":
-            return outputs
-        if roles.leaf(name) in ("k_proj", "v_proj"):
-            return outputs / min(tp, self.model.config.text.kv_heads or tp)
-        return outputs / tp
-
-    def fused_rank_outputs(self, name: str, outputs: int, tp: int) -> float:
-        """The outputs on one rank of the fused layer that this module is part of."""
-        own = self.rank_outputs(name, outputs, tp)
-        fused = roles.fused_name(name)
-        if fused == name:
-            return own
-        if roles.leaf(fused) == "gate_up_proj":
-            return 2 * own
-        total = 0.0
-        for leaf in ("q_proj", "k_proj", "v_proj"):
-            if part := self.model.linears.get(roles.sibling(name, leaf)):
-                total += self.rank_outputs(part.name, part.spec.outputs, tp)
-        return total or own

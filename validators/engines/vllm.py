@@ -44,6 +44,8 @@ class Vllm(VllmLoader):
             pads_tiles=since("0.24"),
             triton_experts=since("0.7.3"),
             marlin_capability=75 if since("0.14") else 80,
+            fuses_latent_attention=since("0.10"),
+            replicates_head_gates=since("0.22"),
             # These were looked up in 0.35 alone.
             hands_hybrid_kernel_zeros=since("0.35"),
             phimoe_on_transformers=since("0.35"),

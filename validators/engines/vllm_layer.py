@@ -46,7 +46,7 @@ class VllmLayer:
     def on_rank(self) -> RankLayer:
         """One rank's share of the fused layer that this module is part of."""
         profile = self.profile
-        outputs = profile.summary.fused_rank_outputs(self.name, self.spec.outputs, profile.target.tp)
+        outputs = profile.fused_rank_outputs(self.name, self.spec)
         float16 = profile.model.dtype != BFLOAT16
         return RankLayer(self.spec, int(self.rank_inputs), int(outputs), float16, self.features.pads_tiles)
 

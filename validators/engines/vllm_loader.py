@@ -60,6 +60,21 @@ class VllmLoader(Profile):
     def knows_gptqmodel_names(self) -> bool:
         return self.features.phimoe_on_transformers and self.model.model_type == "phimoe"
 
+    def makes(self, fusion: roles.Fusion) -> bool:
+        if fusion is roles.Fusion.LATENT_ATTENTION:
+            return self.features.fuses_latent_attention
+        return True
+
+    def splits_outputs(self, module: str) -> bool:
+        if roles.is_head_gate(module) and self.joins(module) and self._replicates_head_gates:
+            return False
+        return super().splits_outputs(module)
+
+    @property
+    def _replicates_head_gates(self) -> bool:
+        is_for_marlin = not self.target.gpu.rocm and (self.layout.is_gptq or self.layout is AWQ)
+        return self.features.replicates_head_gates and is_for_marlin
+
     def avoids(self, name: str, spec: Spec) -> list[Reason]:
         """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
         if self.layout is self.model.layout:
@@ -99,8 +114,10 @@ class VllmLoader(Profile):
             return Scheme()
         if not self.features.dynamic_rules:
             return self.model.quantization.base
-        # Outside Marlin, a rule can exclude a block of experts but cannot change its settings.
         first = modules.first
+        if not self.makes(roles.fusion_of(roles.served_name(first.name))):
+            return modules.stored_scheme
+        # Outside Marlin, a rule can exclude a block of experts but cannot change its settings.
         outside_marlin = roles.expert_of(first.name) and self.kernel(first.name, first.spec) is not Kernel.MARLIN_MOE
         if outside_marlin and modules.fused_scheme:
             return self.model.quantization.base
@@ -163,9 +180,9 @@ class VllmLoader(Profile):
     def _check_fused_orders(self) -> Iterator[Objection]:
         if not self.features.act_order:
             return
-        for linear in self.summary.disagreeing_orders:
+        for name in self.disagreeing_orders():
             reason = "it keeps one g_idx for a fused layer, and the parts disagree"
-            yield wrong(ACT_ORDER_UNSUPPORTED, reason, "gptq.py", linear.name)
+            yield wrong(ACT_ORDER_UNSUPPORTED, reason, "gptq.py", name)
 
     def _check_stacked_experts(self) -> Iterator[Objection]:
         for linear in self.summary.samples:

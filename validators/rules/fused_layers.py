@@ -43,11 +43,20 @@ class OrderClash(NamedTuple):
     first: Linear
 
 
+def fused_layers(model: Model) -> dict[str, list[str]]:
+    """The modules behind each layer that some engine makes of several, packed or dense."""
+    layers = roles.group_by_served_name([*model.linears, *dense_modules(model)])
+    return {
+        served: members
+        for served, members in layers.items()
+        if len(members) > 1 and not roles.stays_apart(model.config.text.model_type, served)
+    }
+
+
 def check_fused_packing(subject: Subject) -> Iterator[Fault]:
     """Check that the parts of each fused layer are all packed or all dense, with one bit width and group size."""
     model = subject.model
-    modules = [*model.linears, *dense_modules(model)]
-    for served, members in roles.group_by_served_name(modules).items():
+    for served, members in fused_layers(model).items():
         packed = [model.linears[name] for name in members if name in model.linears]
         if not packed:
             continue
@@ -81,14 +90,17 @@ def check_fused_order(subject: Subject) -> Iterator[Fault]:
     model = subject.model
     for linear, first in orders_disagree(model):
         share = float(np.mean(linear.groups().g_idx != first.groups().g_idx))
-        damaged = _was_written_with_shared_orders(model) and share > _NEAR_TIES_SHARE
+        damaged = _was_written_with_shared_order(model, linear.name) and share > _NEAR_TIES_SHARE
         rule = G_IDX_INVALID if damaged else FUSED_MIXED
         message = f"Its g_idx differs from that of {first.name} in {share:.0%} of the rows, though they share an input."
         data = {"unlike": first.name, "share": share}
         yield linear.fault(rule, message, "g_idx", cause="order not shared", data=data)
 
 
-def _was_written_with_shared_orders(model: Model) -> bool:
+def _was_written_with_shared_order(model: Model, module: str) -> bool:
+    # The parts of the other fused layers may be quantized in separate runs, on other inputs.
+    if roles.fusion_of(roles.fused_name(module)) is not roles.Fusion.COMMON:
+        return False
     # A conversion keeps the producer's name, and may have reordered rows since.
     quantization = model.quantization
     return quantization.producer.name in _PRODUCERS_THAT_ORDER_BY_INPUT and not quantization.written_by_us
@@ -98,8 +110,10 @@ def orders_disagree(model: Model) -> Iterator[OrderClash]:
     """Find the parts of fused layers that have the same inputs and group size, and another g_idx."""
     first_parts: dict[tuple[str, int], Linear] = {}
     for name, linear in model.linears.items():
-        first = first_parts.setdefault((roles.fused_name(name), linear.spec.group_size), linear)
-        if linear.order != first.order and linear.spec.inputs == first.spec.inputs:
+        fused = roles.fused_name(name)
+        first = first_parts.setdefault((fused, linear.spec.group_size), linear)
+        clashes = linear.order != first.order and linear.spec.inputs == first.spec.inputs
+        if clashes and not roles.stays_apart(model.config.text.model_type, fused):
             yield OrderClash(linear, first)
 
 

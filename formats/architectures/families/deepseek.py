@@ -3,9 +3,15 @@
 from gptqkit.formats.architectures import drafts, parts
 from gptqkit.formats.architectures.blueprint import Size
 from gptqkit.formats.architectures.builder import Builder
-from gptqkit.formats.architectures.family import Family
+from gptqkit.formats.architectures.family import Family, Roles
 
 _BY_HEADS = "num_attention_heads x head sizes"
+_INTO_LATENTS = ("q_a_proj", "kv_a_proj_with_mqa")
+LATENT_ROLES = Roles(
+    fused_into=dict.fromkeys(_INTO_LATENTS, "fused_qkv_a_proj"),
+    column_split=("q_b_proj", "kv_b_proj"),
+    replicated=_INTO_LATENTS,
+)
 
 
 def latent_attention(model: Builder, block: str) -> None:
@@ -83,7 +89,7 @@ def _v3_layer(model: Builder, layer: str, number: int) -> None:
 
 _V3 = drafts.decoder_with_numbered_drafts(_v3_layer)
 FAMILIES = (
-    Family("deepseek_v2", "DeepseekV2", parts.decoder(_v2_layer)),
-    Family("deepseek_v3", "DeepseekV3", _V3),
-    Family("kimi_k2", "DeepseekV3", _V3, remote_code=True),
+    Family("deepseek_v2", "DeepseekV2", parts.decoder(_v2_layer), roles=LATENT_ROLES),
+    Family("deepseek_v3", "DeepseekV3", _V3, roles=LATENT_ROLES),
+    Family("kimi_k2", "DeepseekV3", _V3, roles=LATENT_ROLES, remote_code=True),
 )

@@ -57,5 +57,10 @@ FAMILIES = (
     Family("glm", "Glm", parts.decoder(_glm_layer), naming=_FUSES_GATE_UP),
     Family("glm4", "Glm4", parts.decoder(_glm4_layer), naming=_FUSES_GATE_UP),
     Family("glm4_moe", "Glm4Moe", drafts.decoder_with_numbered_drafts(_moe_layer)),
-    Family("glm4_moe_lite", "Glm4MoeLite", drafts.decoder_with_numbered_drafts(_moe_lite_layer)),
+    Family(
+        "glm4_moe_lite",
+        "Glm4MoeLite",
+        drafts.decoder_with_numbered_drafts(_moe_lite_layer),
+        roles=deepseek.LATENT_ROLES,
+    ),
 )

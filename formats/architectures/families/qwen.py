@@ -3,7 +3,7 @@
 from gptqkit.formats.architectures import parts
 from gptqkit.formats.architectures.blueprint import Size
 from gptqkit.formats.architectures.builder import Builder
-from gptqkit.formats.architectures.family import Family
+from gptqkit.formats.architectures.family import Family, Naming, Stacking
 
 
 def _qwen2_layer(model: Builder, layer: str, number: int) -> None:
@@ -47,6 +47,30 @@ def _qwen3_moe_layer(model: Builder, layer: str, number: int) -> None:
         parts.mlp(model, f"{layer}.mlp")
 
 
+def _qwen3_vl_moe_layer(model: Builder, layer: str, number: int) -> None:
+    _qwen3_moe_layer(model, layer, number)
+    # Qwen publishes the stacks as [E, K, N], and transformers 5 saves them as [E, N, K]. It loads both.
+    for leaf in ("gate_up_proj", "down_proj"):
+        stack = f"{layer}.mlp.experts.{leaf}"
+        if stack in model.blueprint.tensors:
+            count, outputs, inputs = model.blueprint.tensors[stack]
+            model.blueprint.tensors[stack] = _InEitherOrder((count, inputs, outputs))
+
+
+class _InEitherOrder(tuple[int, ...]):
+    """The shape of a stack of matrices, which also equals that of the same stack with each matrix transposed."""
+
+    def __eq__(self, other: object) -> bool:
+        count, rows, columns = self
+        return other in ((count, rows, columns), (count, columns, rows))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self))
+
+
 def has_experts(model: Builder, number: int) -> bool:
     """Whether the layer has experts in place of one MLP."""
     if model.config.size("num_experts", 1) == 0:
@@ -55,6 +79,7 @@ def has_experts(model: Builder, number: int) -> bool:
     return number not in model.config.layer_numbers("mlp_only_layers") and (number + 1) % step == 0
 
 
+_VL_MOE_NAMING = Naming(stacking=Stacking(inputs_first=True, order_by_shape=True))
 FAMILIES = (
     Family("qwen2", "Qwen2", parts.decoder(_qwen2_layer)),
     Family("qwen2_moe", "Qwen2Moe", parts.decoder(_qwen2_moe_layer)),
@@ -63,5 +88,5 @@ FAMILIES = (
     Family("qwen2_vl_text", "Qwen2VLText", parts.decoder(_qwen2_layer)),
     Family("qwen2_5_vl_text", "Qwen2_5_VLText", parts.decoder(_qwen2_layer)),
     Family("qwen3_vl_text", "Qwen3VLText", parts.decoder(_qwen3_layer)),
-    Family("qwen3_vl_moe_text", "Qwen3VLMoeText", parts.decoder(_qwen3_moe_layer)),
+    Family("qwen3_vl_moe_text", "Qwen3VLMoeText", parts.decoder(_qwen3_vl_moe_layer), naming=_VL_MOE_NAMING),
 )

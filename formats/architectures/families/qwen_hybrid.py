@@ -7,7 +7,7 @@ from gptqkit.formats.architectures import drafts, parts
 from gptqkit.formats.architectures.blueprint import Size
 from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.families import qwen
-from gptqkit.formats.architectures.family import Family
+from gptqkit.formats.architectures.family import Family, Roles
 from gptqkit.formats.architectures.wrapper import AS_TRANSFORMERS_5
 
 # Where a config gives neither `layer_types` nor an interval, every fourth layer has full attention.
@@ -103,8 +103,18 @@ def _experts_in_chosen_layers(model: Builder, block: str, number: int) -> None:
 _QWEN3_NEXT = _Hybrid(fuses_inputs=True, add_mlp=_experts_in_chosen_layers, drafts_key="num_nextn_predict_layers")
 _QWEN3_5 = _Hybrid(fuses_inputs=False, add_mlp=_dense_mlp, drafts_key="mtp_num_hidden_layers")
 _QWEN3_5_MOE = replace(_QWEN3_5, add_mlp=_experts)
+# How ranks share in_proj_b and in_proj_a depends on the engine: see `roles.is_head_gate`.
+_QWEN3_NEXT_ROLES = Roles(column_split=("in_proj_qkvz",), row_split=("linear_attn.out_proj",))
+_QWEN3_5_ROLES = Roles(
+    fused_into={
+        **dict.fromkeys(("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"), "in_proj_qkvz"),
+        **dict.fromkeys(("linear_attn.in_proj_b", "linear_attn.in_proj_a"), "in_proj_ba"),
+    },
+    column_split=("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    row_split=("linear_attn.out_proj",),
+)
 FAMILIES = (
-    Family("qwen3_next", "Qwen3Next", _QWEN3_NEXT.build),
-    Family("qwen3_5_text", "Qwen3_5", _QWEN3_5.build),
-    Family("qwen3_5_moe_text", "Qwen3_5Moe", _QWEN3_5_MOE.build),
+    Family("qwen3_next", "Qwen3Next", _QWEN3_NEXT.build, roles=_QWEN3_NEXT_ROLES),
+    Family("qwen3_5_text", "Qwen3_5", _QWEN3_5.build, roles=_QWEN3_5_ROLES),
+    Family("qwen3_5_moe_text", "Qwen3_5Moe", _QWEN3_5_MOE.build, roles=_QWEN3_5_ROLES),
 )
