@@ -222,7 +222,8 @@ def rope_facts(config_class: type, methods: list[ast.AST]) -> Json:
         unstated = {}
     return {
         "rope_defaults": defaults,
-        "unstated_rope": {key: value for key, value in unstated.items() if value != MARKER},
+        # Sorted, since some config classes take their layer types from a set.
+        "unstated_rope": {key: unstated[key] for key in sorted(unstated) if unstated[key] != MARKER},
         "has_usual_rope": not any("rope" in ast.unparse(method) for method in methods),
     }
 

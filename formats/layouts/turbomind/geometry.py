@@ -103,18 +103,19 @@ class Geometry:
     def of(cls, config: ModelConfig, tp: int) -> "Geometry":
         """The geometry of a config that has no `architecture_obstacle`."""
         support = _SUPPORTED[config.model_type]
-        settings = config.effective
+        hidden = config.size("hidden_size")
+        heads = config.size("num_attention_heads")
         return cls(
             config,
             tp,
-            layers=int(settings["num_hidden_layers"]),
-            hidden=int(settings["hidden_size"]),
-            heads=int(settings["num_attention_heads"]),
-            kv_heads=int(settings["num_key_value_heads"]),
-            head_dim=int(settings["head_dim"]),
-            vocabulary=int(settings["vocab_size"]),
-            width=int(settings["intermediate_size"]),
-            experts=int(settings["num_local_experts"]) if support.experts else 0,
+            layers=config.size("num_hidden_layers"),
+            hidden=hidden,
+            heads=heads,
+            kv_heads=config.kv_heads or heads,
+            head_dim=as_int(config.effective.get("head_dim")) or hidden // heads,
+            vocabulary=config.size("vocab_size"),
+            width=config.size("intermediate_size"),
+            experts=config.size("num_local_experts") if support.experts else 0,
             attention_bias=support.attention_bias,
         )
 
@@ -190,7 +191,7 @@ class Geometry:
             found.append(Obstacle("experts per token", f"it routes a token to over {_MAX_EXPERTS_PER_TOKEN} experts"))
         if settings.get("hidden_act", "silu") not in ("silu", "swish"):
             found.append(Obstacle("activation", "its activation is not SiLU"))
-        if settings["partial_rotary_factor"] != 1:
+        if settings.get("partial_rotary_factor", 1) != 1:
             found.append(Obstacle("partial rotation", "it rotates only part of each head"))
         rope = self.config.rope
         own_keys = _ROPE_KEYS.get(str(rope["rope_type"]))

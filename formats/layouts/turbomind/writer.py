@@ -131,7 +131,7 @@ class _Writer:
         geometry = self._geometry
         files = [f"output.{rank}.weight" for rank in self._ranks]
         share = geometry.padded_vocabulary // geometry.tp
-        source = _EMBEDDING if geometry.config.effective["tie_word_embeddings"] else _HEAD
+        source = _EMBEDDING if geometry.config.ties_embeddings else _HEAD
 
         def produce() -> Blocks:
             block_start = 0
