@@ -14,7 +14,7 @@ from gptqkit.formats.model import Linear
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.probe.loading import SparseEmbedding, all_but_layers_loaded, layer_loaded
 from gptqkit.validators.probe.lockstep import Lockstep
-from gptqkit.validators.probe.parameters import StoredWeight
+from gptqkit.validators.probe.parameters import Region, StoredWeight
 from gptqkit.validators.probe.skeleton import describe_error
 from gptqkit.validators.probe.streamed_model import StreamedModel
 
@@ -192,9 +192,18 @@ class ForwardPass:
             if weight.linear is None or not len(inputs):
                 continue
             if region.parameter.endswith("down_proj"):
-                inputs = experts._apply_gate(inputs @ experts.gate_up_proj[region.expert].T)
+                inputs = _hidden_channels(experts, region, inputs)
             matrix = region.within(self._model.skeleton.get_parameter(region.parameter))
             watcher.observe(length, weight.linear, inputs, inputs @ matrix.T)
+
+
+def _hidden_channels(experts: Any, down: Region, inputs: Any) -> Any:
+    """What one expert of a stack feeds to its down projection."""
+    gate_up = inputs @ down.within(experts.gate_up_proj).T
+    biases = getattr(experts, "gate_up_proj_bias", None)
+    if biases is not None:
+        gate_up += biases[down.expert]
+    return experts._apply_gate(gate_up)
 
 
 def _main_output(output: Any) -> Any:

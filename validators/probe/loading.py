@@ -15,40 +15,42 @@ from gptqkit.validators.probe.streamed_model import StreamedModel, as_torch
 
 
 class SparseEmbedding:
-    """Fills in only the embedding's rows that are in use, so the system never backs the rest with memory."""
+    """Fills in only the embeddings' rows that are in use, so the system never backs the rest with memory."""
 
     def __init__(self, model: StreamedModel, expected_tokens: Iterable[int]) -> None:
         self._model = model
         self._expected = set(expected_tokens)
-        self._filled: set[int] = set()
+        self._filled: dict[str, set[int]] = {table: set() for table in model.token_tables}
 
     @property
     def was_used(self) -> bool:
-        return bool(self._filled)
+        return bool(self._filled[self._model.embedding_weight])
 
-    def fill(self, embedding: Any, inputs: tuple[Any, ...]) -> None:
+    def fill(self, table: str, embedding: Any, inputs: tuple[Any, ...]) -> None:
         """A forward pre-hook that reads the rows of the tokens that are about to be looked up."""
-        lacking = set(inputs[0].flatten().tolist()) - self._filled
+        lacking = set(inputs[0].flatten().tolist()) - self._filled[table]
         if not lacking:
             return
         lacking |= self._expected  # all the prompts' rows at once, to read the table only once
-        for tokens, rows in self._model.embedding_rows(np.array(sorted(lacking))):
+        for tokens, rows in self._model.rows_of(table, np.array(sorted(lacking))):
             embedding.weight[tokens] = rows
-        self._filled |= lacking
+        self._filled[table] |= lacking
 
 
 @contextmanager
 def all_but_layers_loaded(model: StreamedModel, embedding: SparseEmbedding) -> Iterator[None]:
     """Ready everything outside the layers. The embedding and the head are large, so neither is ever whole in memory."""
     _compute_buffers(model)
-    tables = (model.embedding_weight, model.head_weight)
+    tables = (*model.token_tables, model.head_weight)
     small = [name for name in model.weights if not model.is_in_a_layer(name) and name not in tables]
     with ExitStack() as stack:
         stack.enter_context(_holding(model, {name: model.read(Region(name)) for name in small}))
 
-        unfilled = torch.empty(model.placeholders[model.embedding_weight].shape)
-        stack.enter_context(_holding(model, {model.embedding_weight: unfilled}))
-        stack.enter_context(model.skeleton.get_input_embeddings().register_forward_pre_hook(embedding.fill))
+        for table in model.token_tables:
+            unfilled = torch.empty(model.placeholders[table].shape)
+            stack.enter_context(_holding(model, {table: unfilled}))
+            module = model.skeleton.get_submodule(table.removesuffix(".weight"))
+            stack.enter_context(module.register_forward_pre_hook(partial(embedding.fill, table)))
 
         head = model.skeleton.get_submodule(model.head)
         head.forward = partial(_apply_head, model)

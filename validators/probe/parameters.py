@@ -4,6 +4,7 @@ The two need not be cut alike: transformers stacks experts and may fuse gate wit
 for each.
 """
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,15 +12,19 @@ from typing import Any, NamedTuple
 import torch
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.family import Stacking
 from gptqkit.formats.dtypes import FLOAT32
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.layouts.dense import dense_weight
+from gptqkit.formats.layouts.dense import dense_weight_in
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
 
 _FUSED = "gate_up_proj"
 _HALVES = ("gate_proj", "up_proj")
 _HALF_OF = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+_STACKED_BIAS = "_bias"  # ends the name of the biases beside a stack of experts
+# Makers and releases of transformers nest a decoder and its head under these names, in either order.
+_NESTING = re.compile(r"^((model|language_model)\.)+")
 
 
 class Region(NamedTuple):
@@ -29,6 +34,7 @@ class Region(NamedTuple):
     expert: int | None = None  # one of a stack of experts
     half: int | None = None  # the gate (0) or up (1) half of a fused projection
     transposed: bool = False  # for stacked experts that the model holds inputs first, as Llama 4 does
+    interleaved: bool = False  # the two halves' channels alternate, as in GPT-OSS
 
     def within(self, whole: Any) -> Any:
         """A view of this region in the parameter's tensor."""
@@ -37,9 +43,11 @@ class Region(NamedTuple):
             view = view[self.expert]
         if self.transposed:
             view = view.T
-        if self.half is not None:
-            view = view.chunk(2)[self.half]
-        return view
+        if self.half is None:
+            return view
+        if self.interleaved:
+            return view[self.half :: 2]
+        return view.chunk(2)[self.half]
 
     def overlaps(self, other: "Region") -> bool:
         """Whether two regions of one parameter share any value."""
@@ -55,6 +63,7 @@ class StoredWeight(NamedTuple):
     name: str  # as stored, without `.weight`
     tensor: Tensor  # of a packed module, its dequantized weight
     linear: Linear | None  # None unless it is packed
+    swapped: bool = False  # a stack of experts that transformers turns from [E, K, N] to [E, N, K] as it loads
 
 
 def locate_weights(model: Model, skeleton: Any, placeholders: dict[str, Any]) -> dict[str, list[StoredWeight]]:
@@ -96,6 +105,8 @@ class _Locator:
     def _key(self, name: str) -> str:
         """One spelling for the names of one tensor."""
         standard = roles.standard_name(self._model.decoder_type, name)
+        if self._model.config.family.build is not None:
+            standard = _NESTING.sub("", standard)
         return standard.removeprefix(f"{self._skeleton.base_model_prefix}.")
 
     @cached_property
@@ -113,7 +124,7 @@ class _Locator:
         """The checkpoint's weight of this name, to fill `region`."""
         key = self._key(name)
         if linear := self._linears.get(key):
-            return StoredWeight(region, linear.name, dense_weight(linear, FLOAT32, self._model.decoder_type), linear)
+            return StoredWeight(region, linear.name, dense_weight_in(self._model, linear.name, FLOAT32), linear)
         if stored_name := self._tensor_names.get(key):
             return StoredWeight(region, stored_name.removesuffix(".weight"), self._model.tensors[stored_name], None)
         return None
@@ -121,7 +132,7 @@ class _Locator:
     def _find_under(self, name: str, parameter: str) -> list[StoredWeight]:
         """The weights that fill `parameter` if the checkpoint calls it `name`, whole or in parts."""
         if whole := self._stored_as(name, Region(parameter)):
-            return [whole]
+            return [whole._replace(swapped=_fits_only_swapped(whole.tensor, self._placeholders[parameter]))]
         for division in self._divisions(name, parameter):
             parts = [self._stored_as(part_name, region) for region, part_name in division.items()]
             found = [part for part in parts if part]
@@ -135,24 +146,31 @@ class _Locator:
         if roles.leaf(owner) == _FUSED:
             halves = enumerate(_HALVES)
             yield {Region(parameter, half=half): f"{roles.sibling(owner, part)}.{leaf}" for half, part in halves}
-        elif self._placeholders[parameter].dim() == 3:
+        elif self._placeholders[parameter].dim() == 3 or leaf.endswith(_STACKED_BIAS):
             yield from self._divisions_of_experts(name, parameter)
 
     def _divisions_of_experts(self, name: str, parameter: str) -> Iterator[dict[Region, str]]:
-        """A module for each expert; then one for each expert's gate and up; then transformers' own names."""
+        """A stack's experts under each set of names that producers give them, and then under transformers' own."""
         holder, _, _ = parameter.rpartition(".")
-        transposed = _holds_inputs_first(self._skeleton.get_submodule(holder))
-        if transposed is None:
+        stacking = self._model.config.decoder_family.naming.stacking
+        if stacking is None:
+            stacking = _stacking_of(self._skeleton.get_submodule(holder))
+        if stacking is None:
             return
-        owner, _, leaf = name.rpartition(".")
-        experts = range(len(self._placeholders[parameter]))
-        yield {Region(parameter, expert, None, transposed): f"{owner}.{expert}.{leaf}.weight" for expert in experts}
-        if leaf == _FUSED:
-            yield {
-                Region(parameter, expert, half, transposed): f"{owner}.{expert}.{part}.weight"
-                for expert in experts
-                for half, part in enumerate(_HALVES)
-            }
+        block, _, leaf = name.rpartition(".")
+        is_bias = leaf.endswith(_STACKED_BIAS)
+        suffix = "bias" if is_bias else "weight"
+        # transformers holds a stack that it tells by its shape outputs first, whichever way it was stored.
+        transposed = stacking.inputs_first and not stacking.order_by_shape and not is_bias
+        stack = Region(parameter, transposed=transposed, interleaved=stacking.interleaved)
+        experts = len(self._placeholders[parameter])
+        for modules in _modules_of_one_expert(leaf.removesuffix(_STACKED_BIAS), stacking):
+            division = {}
+            for expert in range(experts):
+                for position, module in enumerate(modules):
+                    half = position if len(modules) > 1 else None
+                    division[stack._replace(expert=expert, half=half)] = f"{block}.{module.format(expert)}.{suffix}"
+            yield division
         yield self._saved_experts(parameter, transposed)
 
     def _saved_experts(self, parameter: str, transposed: bool) -> dict[Region, str]:
@@ -167,13 +185,28 @@ class _Locator:
         return division if covered == placeholder.numel() else {}
 
 
-def _holds_inputs_first(experts: Any) -> bool | None:
-    """Whether stacked experts are [E, K, N]. None where it is not known that the gate half precedes the up half."""
-    if type(experts).__name__ == "Llama4TextExperts":  # it has neither of the attributes below
-        return True
+def _stacking_of(experts: Any) -> Stacking | None:
+    """How transformers says that a module stacks its experts. None unless the gate half precedes the up half."""
     if not getattr(experts, "is_concatenated", False):
         return None
-    return bool(experts.is_transposed)
+    return Stacking(inputs_first=bool(experts.is_transposed))
+
+
+def _modules_of_one_expert(projection: str, stacking: Stacking) -> Iterator[tuple[str, ...]]:
+    """Each way to store one expert's share of a stack: one module, or gate then up. `{}` stands for its number."""
+    yield ("{}." + projection,)
+    for names in stacking.names_apart:
+        if projection == _FUSED:
+            yield names.feeders
+        elif projection == "down_proj":
+            yield (names.down,)
+
+
+def _fits_only_swapped(tensor: Tensor, placeholder: Any) -> bool:
+    """Whether a stack has the parameter's shape only with its last two axes exchanged."""
+    if placeholder.dim() != 3 or tensor.shape == tuple(placeholder.shape):
+        return False
+    return tensor.shape == tuple(placeholder.mT.shape)
 
 
 def _check_fit(title: str, parameter: str, placeholder: Any, weights: list[StoredWeight]) -> None:
@@ -184,6 +217,6 @@ def _check_fit(title: str, parameter: str, placeholder: Any, weights: list[Store
     for weight in weights:
         found = list(weight.tensor.shape)
         needed = list(weight.region.within(placeholder).shape)
-        if found != needed:
+        if found != needed and not weight.swapped:
             message = f"{weight.name} of {title} is {found}, but transformers needs {needed}."
             raise CannotRunError(message, fix, weight.tensor.file)

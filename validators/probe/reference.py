@@ -78,9 +78,9 @@ def _check_what_ran(model: StreamedModel) -> Iterator[Fault]:
     if unused := model.unused_modules():
         yield Fault(
             CHECK_SKIPPED,
-            f"transformers' model has no place for {len(unused):,} of the packed modules, so they were not run.",
+            f"Text does not pass through {len(unused):,} of the packed modules in transformers, so they were not run.",
             tensor=unused[0],
-            fix="Expected of a draft or prediction layer.",
+            fix="Expected of a draft layer or a tower.",
             cause="modules not run",
             data={"modules": len(unused)},
         )

@@ -13,6 +13,7 @@ from gptqkit.validators.probe.records import ModuleResult, ProbeReport, PromptRe
 from gptqkit.validators.probe.reference import ReferenceOutcome
 from gptqkit.validators.probe.rules import ACTIVATION_RANGE
 from gptqkit.validators.probe.server import ServerOutcome
+from gptqkit.validators.rules.skipped import CHECK_SKIPPED
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,14 @@ class Evidence:
     server: ServerOutcome | None
     base_predictions: DivergenceOutcome | None
     base_weights: WeightsOutcome | None
+    # A warning for each quantization key that the run did not apply. With any, it may have run another model.
+    unapplied_keys: tuple[Fault, ...] = ()
 
     def checkpoint_faults(self) -> list[Fault]:
         """The faults that lie in the checkpoint. Warnings that need no run are left to `validate`."""
+        if self.unapplied_keys:
+            skipped = [fault for fault in self.reference.faults if fault.rule is CHECK_SKIPPED]
+            return [*errors_among(self.static_faults), *self.unapplied_keys, *skipped]
         faults = [*errors_among(self.static_faults), *self.reference.faults]
         if self.base_predictions:
             faults += self.base_predictions.faults
@@ -40,7 +46,7 @@ class Evidence:
         faults: list[Fault] = []
         if self.engine:
             faults += self.engine.faults
-        if self.server:
+        if self.server and not self.unapplied_keys:
             faults += self.server.faults
         return faults
 
@@ -85,11 +91,13 @@ def report_unrunnable(
 def _verdict(evidence: Evidence, policy: Policy) -> str:
     """One sentence: a clause on the checkpoint, then those on its activations, the engine and the server."""
     clauses = [_checkpoint_clause(evidence, policy)]
-    if any(fault.rule is ACTIVATION_RANGE for fault in policy.apply(evidence.reference.faults)):
+    if any(fault.rule is ACTIVATION_RANGE for fault in policy.apply(evidence.checkpoint_faults())):
         clauses.append("its activations do not fit float16")
     if evidence.engine:
         clauses += evidence.engine.clauses
-    if evidence.server:
+    if evidence.server and evidence.unapplied_keys:
+        clauses.append("the server cannot be judged by that run")
+    elif evidence.server:
         clauses.append(evidence.server.clause)
     return "; ".join(clauses)
 
@@ -103,6 +111,9 @@ def _checkpoint_clause(evidence: Evidence, policy: Policy) -> str:
         return f"the checkpoint is at fault ({rules})"
     if errors:
         return "the checkpoint has only the faults that were ignored"
+    if evidence.unapplied_keys:
+        keys = ", ".join(dict.fromkeys(f"`{fault.data['key']}`" for fault in evidence.unapplied_keys))
+        return f"the checkpoint ran without {keys}, so the run shows neither that it is sound nor that it is at fault"
     if evidence.reference.vouches:
         return "the checkpoint is sound"
     return "the checkpoint runs, but the run cannot vouch for it"

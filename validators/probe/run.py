@@ -4,11 +4,11 @@ The reference run always happens (reference.py). An engine (engine.py), a server
 are each held against it if the request names one. Every job returns a record, and report.py weighs them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gptqkit.formats.architectures.meta_model import quiet_transformers
-from gptqkit.formats.faults import CannotRunError, CheckpointError
+from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.probe.base import compare_predictions, compare_weights
@@ -24,6 +24,7 @@ from gptqkit.validators.probe.request import ProbeRequest
 from gptqkit.validators.probe.server import judge_server
 from gptqkit.validators.probe.streamed_model import StreamedModel
 from gptqkit.validators.probe.weight_error import WeightComparison
+from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_UNKNOWN, key_fault, unknown_keys_of
 from gptqkit.validators.scan import check_unchanged
 
 
@@ -106,7 +107,21 @@ def _run_jobs(checkpoint: Checkpoint, setup: _Setup, request: ProbeRequest, work
         del predictions  # they hold every logit, and comparing weights needs that memory
         base_weights = compare_weights(comparison, thresholds.max_error_ratio, workers)
 
-    return Evidence(tuple(static_faults), reference, engine, server, base_predictions, base_weights)
+    models = [model, comparison.base] if comparison else [model]
+    unapplied = tuple(request.policy.apply(_unapplied_keys(models)))
+    return Evidence(tuple(static_faults), reference, engine, server, base_predictions, base_weights, unapplied)
+
+
+def _unapplied_keys(models: list[StreamedModel]) -> list[Fault]:
+    """A warning for each unknown quantization key, such as a rotation, of the models that ran."""
+    faults = []
+    for model in models:
+        for key in unknown_keys_of(model.stored):
+            message = f"The run did not apply {key} of {model.title}, so its figures were not judged."
+            fault = key_fault(QUANTIZATION_KEY_UNKNOWN, key, message, "not applied")
+            fix = f"Run it with the library that quantized it. If it has no effect, give --ignore {fault.rule.name}."
+            faults.append(replace(fault, fix=fix))
+    return faults
 
 
 def _find_tokenizer(folder: Folder, base: Folder | None, request: ProbeRequest) -> Any:

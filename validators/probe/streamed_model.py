@@ -10,12 +10,14 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import as_int
 from gptqkit.formats.dequantize import Dequantizer
 from gptqkit.formats.dtypes import BFLOAT16, Array, is_float
+from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs
 from gptqkit.formats.model import Model
 from gptqkit.formats.tensor import StoredTensor, row_ranges
 from gptqkit.validators.probe.parameters import Region, StoredWeight, locate_weights
 
 _FEWEST_ROWS_JUDGED = 16
 _ROWS_SAMPLED = 256
+_PER_LAYER_EMBEDDING = "embed_tokens_per_layer"  # Gemma's second table of tokens, often larger than the first
 # The mean square cosine of two rows, times their width. Independent rows give 1, and SmolLM2's give over 100.
 _MOST_LIKENESS_OF_NOISE = 1.5
 
@@ -46,6 +48,8 @@ class StreamedModel:
         self.head: str = module_names[skeleton.get_output_embeddings()]
         self.head_weight = f"{self.head}.weight"
         self.embedding_weight = f"{module_names[skeleton.get_input_embeddings()]}.weight"
+        per_layer = [name for name in self.weights if name.endswith(f".{_PER_LAYER_EMBEDDING}.weight")]
+        self.token_tables = (self.embedding_weight, *per_layer)  # the parameters with a row for each token
 
     @property
     def vocabulary(self) -> int:
@@ -76,7 +80,7 @@ class StreamedModel:
     def embedding_is_noise(self, tokens: Sequence[int]) -> bool:
         """Whether these rows are as unrelated as freshly initialised ones. Quantizers leave the embedding alone."""
         sample = np.unique(tokens)[:_ROWS_SAMPLED]
-        rows = torch.cat([rows for _, rows in self.embedding_rows(sample)])
+        rows = torch.cat([rows for _, rows in self.rows_of(self.embedding_weight, sample)])
         if len(rows) < _FEWEST_ROWS_JUDGED:
             return True
         directions = torch.nn.functional.normalize(rows)
@@ -85,9 +89,9 @@ class StreamedModel:
         width = int(rows.shape[1])
         return float(cosines.square().mean()) * width < _MOST_LIKENESS_OF_NOISE
 
-    def embedding_rows(self, tokens: Array) -> Iterator[tuple[Any, Any]]:
-        """Some of `tokens` at a time, with their rows of the embedding."""
-        for start, block in self.blocks(self.embedding_weight):
+    def rows_of(self, table: str, tokens: Array) -> Iterator[tuple[Any, Any]]:
+        """Some of `tokens` at a time, with their rows of one of the `token_tables`."""
+        for start, block in self.blocks(table):
             inside = tokens[(tokens >= start) & (tokens < start + len(block))]
             yield torch.from_numpy(inside), as_torch(block[inside - start])
 
@@ -113,8 +117,9 @@ class StreamedModel:
         """A region that lies within one stored weight. Only the cuts that the checkpoint has not made remain."""
         expert = region.expert if weight.region.expert is None else None
         half = region.half if weight.region.half is None else None
-        remaining = Region(region.parameter, half=half, transposed=region.transposed != weight.region.transposed)
-        return remaining.within(self._values(weight, expert))
+        remaining = region._replace(expert=None, half=half, transposed=region.transposed != weight.region.transposed)
+        values = self._values(weight, expert)
+        return remaining.within(values.mT if weight.swapped else values)
 
     def _joined_from(self, weights: list[StoredWeight], region: Region) -> Any:
         """A region that several stored weights fill."""
@@ -122,7 +127,7 @@ class StreamedModel:
         for weight in weights:
             place = weight.region
             if region.expert is not None:  # `joined` is that one expert, already turned
-                place = Region(region.parameter, half=place.half)
+                place = place._replace(expert=None, transposed=False)
             place.within(joined).copy_(self._values(weight))
         return joined
 
@@ -130,7 +135,8 @@ class StreamedModel:
         """A stored weight, or one expert of it, in the orientation that transformers stores."""
         if weight.linear:
             inputs_first = as_torch(Dequantizer(weight.linear.layer()).window())
-            if roles.stores_inputs_first(self.stored.decoder_type, weight.name):
+            is_embedding = has_tokens_as_inputs(self.stored, weight.name)
+            if is_embedding or roles.stores_inputs_first(self.stored.decoder_type, weight.name):
                 return inputs_first
             return inputs_first.T
         tensor = weight.tensor

@@ -78,7 +78,7 @@ class WeightComparison:
         if weight.name not in self._in_mlp:
             return shape
         *experts, outputs, inputs = shape
-        if roles.stores_inputs_first(model.stored.decoder_type, weight.name):
+        if weight.region.transposed or roles.stores_inputs_first(model.stored.decoder_type, weight.name):
             *experts, inputs, outputs = shape
         if _is_row_parallel(weight):
             return (*experts, outputs)
