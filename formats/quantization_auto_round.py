@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.nesting import unnested
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.patterns import Patterns
 from gptqkit.formats.quantization_keys import normalise
@@ -26,6 +27,8 @@ class ExtraConfig:
         entries = as_object(settings.get("extra_config"))
         self._entries = {key: overrides for key, overrides in entries.items() if isinstance(overrides, dict)}
         self._positions = {key: position for position, key in enumerate(self._entries)}
+        # A multimodal model's keys may be the names that transformers gives in memory, which loaders translate.
+        self._by_unnested_name = {unnested(key): key for key in self._entries}
         self._base = base
         self._file = file
 
@@ -48,6 +51,8 @@ class ExtraConfig:
             if ending in self._entries:
                 return ending
             _, _, ending = ending.partition(".")
+        if key := self._by_unnested_name.get(unnested(module)):
+            return key
         matches = [self._pattern_keys[position] for position in self._patterns.matching(module)]
         if self._any_part.search(module):
             matches += [key for key, part in self._parts.items() if part in module]

@@ -4,7 +4,6 @@ The two need not be cut alike: transformers stacks experts and may fuse gate wit
 for each.
 """
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.family import Stacking
+from gptqkit.formats.architectures.nesting import unnested
 from gptqkit.formats.dtypes import FLOAT32
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.dense import dense_weight_in
@@ -23,8 +23,6 @@ _FUSED = "gate_up_proj"
 _HALVES = ("gate_proj", "up_proj")
 _HALF_OF = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 _STACKED_BIAS = "_bias"  # ends the name of the biases beside a stack of experts
-# Makers and releases of transformers nest a decoder and its head under these names, in either order.
-_NESTING = re.compile(r"^((model|language_model)\.)+")
 
 
 class Region(NamedTuple):
@@ -106,7 +104,7 @@ class _Locator:
         """One spelling for the names of one tensor."""
         standard = roles.standard_name(self._model.decoder_type, name)
         if self._model.config.family.build is not None:
-            standard = _NESTING.sub("", standard)
+            standard = unnested(standard)
         return standard.removeprefix(f"{self._skeleton.base_model_prefix}.")
 
     @cached_property

@@ -22,6 +22,13 @@ V2_LABELS = [
     {"quant_method": "intel/auto-round", "backend": "auto_round:exllamav2"},
     {"quant_method": "intel/auto-round", "backend": "autoround:tritonv2"},
 ]
+KEYS_FOR_DOWN = [
+    DOWN,
+    "0.mlp.down_proj",
+    "model.language_model.layers.0.mlp.down_proj",
+    r".*layers\.0\.mlp\.down_proj.*",
+    r"0\.mlp\.(down|none)",
+]
 UNSURE = {"packing_format": "auto_round:gptqmodel", "autoround_version": "0.5.1"}
 
 
@@ -66,7 +73,7 @@ def test_the_two_names_in_the_earliest_gptq_export_are_no_conflict(tmp_path):
     assert gptqkit.validate(source).ok
 
 
-@pytest.mark.parametrize("key", [DOWN, "0.mlp.down_proj", r".*layers\.0\.mlp\.down_proj.*", r"0\.mlp\.(down|none)"])
+@pytest.mark.parametrize("key", KEYS_FOR_DOWN)
 def test_extra_config_names_a_module_in_any_of_its_ways(tmp_path, key):
     source = with_dense(make_checkpoint(tmp_path / "source"), DOWN)
     assert not gptqkit.validate(relabelled(source)).ok
