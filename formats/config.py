@@ -20,6 +20,8 @@ from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointErr
 
 CONFIG = "config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, then transformers 4's
+_DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
+_TEXT = "text_config"
 _SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
 _DECODER_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _SHOWN_CHARACTERS = 60
@@ -66,10 +68,19 @@ class ModelConfig:
     def has_remote_code(self) -> bool:
         return "auto_map" in self._stated
 
+    @property
+    def runs_another_class(self) -> bool:
+        """Whether its remote code gives transformers a class of some other family than `architectures` names."""
+        reference = as_object(self._stated.get("auto_map")).get("AutoModelForCausalLM")
+        if reference is None:
+            return False
+        name = str(reference).rpartition(".")[2]
+        return name != self.architecture and not name.lower().startswith(self.family.class_prefix.lower())
+
     @cached_property
     def text(self) -> "ModelConfig":
         """The text decoder's config: the nested one of a multimodal model, or else this one."""
-        return self.part("text_config") if as_object(self._stated.get("text_config")) else self
+        return self.part(_TEXT) if as_object(self._stated.get(_TEXT)) else self
 
     def part(self, key: str) -> "ModelConfig":
         """A nested config, such as `vision_config`. It knows its own model_type and defaults, even if it is absent."""
@@ -83,19 +94,24 @@ class ModelConfig:
     @cached_property
     def dtype(self) -> DType:
         """The float type that the config asks engines to compute in."""
-        named = self._stated.get("dtype") or self._stated.get("torch_dtype")
-        return FLOATS.get(str(named), FLOAT16)
+        return FLOATS.get(self._dtype_name or self.text._dtype_name, FLOAT16)
+
+    @property
+    def _dtype_name(self) -> str:
+        return str(self._stated.get("dtype") or self._stated.get("torch_dtype") or "")
 
     # Common sizes. Each is None where the config does not say.
 
     @property
     def layers(self) -> int | None:
-        return as_int(self._stated.get("num_hidden_layers"))
+        """How many layers the decoder has."""
+        return self.stated_size("num_hidden_layers")
 
     @property
     def draft_layers(self) -> int:
         """How many multi-token prediction layers follow the decoder's own."""
-        return as_int(self._stated.get("num_nextn_predict_layers") or self._stated.get("num_mtp_layers")) or 0
+        counts = (as_int(level._stated.get(key)) for level in (self.text, self) for key in _DRAFT_KEYS)
+        return next((count for count in counts if count), 0)
 
     @property
     def heads(self) -> int | None:
@@ -116,10 +132,23 @@ class ModelConfig:
     def boundary_token_ids(self) -> set[int]:
         """The ids that begin and end every text."""
         ids = set()
-        for key in ("bos_token_id", "eos_token_id"):
-            stated = self._stated.get(key)
-            ids |= {as_int(number) for number in (stated if isinstance(stated, list) else [stated])}
+        for level in (self, self.text):
+            for key in ("bos_token_id", "eos_token_id"):
+                stated = level._stated.get(key)
+                ids |= {as_int(number) for number in (stated if isinstance(stated, list) else [stated])}
         return {number for number in ids if number is not None}
+
+    @property
+    def token_ids(self) -> Json:
+        """The stated `bos_token_id`, `eos_token_id` and `pad_token_id`. A wrapper's own beat its decoder's."""
+        ids: Json = {}
+        for level in (self.text, self):
+            ids |= {key: level._stated[key] for key in settings.TOKEN_IDS if level._stated.get(key) is not None}
+        return ids
+
+    def stated_size(self, key: str) -> int | None:
+        """A size of the decoder, under any of its names. None if it is left to a default."""
+        return as_int(self.text._stated_under_any_name(key.removeprefix(f"{_TEXT}.")))
 
     # Any setting, by its key and type
 
@@ -158,9 +187,13 @@ class ModelConfig:
     def _stated_under_any_name(self, key: str) -> Any:
         if key in self._stated:
             return self._stated[key]
+        return next((self._stated[name] for name in self._stated_spellings(key)), None)
+
+    def _stated_spellings(self, key: str) -> list[str]:
+        """The names under which this level states a setting."""
         aliases = self._facts.aliases
-        spellings = [aliases.get(key), _SYNONYMS.get(key), *(alias for alias in aliases if aliases[alias] == key)]
-        return next((self._stated[name] for name in spellings if name in self._stated), None)
+        spellings = [key, aliases.get(key), _SYNONYMS.get(key), *(alias for alias in aliases if aliases[alias] == key)]
+        return [name for name in spellings if name and name in self._stated]
 
     def size_or_none(self, key: str) -> int | None:
         """The size of a part that null or 0 turns off."""
@@ -240,12 +273,27 @@ class ModelConfig:
             return self.with_setting(holder, self.part(holder).with_setting(inner, value).to_json())
         return replace(self, _stated=self._stated | {key: value})
 
+    def with_size(self, key: str, size: int) -> "ModelConfig":
+        """Change a size of the decoder, wherever it is stated. One that was left to its default is added."""
+        key = key.removeprefix(f"{_TEXT}.")
+        old = self.stated_size(key)
+        spellings = self.text._stated_spellings(key)
+        if self.text is self:
+            repeats = [name for name in spellings if as_int(self._stated[name]) == old]
+            return replace(self, _stated=self._stated | dict.fromkeys(repeats or [key], size))
+        # transformers 4.52 to 4.57 saved some decoders' settings a second time, flat. Older engines read those.
+        old = old or as_int(self.text.default(key))
+        repeats = [name for name in (key, *spellings) if old and as_int(self._stated.get(name)) == old]
+        changed = {_TEXT: self.text.with_size(key, size).to_json()} | dict.fromkeys(repeats, size)
+        return replace(self, _stated=self._stated | changed)
+
     def with_dtype(self, dtype: DType) -> "ModelConfig":
-        """Name another float type, under the keys that the config already uses."""
+        """Name another float type, here and in each nested config that names one, under the keys already in use."""
         if self.is_empty:
             return self
-        keys = [key for key in _DTYPE_KEYS if key in self._stated] or ["dtype"]
-        return replace(self, _stated=self._stated | dict.fromkeys(keys, name_of(dtype)))
+        stated = _with_dtype_name(self._stated, name_of(dtype))
+        keys = [key for key in _DTYPE_KEYS if self.states(key) or self.text.states(key)] or ["dtype"]
+        return replace(self, _stated=stated | dict.fromkeys(keys, name_of(dtype)))
 
     def to_json(self, quantization: Json | None = None) -> Json:
         """The content of config.json, for writing it or for handing it to transformers."""
@@ -266,6 +314,17 @@ def number_in(holder: Json, key: str, default: float) -> float:
 def _invalid(key: str, stated: object, wanted: str) -> CheckpointError:
     message = f"`{key}` is {str(stated)[:_SHOWN_CHARACTERS]!r}, not {wanted}."
     return unreadable(CONFIG_INVALID, message, CONFIG, cause=key, data={"key": key})
+
+
+def _with_dtype_name(stated: Json, name: str) -> Json:
+    """The settings with every float type that they or their nested configs state replaced."""
+    changed = dict(stated)
+    for key, value in stated.items():
+        if key in _DTYPE_KEYS and value:
+            changed[key] = name
+        elif settings.is_part(key, value, LoaderFacts()):
+            changed[key] = _with_dtype_name(value, name)
+    return changed
 
 
 def _every_setting(holder: Json) -> Iterator[tuple[str, Any]]:

@@ -4,12 +4,13 @@ AWQ's activation scales are the one kind that is understood. Others are adapters
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
-from gptqkit.formats.dtypes import is_float
+from gptqkit.formats.dtypes import Shape, is_float
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.model import Linear, Model
 
@@ -34,6 +35,8 @@ _SCALED_ACTIVATIONS = {
     "starcoder2": _ScaledActivation("act", "c_proj"),
 }
 
+_LAYER = re.compile(r".*?\.\d+\.")
+_NO_LAYER = ""
 _HARMLESS = re.compile(
     r"""
     inv_freq$ | (cos|sin)_cached$            # rotary buffers that old checkpoints saved and loaders rebuild
@@ -94,10 +97,44 @@ def loader_tensors(model: Model, blueprint: Blueprint | None) -> list[str]:
     return found
 
 
-def mlps_with_loader_tensors(blueprint: Blueprint, names: Collection[str]) -> set[str]:
-    """The down projections of the MLPs that hold any of these tensors."""
-    owners = {owner for name in names for owner in _ancestors(name)}
-    return {mlp.down for mlp in blueprint.mlps if _parent(mlp.down) in owners}
+def unaccounted_shapes(model: Model, blueprint: Blueprint) -> dict[str, Shape]:
+    """The packed modules and the tensors that are no part of the architecture, and not known as harmless."""
+    shapes: dict[str, Shape] = {}
+    for name, linear in model.linears.items():
+        if name not in blueprint.projections and f"{name}.weight" not in blueprint.tensors:
+            shapes[name] = (linear.spec.outputs, linear.spec.inputs)
+    for name, tensor in model.tensors.items():
+        if not _is_part_of_the_architecture(model, blueprint, name) and not is_harmless(name):
+            shapes[name] = tensor.shape
+    return shapes
+
+
+def fixed_mlps(model: Model, blueprint: Blueprint) -> set[str]:
+    """The down projections of the MLPs in which something unknown may depend on the hidden channels.
+
+    That is any unaccounted tensor inside the MLP, and one beside it that has an axis as long as the MLP is wide.
+    """
+    if model.config.runs_another_class:
+        return {mlp.down for mlp in blueprint.mlps}
+    holders: set[str] = set()
+    sizes_by_layer: dict[str, set[int]] = defaultdict(set)
+    for name, shape in unaccounted_shapes(model, blueprint).items():
+        holders.update(_ancestors(name))
+        sizes_by_layer[_layer_of(name)].update(shape)
+    if not sizes_by_layer:
+        return set()
+    fixed = set()
+    for mlp in blueprint.mlps:
+        sizes_beside = sizes_by_layer[_layer_of(mlp.down)] | sizes_by_layer[_NO_LAYER]
+        if _parent(mlp.down) in holders or mlp.width in sizes_beside:
+            fixed.add(mlp.down)
+    return fixed
+
+
+def _layer_of(name: str) -> str:
+    """The name up to its first number."""
+    match = _LAYER.match(name)
+    return match[0] if match else _NO_LAYER
 
 
 def _is_part_of_the_architecture(model: Model, blueprint: Blueprint | None, name: str) -> bool:

@@ -10,7 +10,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.loader_tensors import loader_tensors, mlps_with_loader_tensors
+from gptqkit.formats.loader_tensors import fixed_mlps
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, computed_whole
 from gptqkit.formats.transforms import take_along, take_outputs
@@ -29,17 +29,16 @@ def whole_mlps(draft: Draft) -> list[Mlp]:
     if draft.blueprint is None:
         return []
     # A tensor of unknown use may depend on the order, the count or the scale of the channels.
-    fixed = mlps_with_loader_tensors(draft.blueprint, loader_tensors(draft.model, draft.blueprint))
+    fixed = fixed_mlps(draft.model, draft.blueprint)
     return [mlp for mlp in draft.blueprint.mlps if mlp.down not in fixed and _is_whole(draft.model, mlp)]
 
 
 def rearranged_feeders(model: Model, mlp: Mlp, width: int, channels: Callable[[], Array]) -> dict[str, Linear | Tensor]:
     """The MLP's gate and up, with their biases, rewritten so that new channel r is old channel `channels()[r]`."""
     replacements: dict[str, Linear | Tensor] = {}
+    outputs = mlp.copies * width
+    index = partial(_output_index, channels, mlp.copies, mlp.width)
     for name in mlp.feeders:
-        copies = roles.copies_in(name)
-        outputs = copies * width
-        index = partial(_output_index, channels, copies, mlp.width)
         if linear := model.linears.get(name):
             spec = linear.spec._replace(outputs=outputs)
             replacements[name] = linear.derive(spec, partial(_with_outputs, linear, index))

@@ -1,6 +1,8 @@
 """Widen MLPs with channels whose weights are zero, so that their sizes suit a kernel or a TP size."""
 
+from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,47 +14,97 @@ from gptqkit.converter.rewrites.hidden_channels import (
     whole_mlps,
 )
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.blueprint import Mlp
+from gptqkit.formats.architectures.blueprint import Blueprint, Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.fields import pack_rows, round_up
 from gptqkit.formats.layer import Layer, Spec, in_order
+from gptqkit.formats.loader_tensors import unaccounted_shapes
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import Tensor
 from gptqkit.formats.transforms import take_along
 
 _WORD_BITS = 32
-# DeepSeek's shared experts have no key of their own: their width is a multiple of this setting.
-_EXPERT_WIDTH_KEY = "moe_intermediate_size"
-
-
-def paddable(draft: Draft) -> list[Mlp]:
-    """The MLPs that can be widened. Those that take their width from one config key change together or not at all."""
-    if draft.blueprint is None:
-        return []
-    mlps = whole_mlps(draft)
-    able = {mlp.down for mlp in mlps if _can_pad(draft.model, mlp)}
-    fixed_keys = {mlp.width_key for mlp in draft.blueprint.mlps if mlp.down not in able}
-    if any(mlp.width_key is None for mlp in mlps):
-        fixed_keys |= {None, _EXPERT_WIDTH_KEY}
-    return [mlp for mlp in mlps if mlp.width_key not in fixed_keys]
 
 
 def pad(draft: Draft, multiple: int) -> Draft | None:
-    """Widen every paddable MLP to a multiple of `multiple`. Returns None if that would change nothing."""
-    mlps = [mlp for mlp in paddable(draft) if mlp.width % multiple]
-    if not mlps:
+    """Widen MLPs to a multiple of `multiple`, wherever the config can say so. Returns None if nothing changes."""
+    if draft.blueprint is None:
         return None
+    narrow = {key: width for key, width in _narrowest_by_key(draft.blueprint).items() if width % multiple}
+    if not narrow:
+        return None
+    able = {mlp.down for mlp in whole_mlps(draft) if _can_pad(draft.model, mlp)}
+    padded = draft
+    for key, width in narrow.items():
+        padded = _with_wider_key(padded, key, width, round_up(width, multiple), able) or padded
+    return None if padded is draft else padded
+
+
+def _narrowest_by_key(blueprint: Blueprint) -> dict[str, int]:
+    """For each config key that sizes MLPs, the least of their widths."""
+    widths: dict[str, int] = {}
+    for mlp in blueprint.mlps:
+        if mlp.width_key:
+            widths[mlp.width_key] = min(mlp.width, widths.get(mlp.width_key, mlp.width))
+    return widths
+
+
+def _with_wider_key(draft: Draft, key: str, width: int, new_width: int, able: Collection[str]) -> Draft | None:
+    """Change one config key, and pad every MLP that it sizes. None unless those are `able`, and all that it sizes."""
     config = draft.model.config
+    stated = config.stated_size(key)
+    if stated is None and config.has_remote_code:
+        return None  # nothing shows that this code reads the key
+    # A key may state a multiple of the width, as Qwen 1's does.
+    old = stated or width
+    new = old * new_width // width
+    widened = draft.with_config(config.with_size(key, new)).with_new_blueprint()
+    if draft.blueprint is None or widened.blueprint is None:
+        return None
+    growths = _growths(draft.blueprint, widened.blueprint)
+    if not growths or not all(growth.mlp.down in able for growth in growths):
+        return None
+    if not _nothing_else_changes(draft.blueprint, widened.blueprint, growths):
+        return None
+    if _may_size_an_unknown_tensor(draft.model, draft.blueprint, growths):
+        return None
+
     replacements: dict[str, Linear | Tensor] = {}
-    details = []
-    for mlp in mlps:
-        width = round_up(mlp.width, multiple)
-        replacements |= _padded_mlp(draft.model, mlp, width)
-        config = config.with_setting(str(mlp.width_key), width)
-        details.append(f"{mlp.width_key} from {mlp.width} to {width}")
-    padded = draft.replacing(replacements).with_config(config).with_new_blueprint()
-    return padded.noting_each(RewriteKind.PAD, details)
+    for growth in growths:
+        replacements |= _padded_mlp(draft.model, growth.mlp, growth.width)
+    return widened.replacing(replacements).noting(RewriteKind.PAD, f"{key} from {old} to {new}", len(growths))
+
+
+class _Growth(NamedTuple):
+    """An MLP, and the width that the padded config gives it."""
+
+    mlp: Mlp
+    width: int
+
+
+def _growths(before: Blueprint, after: Blueprint) -> list[_Growth]:
+    """The MLPs that the change widens. Shared experts are among them, where their width follows from the key."""
+    widths = {mlp.down: mlp.width for mlp in after.mlps}
+    return [_Growth(mlp, widths[mlp.down]) for mlp in before.mlps if widths.get(mlp.down, 0) > mlp.width]
+
+
+def _nothing_else_changes(before: Blueprint, after: Blueprint, growths: list[_Growth]) -> bool:
+    """Whether the padded config calls for the same tensors as before, but for the modules of these MLPs."""
+    if before.tensors != after.tensors or before.projections.keys() != after.projections.keys():
+        return False
+    padded = {name for growth in growths for name in growth.mlp.modules}
+    for name, old in before.projections.items():
+        new = after.projections[name]
+        if name not in padded and (old.inputs, old.outputs) != (new.inputs, new.outputs):
+            return False
+    return True
+
+
+def _may_size_an_unknown_tensor(model: Model, blueprint: Blueprint, growths: list[_Growth]) -> bool:
+    """Whether a tensor outside the blueprint has an axis of the old width, or twice it, as a fused gate and up has."""
+    sizes = {copies * growth.mlp.width for growth in growths for copies in (1, 2)}
+    return any(sizes.intersection(shape) for shape in unaccounted_shapes(model, blueprint).values())
 
 
 def _can_pad(model: Model, mlp: Mlp) -> bool:

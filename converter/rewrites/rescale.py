@@ -10,7 +10,6 @@ import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.hidden_channels import whole_mlps
-from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.containers.json_file import Json, as_object, read_object
 from gptqkit.formats.dtypes import Array, name_of, rounded, widened
@@ -70,11 +69,11 @@ def rescale(draft: Draft, exponents: Exponents) -> Draft:
     """
     if not exponents:
         return draft
-    gated = {mlp.down: mlp for mlp in whole_mlps(draft) if mlp.gated}
+    linear_in_up = {mlp.down: mlp for mlp in whole_mlps(draft) if mlp.can_rescale}
     replacements: dict[str, Linear | Tensor] = {}
     rescaled = 0
     for name, by_group in exponents.items():
-        mlp = gated.get(name)
+        mlp = linear_in_up.get(name)
         if mlp is None or not _can_rescale(draft.model, mlp, by_group):
             message = "The probe's report names it, but it is not the packed down projection of a gated MLP here."
             fix = "Probe this checkpoint again."
@@ -89,7 +88,7 @@ def rescale(draft: Draft, exponents: Exponents) -> Draft:
 def _can_rescale(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> bool:
     """Whether up and down are packed, and down has the groups that are named."""
     down = model.linears.get(mlp.down)
-    if down is None or mlp.feeders[-1] not in model.linears:
+    if down is None or mlp.up not in model.linears:
         return False
     return all(0 <= group < down.spec.groups for group in by_group)
 
@@ -97,13 +96,13 @@ def _can_rescale(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> bool:
 def _rescaled_mlp(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> dict[str, Linear | Tensor]:
     """The MLP's down projection, its up projection and that one's bias, rescaled."""
     down = model.linears[mlp.down]
-    up = model.linears[mlp.feeders[-1]]
+    up = model.linears[mlp.up]
     group_factors = np.ones(down.spec.groups)
     for group, exponent in by_group.items():
         group_factors[group] = np.exp2(exponent)
     channel_factors = 1 / group_factors[down.groups().g_idx]
     # In a fused gate and up, gate's outputs come first and stay as they are.
-    gate_factors = np.ones((roles.copies_in(up.name) - 1) * len(channel_factors))
+    gate_factors = np.ones((mlp.copies - 1) * len(channel_factors))
     output_factors = np.concatenate([gate_factors, channel_factors])
 
     replacements: dict[str, Linear | Tensor] = {

@@ -15,7 +15,6 @@ from gptqkit.validators.rules.side_files import GENERATION_DIFFERS
 _GENERATION_CONFIG = "generation_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _DEFAULT_TEMPLATE = "default"
-_TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash", "use_cache")
 # What transformers does where a key is absent. Its releases differ in which of these they write out.
 _DEFAULTS: Json = {
@@ -93,8 +92,7 @@ def _generation_defaults(model: Model) -> Statements:
 
 
 def _token_ids(model: Model) -> Json:
-    config = model.config.text.to_json() | model.config.to_json()
-    return _comparable({key: config.get(key) for key in _TOKEN_ID_KEYS})
+    return _comparable(model.config.token_ids)
 
 
 def _comparable(settings: Json) -> Json:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer, inverse, is_shuffled, sorting_order
@@ -108,7 +107,7 @@ class StoredMlp:
         for name in self.mlp.feeders:
             matrix = self._pair.load_from(self._side, name)
             whole = _summarise(matrix, matrix.output_axis)
-            copies = roles.copies_in(name)
+            copies = self.mlp.copies
             summaries += map(_Summary, np.split(whole.signatures, copies), np.split(whole.peaks, copies))
         return summaries
 
@@ -209,8 +208,8 @@ def _by_signature(left: StoredMlp, right: StoredMlp) -> ChannelMap | None:
 
 def _with_factors(mapping: ChannelMap, left: StoredMlp, right: StoredMlp) -> ChannelMap | None:
     """The mapping with the power of two by which each channel seems to have grown in down. None if none has."""
-    if not left.mlp.gated:
-        return None  # the activation lies between up and down, and no factor passes through it
+    if not left.mlp.can_rescale:
+        return None  # an activation or a clamp lies between up and down, and no factor passes through it
     exponents = _growth(mapping, left.down_summary, right.down_summary)
     unknown = ~np.isfinite(exponents)
     if unknown.any():

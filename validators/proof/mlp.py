@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import PADDING_NOT_ZERO
-from gptqkit.formats.loader_tensors import mlps_with_loader_tensors
+from gptqkit.formats.loader_tensors import fixed_mlps
 from gptqkit.validators.proof.hidden_channels import ChannelMap, StoredMlp, candidates
 from gptqkit.validators.proof.matrix import Matrix, brought_to_scale
 from gptqkit.validators.proof.modules import compare_matrices, compare_tensor, holds_floats
@@ -42,8 +41,8 @@ def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
         return [], []
     on_the_right = {mlp.down: mlp for mlp in pair.right.blueprint.mlps}
     # A tensor of unknown use may depend on the hidden channels, so its MLP is compared module by module, as it is.
-    fixed = mlps_with_loader_tensors(pair.left.blueprint, pair.left.loader_tensors)
-    fixed |= mlps_with_loader_tensors(pair.right.blueprint, pair.right.loader_tensors)
+    fixed = fixed_mlps(pair.left.model, pair.left.blueprint)
+    fixed |= fixed_mlps(pair.right.model, pair.right.blueprint)
     whole = []
     faults = []
     for left in pair.left.blueprint.mlps:
@@ -152,7 +151,7 @@ def _compare_outputs(
     compare: _Comparison, name: str, left: Matrix, right: Matrix, mlp: Mlp, mapping: ChannelMap
 ) -> Compared:
     """Compare a feeder's weights or its biases under a mapping."""
-    copies = roles.copies_in(name)
+    copies = mlp.copies
     faults = []
     for matrix, channels in ((left, mapping.left), (right, mapping.right)):
         padding = channels.padding(copies)

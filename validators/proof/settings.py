@@ -30,13 +30,15 @@ class ComparedSettings(NamedTuple):
 
 def compare_settings(left: ModelConfig, right: ModelConfig, padded: Collection[str]) -> ComparedSettings:
     """Compare every setting but the widths of `padded` MLPs, which the tensors account for."""
-    first = _without_widths(left.as_written(), padded)
-    second = _without_widths(right.as_written(), padded)
+    for key in padded:
+        left, right = _at_one_width(left, right, key)
+    first = left.as_written()
+    second = right.as_written()
     total = len(_flat(first).keys() | _flat(second).keys())
     if first == second:
         return ComparedSettings(total, [])
 
-    as_written = _written_differences(left, right, padded)
+    as_written = _written_differences(left, right)
     if left.model_type != right.model_type:
         return ComparedSettings(total, as_written)
     is_remote = left.has_remote_code or right.has_remote_code
@@ -74,13 +76,10 @@ def _scalings(config: ModelConfig) -> Json:
     return {key: value for key, value in _flat(config.as_written()).items() if key.endswith("rope_scaling")}
 
 
-def _without_widths(written: Json, padded: Collection[str]) -> Json:
-    """The config without the decoder's padded widths."""
-    kept = {key: value for key, value in written.items() if key not in padded}
-    if isinstance(kept.get("text_config"), dict):
-        nested = [key.removeprefix("text_config.") for key in padded]
-        kept["text_config"] = _without_widths(kept["text_config"], nested)
-    return kept
+def _at_one_width(left: ModelConfig, right: ModelConfig, key: str) -> tuple[ModelConfig, ModelConfig]:
+    """Both configs with the greater of their widths. A repeat of the key that padding passed over still differs."""
+    width = max(left.stated_size(key) or 0, right.stated_size(key) or 0)
+    return left.with_size(key, width), right.with_size(key, width)
 
 
 def _flat(written: Json, prefix: str = "") -> Json:
@@ -94,10 +93,10 @@ def _flat(written: Json, prefix: str = "") -> Json:
     return flat
 
 
-def _written_differences(left: ModelConfig, right: ModelConfig, padded: Collection[str]) -> list[Fault]:
+def _written_differences(left: ModelConfig, right: ModelConfig) -> list[Fault]:
     """The differences for a loader of which nothing is known. Old rope keys that repeat the new ones are none."""
-    first = _with_old_rope_keys(left, padded)
-    second = _with_old_rope_keys(right, padded)
+    first = _with_old_rope_keys(left)
+    second = _with_old_rope_keys(right)
     faults = []
     for key in sorted(first.keys() | second.keys()):
         if key in first and key in second:
@@ -118,11 +117,11 @@ def _departs_from_default(config: ModelConfig, key: str, stated: object) -> bool
     return key in facts_of(config.model_type).reads and stated != default
 
 
-def _with_old_rope_keys(config: ModelConfig, padded: Collection[str]) -> Json:
+def _with_old_rope_keys(config: ModelConfig) -> Json:
     """The flat settings, with `rope_parameters` repeated under the old keys."""
-    settings = _flat(_without_widths(config.with_legacy_rope().as_written(), padded))
+    settings = _flat(config.with_legacy_rope().as_written())
     if config.has_remote_code:  # it may well read the old keys, so those that are stated stand
-        stated = _flat(_without_widths(config.as_written(), padded))
+        stated = _flat(config.as_written())
         settings |= {key: value for key, value in stated.items() if value is not None}
     return settings
 
