@@ -22,6 +22,7 @@ CONFIG = "config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, then transformers 4's
 _DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 _TEXT = "text_config"
+_TIED = "tie_word_embeddings"
 _SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
 _DECODER_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _SHOWN_CHARACTERS = 60
@@ -124,9 +125,12 @@ class ModelConfig:
     @property
     def ties_embeddings(self) -> bool:
         """Whether the head is the embedding. A wrapper may say so at either level; what is stated beats a default."""
+        if self.states(_TIED) and self.text.default(_TIED):
+            # transformers 5 saves the decoder's default beside the wrapper's own setting, and acts on the wrapper's.
+            return self.switch(_TIED)
         levels = (self, self.text)
-        stated = [level for level in levels if level.states("tie_word_embeddings")]
-        return any(level.switch("tie_word_embeddings") for level in stated or levels)
+        stated = [level for level in levels if level.states(_TIED)]
+        return any(level.switch(_TIED) for level in stated or levels)
 
     @property
     def boundary_token_ids(self) -> set[int]:

@@ -158,7 +158,7 @@ def write_checkpoint(path, tensors, config):
 
 
 def save(tensors, file):
-    save_file({name: np.ascontiguousarray(values) for name, values in tensors.items()}, file, {"format": "pt"})
+    save_file({name: np.asarray(values, order="C") for name, values in tensors.items()}, file, {"format": "pt"})
 
 
 def load(path):

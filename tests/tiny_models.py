@@ -16,6 +16,7 @@ import transformers
 from support import dequantize, load, quantize, read_json, write_checkpoint
 
 GROUP_SIZE = 32
+_CLIPPING_BOUND = 100.0
 _TOKENS = 12
 _FIRST_TOKEN = 10  # above the special ids of the tiny configs
 _LAYER_WEIGHT = re.compile(r"(.*\b(?:layers|h)\.\d+\..*)\.weight")
@@ -23,7 +24,7 @@ _TOWER = re.compile(r"visual|vision|audio|projector")
 _LEFT_DENSE = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?|in_proj_(a|b|ba))$")
 _PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _EXPERTS_INPUTS_FIRST = ("gpt_oss", "llama4", "llama4_text")
-_WITH_OWN_INPUT = ("o_proj", "out_proj", "dense", "down_proj", "w2", "c_proj", "fc2")
+_WITH_OWN_INPUT = ("o_proj", "out_proj", "dense", "down_proj", "w2", "c_proj", "fc2", "dense_4h_to_h")
 
 
 def dense_folder(case):
@@ -82,6 +83,9 @@ def _dense_folder(config_text):
                 parameter.normal_(std=0.08)
             else:  # norms and biases begin constant, which would hide a wrong order
                 parameter += 0.2 * torch.randn_like(parameter)
+        for buffer in model.buffers():
+            if buffer.is_floating_point():  # clipping bounds begin infinite, and training makes them finite
+                buffer.nan_to_num_(posinf=_CLIPPING_BOUND, neginf=-_CLIPPING_BOUND)
     path = _new_path()
     model.half().save_pretrained(path)
     return path

@@ -100,7 +100,7 @@ from gptqkit.formats.dtypes import FLOAT16
 from gptqkit.validators.proof.settings import compare_settings
 for stated in {sources!r}:
     source = ModelConfig(stated)
-    output = source.with_legacy_rope().with_dtype(FLOAT16).with_setting("intermediate_size", 1024)
+    output = source.with_legacy_rope().with_dtype(FLOAT16).with_size("intermediate_size", 1024)
     assert compare_settings(source, output, ["intermediate_size"]).faults == []
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
