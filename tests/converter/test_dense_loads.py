@@ -49,7 +49,8 @@ def test_every_family_loads_and_computes_the_same(case, tmp_path):
     np.testing.assert_allclose(ours, logits(source), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", shared_names("families"))
+# A rotation that the loader applies as it runs has no dense form, so that model is refused.
+@pytest.mark.parametrize("name", [name for name in shared_names("families") if "hadamard" not in name])
 def test_every_real_producers_model_loads(name, shared, tmp_path):
     loaded_whole(dense_of(shared / "families" / name, tmp_path))
 

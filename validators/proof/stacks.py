@@ -14,6 +14,7 @@ from gptqkit.formats import limits
 from gptqkit.formats.architectures.family import ExpertNames, Stacking
 from gptqkit.formats.architectures.stacked_experts import BIAS_SUFFIX, DOWN, GATE_UP
 from gptqkit.formats.dtypes import Array, is_float, raw_bits
+from gptqkit.formats.expert_halves import stacking_of
 from gptqkit.formats.model import Model
 from gptqkit.formats.tensor import ComputedTensor, StoredTensor, Tensor, row_ranges
 from gptqkit.validators.proof.matrix import sizes_of
@@ -36,7 +37,7 @@ class _Apart(NamedTuple):
 
 def with_experts_apart(model: Model, other: Model) -> Unstacked:
     """Take apart each stack whose experts the other model has one by one."""
-    stacking = model.config.decoder_family.naming.stacking
+    stacking = stacking_of(other)
     if stacking is None:
         return Unstacked(model, {}, 0)
     tensors = dict(model.tensors)

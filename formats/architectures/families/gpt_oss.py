@@ -12,7 +12,7 @@ _STACKING = Stacking(
     interleaved=True,
     biases=True,
     names_apart=(
-        USUAL_EXPERT_NAMES,  # GPTQModel and AutoRound
+        USUAL_EXPERT_NAMES,  # AutoRound and GPTQModel, with two meanings: see formats/expert_halves.py
         ExpertNames(("experts.{}.gate_proj", "experts.{}.up_proj"), "experts.{}.down_proj"),  # llm-compressor
         ExpertNames(("gate_up.{}",), "down.{}"),  # early GPTQModel
         ExpertNames(("gate_up_projs.{}",), "down_projs.{}"),  # Unsloth

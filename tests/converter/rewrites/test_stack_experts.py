@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from family_cases.stacked import GEMMA4, GEMMA4_EXPERTS, GPT_OSS, LLAMA4
 from family_cases.tiny import Tiny
-from support import copy_of, dequantize, edit_tensors, kinds, load, read_json, rules, write_checkpoint
+from support import copy_of, dequantize, edit_tensors, kinds, load, read_json, rules, set_label, write_checkpoint
 from tiny_models import quantized_folder
 
 import gptqkit
@@ -155,6 +155,35 @@ def test_every_producers_names_give_the_same_stacks(rename, tmp_path):
     dense = dense_of(source, tmp_path / "dense")
     assert_same_tensors(dense, dense_of(usual, tmp_path / "expected"))
     assert_proved_in_both_orders(source, dense)
+
+
+def from_gptqmodel(path):
+    source = copy_of(quantized_folder(Tiny(GPT_OSS)), path)
+    set_label(source, meta={"quantizer": ["gptqmodel:7.7.0"]})
+    return source
+
+
+@pytest.mark.parametrize("by_way_of", ["gptq", "gptq-v2", "awq", "compressed-tensors", "exllama"])
+def test_gptqmodels_modules_are_the_halves_of_the_stack(by_way_of, tmp_path):
+    """Real GPTQModel agrees, in tests/engines/test_dense_agreement.py."""
+    source = from_gptqmodel(tmp_path / "source")
+    assert gptqkit.convert(source, tmp_path / "between", to=by_way_of).ok
+    dense = dense_of(tmp_path / "between", tmp_path / "dense")
+    halves = [dequantize(load(source), f"{EXPERTS}.2.{name}") for name in ("gate_proj", "up_proj")]
+    np.testing.assert_array_equal(load(dense)[f"{EXPERTS}.gate_up_proj"][2], np.hstack(halves).astype(np.float16))
+    assert_proved_in_both_orders(source, dense)
+
+
+def test_halves_of_a_stack_are_not_folded(tmp_path):
+    source = copy_of(quantized_folder(Tiny(GPT_OSS)), tmp_path / "source")
+    with edit_tensors(source) as tensors:
+        np.random.default_rng(0).shuffle(tensors[f"{EXPERTS}.0.down_proj.g_idx"])
+    set_label(source, desc_act=True)
+    assert "fold" in kinds(gptqkit.convert(source, tmp_path / "folded", to="awq"))
+
+    set_label(source, meta={"quantizer": ["gptqmodel:7.7.0"]})
+    assert "layout-unsupported" in rules(gptqkit.convert(source, tmp_path / "refused", to="awq"), "error")
+    assert gptqkit.verify(source, without_receipt(tmp_path / "folded")).proof.verdict == "different"
 
 
 def test_expert_of_another_float_type_takes_the_models(tmp_path):
