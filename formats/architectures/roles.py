@@ -78,6 +78,8 @@ _UNCOMMON_FUSIONS = {
 _OTHER_FUSED_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
 # These have DeepSeek's latent attention, but engines build it from code of their own that fuses none of it.
 _LATENTS_STAY_APART = ("minicpm3",)
+# These store one gate_up_proj, but vLLM's code for them is Llama's, which expects gate_proj and up_proj.
+_GATE_UP_EXPECTED_APART = ("glm4",)
 
 
 class Expert(NamedTuple):
@@ -170,6 +172,11 @@ def names_in_engines(served: str) -> list[str]:
 def stays_apart(model_type: str, served: str) -> bool:
     """Whether no engine makes this fused layer in this family, though it has the parts."""
     return model_type in _LATENTS_STAY_APART and fusion_of(served) is Fusion.LATENT_ATTENTION
+
+
+def vllm_expects_gate_up_apart(model_type: str) -> bool:
+    """Whether vLLM learns that this family's gate_up_proj is packed only from the names gate_proj and up_proj."""
+    return model_type in _GATE_UP_EXPECTED_APART
 
 
 def copies_in(feeder: str) -> int:

@@ -62,7 +62,7 @@ def gptq_config(model: Model, checkpoint_format: str) -> Json:
     }
     if dynamic := _dynamic_rules(specs, dense, usual, keys_by_module(model)):
         quantization["dynamic"] = _under_every_spelling(dynamic, model)
-    if in_block := _modules_in_block(specs, dense):
+    if in_block := _module_list(model, dense):
         quantization["modules_in_block_to_quantize"] = [in_block]
     for key in _CARRIED_OVER:
         if key in model.quantization.settings:
@@ -114,13 +114,20 @@ def _under_every_spelling(rules: Json, model: Model) -> Json:
     return rules
 
 
+def _module_list(model: Model, dense: list[str]) -> list[str]:
+    """`modules_in_block_to_quantize`, where some loader needs it."""
+    if not roles.vllm_expects_gate_up_apart(model.decoder_type):
+        return _modules_in_block(model.linears, dense) if dense else []
+    in_block = _modules_in_block(model.linears, dense)
+    fused = [name for name in in_block if roles.leaf(name) == "gate_up_proj"]
+    return in_block + [roles.sibling(name, part) for name in fused for part in ("gate_proj", "up_proj")]
+
+
 def _modules_in_block(packed: Collection[str], dense: list[str]) -> list[str]:
-    """The packed modules' names within a block, or nothing if no such list is needed or none would be true.
+    """The packed modules' names within a block, or nothing if no such list would be true.
 
     transformers knows no `dynamic`, but takes this list, which can only name a module in every layer at once.
     """
-    if not dense:
-        return []
     wildcards = {roles.wildcard(name) for name in packed if not roles.is_head(name)}
     if not wildcards.isdisjoint(map(roles.wildcard, dense)):
         return []

@@ -37,6 +37,7 @@ _FEATURES = Features(
     fuses_latent_attention=True,
     replicates_head_gates=False,
     phimoe_on_transformers=False,
+    glm4_on_llama=False,
     reorders_bloom_qkv=False,
     drops_qwen3_output_bias=False,
 )

@@ -49,6 +49,7 @@ class Vllm(VllmLoader):
             # These were looked up in 0.35 alone.
             hands_hybrid_kernel_zeros=since("0.35"),
             phimoe_on_transformers=since("0.35"),
+            glm4_on_llama=since("0.35"),
             reorders_bloom_qkv=since("0.35"),
             drops_qwen3_output_bias=since("0.35"),
         )

@@ -27,5 +27,6 @@ class Features:
     fuses_latent_attention: bool  # q_a_proj with kv_a_proj_with_mqa
     replicates_head_gates: bool  # on CUDA, each rank has all of Qwen3.5's in_proj_b and in_proj_a, for Marlin's sake
     phimoe_on_transformers: bool  # whose names for the MLP are those that GPTQModel saves
+    glm4_on_llama: bool  # whose loader takes gate_proj and up_proj, and looks a packed gate_up_proj up by those names
     reorders_bloom_qkv: bool  # along its first dimension, as if that held a dense weight's outputs
     drops_qwen3_output_bias: bool

@@ -58,7 +58,13 @@ class VllmLoader(Profile):
 
     @property
     def knows_gptqmodel_names(self) -> bool:
+        if self._expects_gate_up_apart:
+            return True
         return self.features.phimoe_on_transformers and self.model.model_type == "phimoe"
+
+    @property
+    def _expects_gate_up_apart(self) -> bool:
+        return self.features.glm4_on_llama and roles.vllm_expects_gate_up_apart(self.model.decoder_type)
 
     def makes(self, fusion: roles.Fusion) -> bool:
         if fusion is roles.Fusion.LATENT_ATTENTION:
@@ -141,6 +147,7 @@ class VllmLoader(Profile):
         if self.layout.is_gptq:
             yield from self._check_dense_modules()
             yield from self._check_fused_orders()
+            yield from self._check_gate_up_is_listed()
         yield from self._check_stacked_experts()
         for name in self.biased_triton_experts():
             yield wrong(ENGINE_DEFECT, "its Triton expert kernel drops the experts' biases", "moe_wna16.py", name)
@@ -176,6 +183,16 @@ class VllmLoader(Profile):
             excluded = self.features.dynamic_rules and self.summary.fused_scheme(name) is None
             if not excluded and name.startswith(stacks) and roles.split_of(name) != "none":
                 yield refused(ENGINE_CANNOT_LOAD, "it expects this dense module to be packed", "gptq.py", name)
+
+    def _check_gate_up_is_listed(self) -> Iterator[Objection]:
+        """Refuse a packed gate_up_proj that it takes for dense, since nothing names its parts."""
+        if not self._expects_gate_up_apart:
+            return
+        for linear in self.summary.samples:
+            gate = roles.sibling(linear.name, "gate_proj")
+            if roles.leaf(linear.name) == "gate_up_proj" and not self.model.quantization.listed(gate):
+                reason = "it takes gate_up_proj for dense unless the config's module list has gate_proj and up_proj"
+                yield refused(ENGINE_CANNOT_LOAD, reason, "gptq_utils.py", linear.name)
 
     def _check_fused_orders(self) -> Iterator[Objection]:
         if not self.features.act_order:
