@@ -106,3 +106,15 @@ assert gptqkit.convert({str(folder)!r}, {str(tmp_path / "out")!r}, to="marlin").
 print(sorted(sys.modules.keys() & {{"torch", "transformers"}}))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["[]", "[]"]
+
+
+@pytest.mark.parametrize("architecture", ["Model", "ForSequenceClassification"])
+@pytest.mark.parametrize("model_type", ["olmo2", "smollm3", "starcoder2", "gpt_bigcode", "gpt_neox", "falcon"])
+def test_headless_classes_of_listed_families_pass(tmp_path, model_type, architecture):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, **SIZES)
+    getattr(transformers, family_of(model_type).class_prefix + architecture)(config).half().save_pretrained(tmp_path)
+    assert rules(gptqkit.validate(tmp_path), "error") == set()
+    d.drop(max(name for name in d.load(tmp_path) if ".3." in name))(tmp_path)
+    assert "missing-tensor" in rules(gptqkit.validate(tmp_path), "error")
