@@ -44,6 +44,8 @@ FAMILIES: dict[str, Family] = {
     for family in import_module(f"gptqkit.formats.architectures.families.{name}").FAMILIES
 }
 _BY_REMOTE_CLASS = {family.class_prefix.lower(): family for family in FAMILIES.values() if family.remote_code}
+# transformers runs these model_types with another family's code, and saves them with that one's class and keys.
+_SAVED_AS = {"internlm3": FAMILIES["llama"]}
 _UNLISTED = Family("", "", build=None)
 
 
@@ -51,4 +53,7 @@ def family_of(model_type: str, architecture: str | None = None) -> Family:
     """The family, or for any other model_type one with the usual names and no blueprint."""
     if not model_type and architecture:
         return _BY_REMOTE_CLASS.get(architecture.removesuffix("ForCausalLM").lower(), _UNLISTED)
+    other = _SAVED_AS.get(model_type)
+    if other and str(architecture).startswith(other.class_prefix):
+        return other
     return FAMILIES.get(model_type, _UNLISTED)
