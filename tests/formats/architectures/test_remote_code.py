@@ -172,3 +172,12 @@ def test_fold_keeps_what_the_mlp_computes(tmp_path, model_type):
 def test_blueprint_knows_the_up_projection(model_type):
     block, gate, up, _ = MLPS[model_type]
     assert build_blueprint(ModelConfig(TINY[model_type])).mlps[0].up == f"{block}.{up or gate}"
+
+
+@pytest.mark.parametrize(("model_type", "key"), [("chatglm", "ffn_hidden_size"), ("internlm2", "intermediate_size")])
+def test_pad_keeps_what_the_mlp_computes(tmp_path, model_type, key):
+    folder = checkpoint(tmp_path / "model", TINY[model_type] | {key: 488})
+    report = gptqkit.convert(folder, tmp_path / "out", engine="vllm")
+    assert "pad" in report.proof.rewrites
+    assert json.loads((tmp_path / "out" / "config.json").read_text())[key] == 512
+    np.testing.assert_allclose(mlp_output(tmp_path / "out", model_type), mlp_output(folder, model_type), atol=1e-9)
