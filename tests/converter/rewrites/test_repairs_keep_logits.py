@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from family_cases.tiny import every_case
 from repairing import MULTIPLE, is_in_order, repair, width_of
-from support import kinds, load, rules
+from support import copy_of, kinds, load, rules, set_config
 from tiny_models import logits, quantized_folder
 
 import gptqkit
@@ -34,6 +34,9 @@ def is_paddable(case):
 def test_repairs_keep_the_logits(case, tmp_path, monkeypatch):
     model_type = case.config["model_type"]
     source = quantized_folder(case, act_order=True)
+    if model_type == "internlm3":  # transformers saves it under Llama's class, which published ones do not name
+        source = copy_of(source, tmp_path / "source")
+        set_config(source, architectures=None)
     before = load(source)
     downs = downs_of(before)
     assert downs
