@@ -13,10 +13,10 @@ from gptqkit.formats.kernels.gpu import parse_gpu
 from gptqkit.formats.kernels.reasons import Limit
 from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines, Rule
-from gptqkit.validators.engines.exllamav2 import Exllamav2
-from gptqkit.validators.engines.lmdeploy import Lmdeploy
+from gptqkit.validators.engines.exllamav2.profile import Exllamav2
+from gptqkit.validators.engines.lmdeploy.profile import Lmdeploy
 from gptqkit.validators.engines.objections import Objection, Status
-from gptqkit.validators.engines.plugin import VllmWithPlugin
+from gptqkit.validators.engines.vllm.plugin import VllmWithPlugin
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import (
     ENGINE_CANNOT_LOAD,
@@ -25,11 +25,11 @@ from gptqkit.validators.engines.rules import (
     SCHEME_UNSUPPORTED,
     TP_MISALIGNED,
 )
-from gptqkit.validators.engines.sglang import Sglang
+from gptqkit.validators.engines.sglang.profile import Sglang
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target, parse_version
-from gptqkit.validators.engines.transformers import Transformers
-from gptqkit.validators.engines.vllm import Vllm
+from gptqkit.validators.engines.transformers.profile import Transformers
+from gptqkit.validators.engines.vllm.profile import Vllm
 from gptqkit.validators.rules.subject import Subject
 
 PROFILES: dict[str, type[Profile]] = {

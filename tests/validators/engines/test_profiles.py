@@ -11,7 +11,7 @@ import gptqkit
 from gptqkit.formats.kernels.reasons import Limit
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.verdict import PROFILES, judge, parse_target
-from gptqkit.validators.engines.vllm import Vllm
+from gptqkit.validators.engines.vllm.profile import Vllm
 
 SERVED = "served"
 REFUSED = "refused"

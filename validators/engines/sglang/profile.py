@@ -18,8 +18,8 @@ from gptqkit.validators.engines.objections import (
 )
 from gptqkit.validators.engines.profile import quoted
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, SCHEME_UNSUPPORTED
-from gptqkit.validators.engines.vllm_features import Features
-from gptqkit.validators.engines.vllm_loader import VllmLoader
+from gptqkit.validators.engines.vllm.features import Features
+from gptqkit.validators.engines.vllm.loader import VllmLoader
 
 _FEATURES = Features(
     dynamic_rules=True,

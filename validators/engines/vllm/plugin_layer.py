@@ -6,7 +6,7 @@ from gptqkit.formats.kernels.gpu import Gpu
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES, RankLayer, choose_kernel, runs_on
 from gptqkit.formats.layouts.codec import Codec
-from gptqkit.validators.engines.vllm_layer import VllmLayer
+from gptqkit.validators.engines.vllm.layer import VllmLayer
 
 _FOLLOWED_IN_FUSED_LAYER = ("q_proj", "k_proj", "gate_proj", "q_a_proj", "in_proj_qkv", "in_proj_b")
 

@@ -38,7 +38,7 @@ from gptqkit.validators.engines.rules import (
     SCHEME_UNSUPPORTED,
     TP_MISALIGNED,
 )
-from gptqkit.validators.engines.vllm_layer import VllmLayer
+from gptqkit.validators.engines.vllm.layer import VllmLayer
 
 _KERNELS = "mixed_precision/"
 _ORIGINAL_MARLIN_CAPABILITY = 80

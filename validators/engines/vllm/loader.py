@@ -15,13 +15,13 @@ from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
-from gptqkit.validators.engines import vllm_checks
+from gptqkit.validators.engines.vllm import checks
 from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT
 from gptqkit.validators.engines.summary import LikeModules
-from gptqkit.validators.engines.vllm_features import Features
-from gptqkit.validators.engines.vllm_layer import VllmLayer
+from gptqkit.validators.engines.vllm.features import Features
+from gptqkit.validators.engines.vllm.layer import VllmLayer
 
 _REQUIRED_KEYS = {"bits": int, "group_size": int, "desc_act": bool, "sym": bool, "quant_method": str}
 
@@ -216,7 +216,7 @@ class VllmLoader(Profile):
         return self.layer(name, spec).kernel
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
-        return vllm_checks.check_layer(self.layer(name, spec))
+        return checks.check_layer(self.layer(name, spec))
 
     def reads_zeros(self, name: str, spec: Spec) -> bool:
         return self.layer(name, spec).goes_to_gptq_method or not spec.symmetric

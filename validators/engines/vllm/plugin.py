@@ -13,7 +13,7 @@ from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.gptq import GPTQ
 from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.objections import Objection, check_exllama_overflow, has_all_ones_zeros, refused
-from gptqkit.validators.engines.plugin_layer import plugin_kernel
+from gptqkit.validators.engines.vllm.plugin_layer import plugin_kernel
 from gptqkit.validators.engines.profile import KEPT_DENSE
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
@@ -25,7 +25,7 @@ from gptqkit.validators.engines.rules import (
 )
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.vllm import PLUGIN_ENGINE, Vllm
+from gptqkit.validators.engines.vllm.profile import PLUGIN_ENGINE, Vllm
 from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST
 
 _SOURCE = "gptqkit's plugin"

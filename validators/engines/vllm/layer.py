@@ -16,7 +16,7 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.validators.engines.profile import Profile
-from gptqkit.validators.engines.vllm_features import Features
+from gptqkit.validators.engines.vllm.features import Features
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import ClassVar
 from gptqkit.validators.engines.objections import Objection, check_first_release, refused
 from gptqkit.validators.engines.profile import quoted
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD
-from gptqkit.validators.engines.vllm_features import Features
-from gptqkit.validators.engines.vllm_loader import VllmLoader
+from gptqkit.validators.engines.vllm.features import Features
+from gptqkit.validators.engines.vllm.loader import VllmLoader
 
 PLUGIN_ENGINE = "vllm+gptqkit"
 _FIRST_RELEASE = {

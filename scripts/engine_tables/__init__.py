@@ -1,0 +1,1 @@
+"""Draw facts from the source of engines' releases. Each engine has a module with `read_release(source)`."""

@@ -1,0 +1,1 @@
+"""exllamav2: its generated table, and its facts by version range."""

@@ -1,0 +1,1 @@
+"""lmdeploy: its generated table, and its facts by version range."""

@@ -1,0 +1,1 @@
+"""SGLang: its generated table, and its facts by version range."""

@@ -1,0 +1,1 @@
+"""transformers: its generated table, and its facts by version range."""
