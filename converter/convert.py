@@ -108,7 +108,7 @@ def _run(folder: Folder, request: Request, workers: Workers) -> Outcome:
             if serving:
                 serving = confirm_serving(serving, staging.folder, plan, request, workers)
                 outcome = replace(outcome, serving=serving)
-                if not serving.is_served:
+                if not serving.may_be_published:
                     return outcome
 
             _publish(staging, folder, make_receipt(source.model, request, plan, output, written))

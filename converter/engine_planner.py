@@ -6,6 +6,7 @@ from functools import partial
 from gptqkit.converter.fitting import Demands, fit
 from gptqkit.converter.options import ACT_ORDER_COSTS, ACT_ORDER_MODES
 from gptqkit.converter.plan import Choice, Plan
+from gptqkit.converter.plan_verdict import NO_REWRITE, as_written, with_verdict
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.legacy_rope import add_legacy_rope
@@ -23,16 +24,11 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
 from gptqkit.formats.loader_tensors import applied_activation_scales
-from gptqkit.formats.model import Model
-from gptqkit.formats.quantization_config import QuantizationConfig
-from gptqkit.formats.quantization_keys import normalise
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import PROFILES, judge, objections_to, with_plugin
-
-_NO_REWRITE = "No exact rewrite avoids this. Try another engine, version, GPU or TP size, or `--to dense`."
+from gptqkit.validators.engines.verdict import PROFILES, objections_to, with_plugin
 
 
 def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:
@@ -67,12 +63,12 @@ def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | N
 def _refusal_in_any_form(draft: Draft, target: Target) -> Plan | None:
     """A refusal if the engine would not get as far as the layers, even in the plainest layout."""
     layout = GPTQ if draft.model.linears else DENSE
-    summary = ModelSummary(_as_written(draft.model, layout), None)
+    summary = ModelSummary(as_written(draft.model, layout), None)
     objection = PROFILES[target.engine](summary, target).cannot_open()
     if objection is None:
         return None
     message = f"{target} refuses it in any form: {objection.reason} ({objection.source})."
-    fault = Fault(objection.rule, message, CONFIG, fix=_NO_REWRITE, fatal=True, cause="refused in any form")
+    fault = Fault(objection.rule, message, CONFIG, fix=NO_REWRITE, fatal=True, cause="refused in any form")
     return Plan(draft, layout, (fault,), target)
 
 
@@ -80,7 +76,7 @@ def _minds_act_order(draft: Draft, target: Target) -> bool:
     """Whether the model has act-order, and the engine objects to that."""
     if not any(linear.spec.act_order for linear in draft.model.linears.values()):
         return False
-    summary = ModelSummary(_as_written(draft.model, GPTQ), draft.blueprint)
+    summary = ModelSummary(as_written(draft.model, GPTQ), draft.blueprint)
     return any(objection.rule is ACT_ORDER_UNSUPPORTED for objection, _ in objections_to(summary, target))
 
 
@@ -121,7 +117,7 @@ def _best_layout(draft: Draft, target: Target) -> Plan:
     fitting = [layout for layout, plan in plans.items() if not plan.refused]
     # The sort is stable, so plans that cost the same stay in the order of their layouts.
     for layout in sorted(fitting, key=lambda layout: _cost(plans[layout])):
-        plans[layout] = _judged(plans[layout], target)
+        plans[layout] = with_verdict(plans[layout], target)
         if not plans[layout].refused:
             return plans[layout]
     # The layout that came closest names the real limit, and not one that another layout avoids.
@@ -165,38 +161,13 @@ def _plan_in(layout: Layout, draft: Draft, target: Target) -> Plan:
         draft = add_legacy_rope(draft)
     if not draft.model.linears:
         layout = DENSE
-    faults = tuple(replace(misfit.fault, fix=_NO_REWRITE) for misfit in fitted.misfits)
+    faults = tuple(replace(misfit.fault, fix=NO_REWRITE) for misfit in fitted.misfits)
     return Plan(draft, layout, faults, target)
 
 
 def _refusals(profile: Profile, layout: Layout, module: str, spec: Spec) -> list[Reason]:
     """Why the engine would not serve the module, or the layout not hold it, or a plan had better not write it."""
-    objections = [objection for objection in profile.check_layer(module, spec) if objection.status != "served"]
+    objections = [objection for objection in profile.check_layer(module, spec) if objection.stops_serving]
     if objections:
         return [Reason(objection.limit, objection.reason) for objection in objections]
     return layout.module_refusals(module, spec) or profile.avoids(module, spec)
-
-
-def _judged(plan: Plan, target: Target) -> Plan:
-    """The plan with the engine's verdict on its whole output."""
-    summary = ModelSummary(_as_written(plan.draft.model, plan.layout), plan.draft.blueprint)
-    verdict, found = judge(summary, target)
-    faults = list(plan.faults)
-    for fault in found:
-        if fault.is_error:
-            # Its own fix would be to convert, which is what has just failed.
-            faults.append(replace(fault, fatal=True, fix=_NO_REWRITE))
-        else:
-            faults.append(fault)
-    return replace(plan, verdict=verdict, faults=tuple(faults))
-
-
-def _as_written(model: Model, layout: Layout) -> Model:
-    """The model as a reader would find it once written."""
-    settings = layout.quantization_config(model)
-    copies = {CONFIG: settings} if settings else {}
-    quantization = QuantizationConfig(normalise(settings, CONFIG), copies, model.quantization.producer)
-    weight_files = {"model.safetensors": {"format": "pt"}}
-    return replace(
-        model, layout=layout, quantization=quantization, weight_files=weight_files, faults=[], zero_rule=None
-    )

@@ -27,8 +27,9 @@ class Serving:
     errors: tuple[Fault, ...] = ()  # why the written output is not served after all
 
     @property
-    def is_served(self) -> bool:
-        return self.verdict is not None and self.verdict.status == "served"
+    def may_be_published(self) -> bool:
+        """Whether nothing is known to stop the engine. An unknown verdict is only a warning."""
+        return self.verdict is not None and self.verdict.status in ("served", "unknown")
 
 
 def expect_serving(source: AuditedSource, plan: Plan, request: Request) -> Serving | None:
@@ -52,7 +53,7 @@ def confirm_serving(expected: Serving, path: Path, plan: Plan, request: Request,
     errors = errors_among(request.policy.apply(audit.faults))
     verdict, faults = judge(ModelSummary(audit.model, blueprint_of(audit.model)), plan.target, errors)
     confirmed = replace(expected, verdict=verdict)
-    if confirmed.is_served:
+    if confirmed.may_be_published:
         return confirmed
     return replace(confirmed, errors=(*errors, *errors_among(faults)))
 

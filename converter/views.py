@@ -74,7 +74,8 @@ def _how_to_load(report: ConvertReport) -> Iterator[Block]:
         yield VerdictTable(verdict_rows([report.verdict]))
         if report.already_served:
             yield f"Nothing needed rewriting: {report.verdict.engine} already serves the source as it is."
-        yield f"Serve it with: {report.command}"
+        lead = "Try it with" if report.verdict.status == "unknown" else "Serve it with"
+        yield f"{lead}: {report.command}"
     if report.loaded_by:
         yield "Loaded by:"
         for loader in report.loaded_by:

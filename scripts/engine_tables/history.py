@@ -25,7 +25,7 @@ def write_table(path: Path, facts: dict[str, Facts]) -> None:
     blocks = []
     for topic in sorted({topic for release in releases for topic in facts[release]}):
         by_release = {release: facts[release].get(topic, {}) for release in releases}
-        keys = sorted({key for values in by_release.values() for key in values})
+        keys = sorted({key for values in by_release.values() for key in values if values[key] is not None})
         lines = [f"   {json.dumps(key)}: {json.dumps(_history(by_release, key))}" for key in keys]
         blocks.append(f"  {json.dumps(topic)}: {{\n" + ",\n".join(lines) + "\n  }")
     path.write_text(f'{{\n "releases": {json.dumps(releases)},\n "topics": {{\n' + ",\n".join(blocks) + "\n }\n}\n")

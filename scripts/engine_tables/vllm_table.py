@@ -68,7 +68,7 @@ def _model_facts(source: PythonSource, registry: str) -> Facts:
 
 
 def _registered(source: PythonSource, registry: str, list_name: str) -> dict[str, list[str]]:
-    """One of the registry's lists: each architecture's module and class. What it takes from another list is left out."""
+    """One of the registry's lists: each architecture's module and class, without those taken from another list."""
     if not source.defines(registry, list_name):
         return {}
     entries = source.expression(registry, list_name)

@@ -6,10 +6,14 @@ from typing import Literal, NamedTuple, TypeAlias
 from gptqkit.formats.kernels.reasons import Limit, Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.rule import Rule
-from gptqkit.validators.engines.rules import ENGINE_TOO_OLD, FP16_OVERFLOW, SCHEME_UNSUPPORTED
+from gptqkit.validators.engines.rules import ENGINE_TOO_OLD, ENGINE_VERDICT_UNKNOWN, FP16_OVERFLOW, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.target import Target
 
-Status: TypeAlias = Literal["served", "refused", "silently wrong"]
+Status: TypeAlias = Literal["served", "refused", "silently wrong", "unknown"]
+# What a verdict rests on: the engine's own run, a table drawn from its source, or a fact read there by hand.
+Evidence: TypeAlias = Literal["engine", "table", "source"]
+# A load that fails never gets as far as answering wrongly, and what is known to be wrong outweighs a doubt.
+_WORST_FIRST: tuple[Status, ...] = ("refused", "silently wrong", "unknown")
 
 
 class Objection(NamedTuple):
@@ -21,10 +25,44 @@ class Objection(NamedTuple):
     source: str  # where in the engine the fact comes from
     module: str | None = None
     limit: Limit = Limit.OTHER  # the property of the layer that stands in the way, for the planner
+    evidence: Evidence = "source"
+    shown_by_load: bool = True  # a refusal that loading the weights would meet, so that a clean dry load overrules it
 
     @property
     def is_caution(self) -> bool:
         return self.status == "served"
+
+    @property
+    def stops_serving(self) -> bool:
+        """Whether the checkpoint is known not to be served."""
+        return self.status in ("refused", "silently wrong")
+
+    def from_table(self) -> "Objection":
+        """The same objection, resting on the engine's generated table."""
+        return self._replace(evidence="table")
+
+    def unseen_by_load(self) -> "Objection":
+        """The same objection, about something that comes before or after the loading of the weights."""
+        return self._replace(shown_by_load=False)
+
+
+class CountedObjection(NamedTuple):
+    """An objection, with the number of modules that it concerns."""
+
+    objection: Objection
+    modules: int
+
+
+def deciding(objections: Iterable[Objection]) -> Objection | None:
+    """The first objection of the worst status. None if there are only cautions."""
+    serious = [objection for objection in objections if not objection.is_caution]
+    return min(serious, key=lambda objection: _WORST_FIRST.index(objection.status), default=None)
+
+
+def status_of(objections: Iterable[Objection]) -> Status:
+    """The verdict that these objections come to."""
+    worst = deciding(objections)
+    return worst.status if worst else "served"
 
 
 def refused(rule: Rule, reason: str, source: str, module: str | None = None, limit: Limit = Limit.OTHER) -> Objection:
@@ -35,6 +73,11 @@ def refused(rule: Rule, reason: str, source: str, module: str | None = None, lim
 def wrong(rule: Rule, reason: str, source: str, module: str | None = None, limit: Limit = Limit.OTHER) -> Objection:
     """The engine loads the checkpoint without a word, and answers wrongly."""
     return Objection("silently wrong", rule, reason, source, module, limit)
+
+
+def unknown(reason: str, source: str, module: str | None = None) -> Objection:
+    """It is not known what the engine does. The reason says what is missing."""
+    return Objection("unknown", ENGINE_VERDICT_UNKNOWN, reason, source, module)
 
 
 def caution(rule: Rule, reason: str, source: str) -> Objection:

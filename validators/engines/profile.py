@@ -26,6 +26,7 @@ from gptqkit.validators.engines.rules import (
     TP_MISALIGNED,
 )
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
+from gptqkit.validators.engines.tables import table_of
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.rules.groups import DTYPE_MISMATCH
 from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, unknown_keys_of
@@ -39,10 +40,7 @@ class Profile(ABC):
     """Judges a checkpoint for one target. `layout` is the checkpoint's, or the one that a plan would write."""
 
     name: ClassVar[str]  # as --for takes it
-    package: ClassVar[str]  # whose installed version is the default
-    # The releases that the profile has facts for.
-    oldest: ClassVar[str]
-    newest: ClassVar[str]
+    package: ClassVar[str]  # whose table holds its facts, and whose installed version is the default
     fuses: ClassVar[bool] = True  # joins q/k/v, gate/up and experts, which must then be alike
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
     dense_by_kind: ClassVar[bool] = False  # a kind of module is packed in every layer or in none
@@ -55,6 +53,7 @@ class Profile(ABC):
         self.model = summary.model
         self.target = target
         self.layout = layout or summary.model.layout
+        self.release = table_of(self.package).nearest(target.version)
 
     # What each engine states
 

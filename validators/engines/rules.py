@@ -58,6 +58,13 @@ ENGINE_VERSION_UNKNOWN = Rule(
     explanation="The version lies outside those that gptqkit has facts for. The nearest one was used.",
     fix="Upgrade gptqkit, or confirm on the running server with `gptqkit probe SRC --endpoint URL`.",
 )
+ENGINE_VERDICT_UNKNOWN = Rule(
+    "engine-verdict-unknown",
+    "warning",
+    Topic.ENGINES,
+    explanation="gptqkit knows of no objection, but lacks a fact that it needs before it can say served.",
+    fix="Start the engine on it, and compare the two with `gptqkit probe SRC --endpoint URL`.",
+)
 FP16_OVERFLOW = Rule(
     "fp16-overflow",
     "warning",

@@ -21,6 +21,7 @@ class Target:
     version_from: str  # "named", "installed" or "newest known"
     gpu: Gpu
     tp: int
+    expert_parallel: bool = False  # each rank holds whole experts, and not a slice of every one
 
     def since(self, first: str) -> bool:
         """Whether it is this release or a later one.

@@ -3,9 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from packaging.version import Version
 
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
@@ -15,20 +12,21 @@ from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines, Rule
 from gptqkit.validators.engines.exllamav2.profile import Exllamav2
 from gptqkit.validators.engines.lmdeploy.profile import Lmdeploy
-from gptqkit.validators.engines.objections import Objection, Status
-from gptqkit.validators.engines.vllm.plugin import VllmWithPlugin
+from gptqkit.validators.engines.objections import CountedObjection, Evidence, Objection, Status, deciding
 from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.releases import objections_of_release, version_notes
 from gptqkit.validators.engines.rules import (
     ENGINE_CANNOT_LOAD,
     ENGINE_DEFECT,
-    ENGINE_VERSION_UNKNOWN,
     SCHEME_UNSUPPORTED,
     TP_MISALIGNED,
 )
 from gptqkit.validators.engines.sglang.profile import Sglang
 from gptqkit.validators.engines.summary import ModelSummary
+from gptqkit.validators.engines.tables import Table, table_of
 from gptqkit.validators.engines.target import Target, parse_version
 from gptqkit.validators.engines.transformers.profile import Transformers
+from gptqkit.validators.engines.vllm.plugin import VllmWithPlugin
 from gptqkit.validators.engines.vllm.profile import Vllm
 from gptqkit.validators.rules.subject import Subject
 
@@ -36,12 +34,22 @@ PROFILES: dict[str, type[Profile]] = {
     profile.name: profile for profile in (Vllm, VllmWithPlugin, Lmdeploy, Exllamav2, Transformers, Sglang)
 }
 _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
-_VERBS: dict[Status, str] = {"refused": " refuses it", "silently wrong": " loads it and answers wrongly", "served": ""}
+_VERBS: dict[Status, str] = {
+    "refused": " refuses it",
+    "silently wrong": " loads it and answers wrongly",
+    "unknown": " may or may not load it",
+    "served": "",
+}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What one engine does with a checkpoint. `version_from` is "named", "installed" or "newest known"."""
+    """What one engine does with a checkpoint.
+
+    `version_from` is "named", "installed" or "newest known".
+
+    `evidence` is the best source that decided whether it loads: "engine", "table" or "source".
+    """
 
     engine: str
     version: str
@@ -52,18 +60,8 @@ class Verdict:
     reason: str | None
     kernels: tuple[str, ...]
     working_tp: tuple[int, ...]
-
-
-class CountedObjection(NamedTuple):
-    """An objection, with the number of modules that it concerns."""
-
-    objection: Objection
-    modules: int
-
-
-class _Outcome(NamedTuple):
-    status: Status
-    reason: str | None
+    evidence: Evidence = "source"
+    expert_parallel: bool = False
 
 
 # Targets
@@ -83,7 +81,7 @@ def parse_target(engine: str, gpu: str | None = None, tp: int | None = None) -> 
         version = installed
         version_from = "installed"
     else:
-        version = PROFILES[name].newest
+        version = str(table_of(PROFILES[name].package).releases[-1].version)
         version_from = "newest known"
     return Target(name, parse_version(version), version_from, parse_gpu(gpu), tp or 1)
 
@@ -128,30 +126,37 @@ def judge_all(
 
 def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
     """One target's verdict and the faults behind it. `errors` are those that the checkpoint has in any engine."""
-    found = list(objections_to(summary, target))
+    found = objections_to(summary, target)
     damage = [fault for fault in errors if _stops_every_engine(fault)]
-    outcome = _outcome(damage, [counted.objection for counted in found])
+    worst = deciding([*map(_as_objection, damage), *(counted.objection for counted in found)])
+    status = worst.status if worst else "served"
     verdict = Verdict(
         engine=target.engine,
         version=str(target.version),
         version_from=target.version_from,
         gpu=target.gpu.name,
         tp=target.tp,
-        status=outcome.status,
-        reason=outcome.reason,
-        kernels=() if outcome.status == "refused" else _kernels(summary, target),
+        status=status,
+        reason=worst.reason if worst else None,
+        kernels=() if status == "refused" else _kernels(summary, target),
         working_tp=() if damage else _working_tp(summary, target),
+        evidence=_evidence(worst, target),
+        expert_parallel=target.expert_parallel,
     )
-    faults = list(_version_notes(target))
+    faults = list(version_notes(_table(target), target))
     for counted in _merged(found):
-        # The risks of serving do not matter where nothing is served.
-        if not (counted.objection.is_caution and verdict.status == "refused"):
+        # Risks and doubts do not matter where nothing is served.
+        if counted.objection.stops_serving or status != "refused":
             faults.append(_as_fault(counted, summary.model, target, verdict.working_tp))
     return verdict, faults
 
 
-def objections_to(summary: ModelSummary, target: Target) -> Iterator[CountedObjection]:
-    """Everything that the target's profile holds against the checkpoint."""
+def objections_to(summary: ModelSummary, target: Target) -> list[CountedObjection]:
+    """Everything that stands against the checkpoint in the target's release."""
+    return objections_of_release(lambda checked: list(_ask_profile(summary, checked)), _table(target), target)
+
+
+def _ask_profile(summary: ModelSummary, target: Target) -> Iterator[CountedObjection]:
     profile = PROFILES[target.engine](summary, target)
     if objection := profile.cannot_open():
         yield CountedObjection(objection, 1)
@@ -170,17 +175,21 @@ def _stops_every_engine(error: Fault) -> bool:
     return error.rule.in_engines is not InEngines.NO_EFFECT
 
 
-def _outcome(damage: list[Fault], objections: list[Objection]) -> _Outcome:
-    """The first refusal, or else the first misreading: a load that fails never gets as far as answering wrongly."""
-    outcomes = []
-    for fault in damage:
-        status: Status = "silently wrong" if fault.rule.in_engines is InEngines.MISREAD else "refused"
-        outcomes.append(_Outcome(status, f"the checkpoint has an error ({fault.rule})"))
-    outcomes += [_Outcome(objection.status, objection.reason) for objection in objections if not objection.is_caution]
-    for outcome in outcomes:
-        if outcome.status == "refused":
-            return outcome
-    return outcomes[0] if outcomes else _Outcome("served", None)
+def _as_objection(damage: Fault) -> Objection:
+    """What any engine does about an error of the checkpoint itself."""
+    status: Status = "silently wrong" if damage.rule.in_engines is InEngines.MISREAD else "refused"
+    return Objection(status, damage.rule, f"the checkpoint has an error ({damage.rule})", "checkpoint")
+
+
+def _evidence(worst: Objection | None, target: Target) -> Evidence:
+    """What decided whether the checkpoint loads."""
+    if worst and worst.status == "refused":
+        return worst.evidence
+    return "table" if _table(target).release(target.version) else "source"
+
+
+def _table(target: Target) -> Table:
+    return table_of(PROFILES[target.engine].package)
 
 
 def _kernels(summary: ModelSummary, target: Target) -> tuple[str, ...]:
@@ -191,28 +200,16 @@ def _kernels(summary: ModelSummary, target: Target) -> tuple[str, ...]:
 
 
 def _working_tp(summary: ModelSummary, target: Target) -> tuple[int, ...]:
-    """Those of the usual TP sizes, and the target's own, at which the checkpoint is served."""
+    """Those of the usual TP sizes, and the target's own, at which nothing is known to stop it."""
     working = []
     for size in sorted({*_TP_SIZES, target.tp}):
         found = objections_to(summary, replace(target, tp=size))
-        if all(counted.objection.is_caution for counted in found):
+        if not any(counted.objection.stops_serving for counted in found):
             working.append(size)
     return tuple(working)
 
 
 # Faults
-
-
-def _version_notes(target: Target) -> Iterator[Fault]:
-    """Warn of a version outside the profile's. A later patch of the newest series counts as known."""
-    profile = PROFILES[target.engine]
-    newest = Version(profile.newest)
-    if (target.version.major, target.version.minor) > (newest.major, newest.minor):
-        message = f"{target} is newer than {profile.newest}, the newest known."
-        yield Fault(ENGINE_VERSION_UNKNOWN, message, cause=f"{target}: newer", data={"nearest": profile.newest})
-    elif not target.since(profile.oldest):
-        message = f"{target} is older than {profile.oldest}, the oldest known."
-        yield Fault(ENGINE_VERSION_UNKNOWN, message, cause=f"{target}: older", data={"nearest": profile.oldest})
 
 
 def _merged(found: list[CountedObjection]) -> list[CountedObjection]:

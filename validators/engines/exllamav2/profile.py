@@ -36,8 +36,6 @@ class Exllamav2(Profile):
 
     name = "exllamav2"
     package = "exllamav2"
-    oldest = "0.3"
-    newest = "0.3.2"
     fuses = False
     exllama_tokens = 32
     exllama_sums_by_lane = True

@@ -55,8 +55,6 @@ class Lmdeploy(Profile):
 
     name = "lmdeploy"
     package = "lmdeploy"
-    oldest = "0.7.3"
-    newest = "0.18.0"
 
     @property
     def _has_new_loader(self) -> bool:

@@ -48,8 +48,6 @@ class Sglang(VllmLoader):
 
     name = "sglang"
     package = "sglang"
-    oldest = "1.0"
-    newest = "1.0.1"
 
     @property
     def features(self) -> Features:

@@ -62,8 +62,6 @@ class Transformers(Profile):
 
     name = "transformers"
     package = "transformers"
-    oldest = "4.49"
-    newest = "5.27.1"
     fuses = False
     dense_by_kind = True
 

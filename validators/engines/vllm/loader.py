@@ -15,11 +15,11 @@ from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
-from gptqkit.validators.engines.vllm import checks
 from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT
 from gptqkit.validators.engines.summary import LikeModules
+from gptqkit.validators.engines.vllm import checks
 from gptqkit.validators.engines.vllm.features import Features
 from gptqkit.validators.engines.vllm.layer import VllmLayer
 

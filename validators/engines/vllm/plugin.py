@@ -13,7 +13,6 @@ from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.gptq import GPTQ
 from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.objections import Objection, check_exllama_overflow, has_all_ones_zeros, refused
-from gptqkit.validators.engines.vllm.plugin_layer import plugin_kernel
 from gptqkit.validators.engines.profile import KEPT_DENSE
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
@@ -25,17 +24,18 @@ from gptqkit.validators.engines.rules import (
 )
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.vllm.plugin_layer import plugin_kernel
 from gptqkit.validators.engines.vllm.profile import PLUGIN_ENGINE, Vllm
 from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST
 
 _SOURCE = "gptqkit's plugin"
+_OLDEST = "0.35"
 
 
 class VllmWithPlugin(Vllm):
     """vLLM with gptqkit installed. A checkpoint that the plugin does not claim is judged as stock vLLM's."""
 
     name = PLUGIN_ENGINE
-    oldest = "0.35"
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
         super().__init__(summary, target, layout)
@@ -69,8 +69,8 @@ class VllmWithPlugin(Vllm):
         if not self.claimed:
             return super().cannot_open()
         gpu = self.target.gpu
-        if not self.target.since(self.oldest):
-            return refused(ENGINE_TOO_OLD, f"the plugin needs the internals of {self.oldest}", _SOURCE)
+        if not self.target.since(_OLDEST):
+            return refused(ENGINE_TOO_OLD, f"the plugin needs the internals of {_OLDEST}", _SOURCE)
         if not gpu.rocm and gpu.capability < EXLLAMA_CAPABILITY:
             return refused(ENGINE_CANNOT_LOAD, f"it has no kernel on {gpu.name}", _SOURCE)
         return self.lacks_quantization_config()

@@ -26,8 +26,6 @@ class Vllm(VllmLoader):
     name = "vllm"
     package = "vllm"
     with_plugin: ClassVar[str | None] = PLUGIN_ENGINE
-    oldest = "0.6"
-    newest = "0.35.0"
 
     @cached_property
     def features(self) -> Features:
