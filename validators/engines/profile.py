@@ -8,7 +8,7 @@ from typing import ClassVar
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import as_int
-from gptqkit.formats.dtypes import BFLOAT16
+from gptqkit.formats.dtypes import BFLOAT16, DType
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Spec
@@ -111,6 +111,11 @@ class Profile(ABC):
     def splits_outputs(self, module: str) -> bool:
         """Whether each rank gets a share of the module's outputs."""
         return roles.split_of(module) == "column" or roles.is_head_gate(module)
+
+    @property
+    def float_type(self) -> DType:
+        """The float type in which it runs the model, when started with the printed command."""
+        return self.model.dtype
 
     def applies(self, key: UnknownKey) -> bool:
         """Whether its loader is known to act on this quantization key as the producer meant."""

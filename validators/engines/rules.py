@@ -55,7 +55,10 @@ ENGINE_VERSION_UNKNOWN = Rule(
     "engine-version-unknown",
     "warning",
     Topic.ENGINES,
-    explanation="The version lies outside those that gptqkit has facts for. The nearest one was used.",
+    explanation=(
+        "The version lies outside those that gptqkit has facts for. What stops the nearest one is taken to stop it too."
+        " Otherwise the verdict is unknown."
+    ),
     fix="Upgrade gptqkit, or confirm on the running server with `gptqkit probe SRC --endpoint URL`.",
 )
 ENGINE_VERDICT_UNKNOWN = Rule(

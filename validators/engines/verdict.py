@@ -14,7 +14,7 @@ from gptqkit.validators.engines.exllamav2.profile import Exllamav2
 from gptqkit.validators.engines.lmdeploy.profile import Lmdeploy
 from gptqkit.validators.engines.objections import CountedObjection, Evidence, Objection, Status, deciding
 from gptqkit.validators.engines.profile import Profile
-from gptqkit.validators.engines.releases import objections_of_release, version_notes
+from gptqkit.validators.engines.releases import objections_of_release
 from gptqkit.validators.engines.rules import (
     ENGINE_CANNOT_LOAD,
     ENGINE_DEFECT,
@@ -37,7 +37,7 @@ _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 _VERBS: dict[Status, str] = {
     "refused": " refuses it",
     "silently wrong": " loads it and answers wrongly",
-    "unknown": " may or may not load it",
+    "unknown": " has no verdict",
     "served": "",
 }
 
@@ -143,10 +143,10 @@ def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -
         evidence=_evidence(worst, target),
         expert_parallel=target.expert_parallel,
     )
-    faults = list(version_notes(_table(target), target))
+    faults = []
     for counted in _merged(found):
-        # Risks and doubts do not matter where nothing is served.
-        if counted.objection.stops_serving or status != "refused":
+        # The risks of serving do not matter where nothing is served.
+        if not (counted.objection.is_caution and status == "refused"):
             faults.append(_as_fault(counted, summary.model, target, verdict.working_tp))
     return verdict, faults
 

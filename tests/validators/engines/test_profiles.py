@@ -200,6 +200,7 @@ def test_a_version_outside_the_profile_is_only_a_warning(models, version, known)
     verdict = verdict_in(report)
     assert (report.ok, verdict.version, verdict.version_from) == (True, version, "named")
     assert rules(report) == (set() if known else {"engine-version-unknown"})
+    assert verdict.status == ("served" if known else "unknown")
 
 
 @pytest.mark.parametrize("layout", ["marlin", "exllama", "rocm", "turbomind"])

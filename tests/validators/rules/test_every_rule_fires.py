@@ -187,6 +187,8 @@ COMMANDS = {
     "engine-suspect": validated("vllm@0.35", "gfx1201"),
     "engine-too-old": validated("transformers@4.50", config=QWEN3),
     "engine-version-unknown": validated("vllm@99"),
+    # Between the last release that took act-order and the first that did not.
+    "engine-verdict-unknown": validated("vllm@0.29.5", act_order=True),
     "fp16-overflow": validated(**OLD_VLLM),
     "probe-untrained": probed(),
     "probe-perplexity": probed(max_perplexity=2),
