@@ -6,6 +6,7 @@ others' code to load.
 
 import functools
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -19,7 +20,7 @@ import click
 
 from gptqkit import __version__
 from gptqkit.converter.options import ACT_ORDER_MODES, DEFAULT_SHARD_SIZE
-from gptqkit.converter.report_file import CommandPaths, check_report_path, write_report
+from gptqkit.converter.report_file import CommandPaths, check_report_path, is_in_the_output, set_aside, write_report
 from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
@@ -108,16 +109,17 @@ def _prints(make_document: Callable[..., Document]) -> Command:
         display = Display(progress=not quiet, heat_maps=format_name == "html")
         if "settings" in arguments:
             arguments["settings"] = arguments["settings"] or find_settings(Path.cwd())
+        paths = _paths_in(arguments)
+        run_command = functools.partial(make_document, display, **arguments)
         if output:
-            check_report_path(Path(output), _paths_in(arguments))
-        document = make_document(display, **arguments)
-        try:
-            _print_document(document, format_name, output)
-        except CannotRunError as failure:
-            # Exit code 2 says that nothing was done, which is untrue once a checkpoint is published.
-            if not _has_published(document.record, arguments):
-                raise
-            click.echo(f"gptqkit: Done, but the report was not written: {printable(failure.message)}", err=True)
+            check_report_path(Path(output), paths)
+        if output and is_in_the_output(Path(output), paths):
+            with set_aside(Path(output)):
+                document = run_command()
+            _print_into_output(document, format_name, output, arguments)
+        else:
+            document = run_command()
+            _print_after(document, format_name, output, arguments)
         return _PASSED if document.record.ok else _FAILED
 
     return command
@@ -145,6 +147,29 @@ def _has_published(record: Report, arguments: dict[str, Any]) -> bool:
     if "destination" in arguments:
         return record.ok and not arguments["dry_run"]
     return record.to_json().get("commit") is not None
+
+
+def _print_into_output(document: Document, format_name: str, output: str, arguments: dict[str, Any]) -> None:
+    """Write the report inside DST, unless that would make a DST without a checkpoint, or change one of its files."""
+    if not _has_published(document.record, arguments):
+        reason = f"{output} lies in DST, which this run did not write."
+    elif os.path.lexists(output):
+        reason = f"{output} is a file of the output."  # a source on the Hub shows its files too late to refuse this
+    else:
+        _print_after(document, format_name, output, arguments)
+        return
+    click.echo(f"gptqkit: The report was not written: {printable(reason)}", err=True)
+    _print_after(document, "text", None, arguments)
+
+
+def _print_after(document: Document, format_name: str, output: str | None, arguments: dict[str, Any]) -> None:
+    """Print the document. A failure raises, for exit code 2, only while it is true that nothing was done."""
+    try:
+        _print_document(document, format_name, output)
+    except CannotRunError as failure:
+        if not _has_published(document.record, arguments):
+            raise
+        click.echo(f"gptqkit: Done, but the report was not written: {printable(failure.message)}", err=True)
 
 
 def _print_document(document: Document, format_name: str, output: str | None) -> None:

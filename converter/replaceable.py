@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gptqkit.converter.file_names import INDEX_SUFFIX, WORKSPACE_FOLDER, is_settings, is_usual_side_file
 from gptqkit.formats.config_files import QUANTIZATION_FILES
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import CheckpointError
+from gptqkit.formats.file_names import INDEX_SUFFIX, WORKSPACE_FOLDER, is_settings, is_usual_side_file
 from gptqkit.formats.receipt import RECEIPT, read_receipt, sha256_of
 from gptqkit.formats.sources.folder import Folder, LocalFile
 from gptqkit.formats.sources.suffixes import SAFETENSORS_SUFFIX

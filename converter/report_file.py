@@ -5,16 +5,16 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from gptqkit.converter.file_names import is_checkpoint_file
 from gptqkit.converter.replaceable import receipted_files
 from gptqkit.converter.staging import work_folder
 from gptqkit.formats import limits
 from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.file_names import is_checkpoint_file
 from gptqkit.formats.sources.hub_cache import is_in_hub_cache
 from gptqkit.validators.arguments import system_errors
 
@@ -46,6 +46,31 @@ def check_report_path(report: Path, paths: CommandPaths) -> None:
         if report.is_file() or not report.exists():
             _check_apart(report, paths)
         _check_writable(report, paths.destinations)
+
+
+def is_in_the_output(report: Path, paths: CommandPaths) -> bool:
+    """Whether the report lies in a conversion's destination, and so can only be written once that is."""
+    return any(_name_inside(report, destination) for destination in paths.destinations)
+
+
+@contextmanager
+def set_aside(report: Path) -> Iterator[None]:
+    """Keep an earlier report out of the way of --overwrite, and put it back unless its folder was replaced."""
+    if not report.is_file():
+        yield
+        return
+    with system_errors():
+        content = report.read_bytes()
+        # While it is open, no new folder can get this one's identity.
+        folder = os.open(report.parent, os.O_RDONLY)
+        report.unlink()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(folder), report.parent.stat()):
+                report.write_bytes(content)
+        os.close(folder)
 
 
 def write_report(report: Path, content: str) -> None:
@@ -92,8 +117,9 @@ def _check_writable(report: Path, destinations: Sequence[Path]) -> None:
     if _is_stream(report):
         return
     folder = report.resolve().parent
-    # A conversion makes the folders above its destination.
-    if any(destination.resolve().is_relative_to(folder) for destination in destinations):
+    # A conversion makes its destination, and the folders above it.
+    made = [destination.resolve() for destination in destinations]
+    if any(place.is_relative_to(folder) or folder.is_relative_to(place) for place in made):
         while not folder.exists():
             folder = folder.parent
     if not folder.is_dir():
@@ -108,8 +134,11 @@ def _check_apart(report: Path, paths: CommandPaths) -> None:
         if _is_same_file(report, file):
             raise CannotRunError(f"The report would overwrite {file}, which this command reads.", _ELSEWHERE)
     for destination in paths.destinations:
-        if _touches(report, destination):
-            raise CannotRunError(f"The report, {report}, overlaps the output {destination}.", "Put it beside that.")
+        if _touches(report, destination) and not _is_free_in(report, destination, paths.checkpoints):
+            raise CannotRunError(
+                f"The report, {report}, overlaps the output {destination}.",
+                "Put it beside that, or give it a name that no file of the output has.",
+            )
     for checkpoint in paths.checkpoints:
         if name := _name_as_part_of(report, checkpoint):
             raise CannotRunError(f"The report would be {name} of the checkpoint {checkpoint}.", _ELSEWHERE)
@@ -122,6 +151,30 @@ def _touches(report: Path, destination: Path) -> bool:
     if destination.resolve().is_relative_to(report.resolve()):
         return True
     return any(_names_in(report, folder) for folder in (destination, work_folder(destination)))
+
+
+def _name_inside(report: Path, destination: Path) -> str | None:
+    """The report's name in the destination, if its own entry lies there."""
+    place = report.parent.resolve() / report.name
+    root = destination.resolve()
+    return place.relative_to(root).as_posix() if root in place.parents else None
+
+
+def _is_free_in(report: Path, destination: Path, sources: Sequence[Path]) -> bool:
+    """Whether the report lies in the destination, under a name that neither this output nor an earlier one has."""
+    name = _name_inside(report, destination)
+    if name is None or report.is_symlink() or set(_names_in(report, destination)) != {name}:
+        return False
+    if name in receipted_files(destination) or _holds_data(report):
+        return False
+    source_folders = [source if source.is_dir() else source.parent for source in sources if source.exists()]
+    if any(os.path.lexists(folder / name) for folder in source_folders):
+        return False
+    # Nor can one of its folders stand where the output has a file.
+    for step in (Path(name), *Path(name).parents):
+        if is_checkpoint_file(step.as_posix()) or any((folder / step).is_file() for folder in source_folders):
+            return False
+    return True
 
 
 def _name_as_part_of(report: Path, checkpoint: Path) -> str | None:

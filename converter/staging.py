@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from gptqkit.converter.destination import check_replaceable
-from gptqkit.converter.file_names import is_checkpoint_file
 from gptqkit.converter.replaceable import files_under
 from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.file_names import is_checkpoint_file
 from gptqkit.formats.sources.folder import Folder
 
 _OUTPUT = "output"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from gptqkit.converter.file_names import WORKSPACE_FOLDER, is_settings, is_weights
+from gptqkit.formats.file_names import WORKSPACE_FOLDER, is_settings, is_weights
 
 # No loader reads these. Any other file beside the weights may be a loader's.
 _HARMLESS = re.compile(

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from pathlib import PurePosixPath
 
-from gptqkit.formats.config import CONFIG
-from gptqkit.formats.config_files import QUANTIZATION_FILES
+from gptqkit.formats import file_names
 from gptqkit.formats.containers.pickle_file import read_pickle
 from gptqkit.formats.containers.safetensors_file import read_header
 from gptqkit.formats.faults import CheckpointError
+from gptqkit.formats.file_names import INDEX_SUFFIX, WORKSPACE_FOLDER
 from gptqkit.formats.model import Model
-from gptqkit.formats.receipt import RECEIPT
 from gptqkit.formats.sources.folder import File, LocalFile
 from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES, SAFETENSORS_SUFFIX
 from gptqkit.formats.sources.weight_names import holds_weights, is_another_format, is_in_an_export, is_training_state
@@ -44,32 +43,8 @@ class FileKind(Enum):
     TOOL_FILE = auto()
 
 
-INDEX_SUFFIX = ".index.json"
-TEMPLATE_FOLDER = "additional_chat_templates/"
-_WORKSPACE_FOLDER = "triton_models/"
-# recipe.yaml is llm-compressor's.
-_FORM_FILES = (CONFIG, *QUANTIZATION_FILES, RECEIPT, "recipe.yaml", f"{_WORKSPACE_FOLDER}weights/config.yaml")
-_GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "chat_template.json")
-_TOKENIZER_FILE = re.compile(
-    r"""
-    (tokenizer | tokenizer_config | special_tokens_map | added_tokens | vocab | tekken)\.json
-    | (vocab | merges)\.txt | [^/]+\.(model | tiktoken | spm) | tokenizer\.model\.v\w+
-    """,
-    re.VERBOSE,
-)
 # Loaders look for the model under these names, so such a file can only be a copy of it.
 _MODEL_FILE = re.compile(r"(model|pytorch_model|consolidated|gptq_model-\w+-+\w+)([.-]\d+(-of-\d+)?)?\.\w+")
-_TOOL_FILE = re.compile(r"\.(DS_Store|git|gitignore|gitkeep|gitmodules|gitattributes|msc|mv|mdl|_.*)|Thumbs\.db")
-_LOG_FOLDERS = ("logs/", "runs/", "wandb/")
-_DOCUMENT = re.compile(
-    r"""
-    .*\.(md | rst | pdf | html | docx | ipynb | bib | cff | log | png | jpe?g | gif | svg | webp | mp4)
-    | (readme | licen[cs]e | notice | copying | authors | citation | changelog | use_policy | notes) [^.]* (\.txt)?
-    | .*[_-]licen[cs]e(\.txt)? | events\.out\..* | nohup\.out | trainer_state\.json
-    | (.*[_.-])? (logs? | results? | evals? | metrics | report | expected) ([_.-].*)? \.(jsonl? | csv | tsv | txt)
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
 
 
 def classify_files(model: Model) -> dict[str, FileKind]:
@@ -79,30 +54,25 @@ def classify_files(model: Model) -> dict[str, FileKind]:
 
 def kind_of(name: str, model: Model) -> FileKind:
     """The kind of the file that has this name in the model's folder, or would have."""
-    base_name = name.rpartition("/")[2]
     if name in model.weight_files:
         return FileKind.WEIGHTS
-    if name in _FORM_FILES:
+    if file_names.is_form_file(name):
         return FileKind.FORM
     if name == ".gitattributes":
         return FileKind.DOCUMENT  # a clone of the output needs it for LFS
-    if _TOOL_FILE.fullmatch(base_name):
+    if file_names.is_tool_file(name):
         return FileKind.TOOL_FILE
-    if base_name.startswith("."):
+    if file_names.base_name(name).startswith("."):
         return FileKind.HIDDEN
     if is_training_state(name):
         return FileKind.TRAINING_STATE
-    if name.startswith(_WORKSPACE_FOLDER):
+    if name.startswith(WORKSPACE_FOLDER):
         return FileKind.OTHER_COPY
     if holds_weights(name):
         return _kind_of_weights(name, model)
     if name.endswith(INDEX_SUFFIX) and holds_weights(name.removesuffix(INDEX_SUFFIX)):
         return _kind_of_index(name, model)
-    return _kind_of_side_file(name, base_name)
-
-
-def is_tokenizer_file(name: str) -> bool:
-    return _TOKENIZER_FILE.fullmatch(name) is not None
+    return _kind_of_side_file(name)
 
 
 def tensors_in(file: File) -> Mapping[str, Tensor] | None:
@@ -116,12 +86,12 @@ def tensors_in(file: File) -> Mapping[str, Tensor] | None:
         return None
 
 
-def _kind_of_side_file(name: str, base_name: str) -> FileKind:
-    if is_tokenizer_file(name):
+def _kind_of_side_file(name: str) -> FileKind:
+    if file_names.is_tokenizer_file(name):
         return FileKind.TOKENIZER
-    if name in _GENERATION_FILES or (name.startswith(TEMPLATE_FOLDER) and name.endswith(".jinja")):
+    if file_names.is_generation_file(name):
         return FileKind.GENERATION
-    if name.startswith(_LOG_FOLDERS) or is_in_an_export(name) or _DOCUMENT.fullmatch(base_name):
+    if file_names.is_document(name) or is_in_an_export(name):
         return FileKind.DOCUMENT
     if name.endswith(".py"):
         return FileKind.CODE

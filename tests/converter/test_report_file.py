@@ -66,7 +66,10 @@ def run(line):
         "convert a out --to gptq -o out",
         "convert a out --to gptq -o out/config.json",
         "convert a new/out --to gptq -o new",
-        "convert a b --to gptq --overwrite -o b/report.txt",
+        "convert a out --to gptq -o out/labels.json",
+        "convert a out --to gptq -o out/labels.json/report.txt",
+        "convert a out --to gptq -o out/model-00001-of-00002.safetensors",
+        "convert b a --to gptq --overwrite -o a/labels.json",
         "convert b a --to gptq --overwrite -o hard",
         "convert a out --to gptq -o missing/report.txt",
         "convert a out --to gptq -o input.txt/report.txt",
@@ -96,6 +99,33 @@ def test_report_in_the_source_folder_can_be_written_again(format_name, monkeypat
     for _ in range(2):
         assert run(f"validate . --format {format_name} -o report.{format_name}") == 0
         assert Path(f"report.{format_name}").is_file()
+
+
+@pytest.mark.parametrize(("name", "format_name"), [("report.json", "json"), ("reports/report.txt", "text")])
+def test_report_in_the_output_can_be_written_again(name, format_name):
+    line = f"convert b out --to gptq --format {format_name} -o out/{name}"
+    assert run(line) == 0
+    report = Path("out", name)
+    first = report.read_text()
+    assert run(line) == 2
+    assert report.read_text() == first
+    report.write_text("stale")
+    assert run(f"{line} --overwrite") == 0
+    assert report.read_text() != "stale"
+    assert run("verify b out") == 0
+
+
+def test_conversion_that_writes_no_output_writes_no_report_in_it(tmp_path, capsys):
+    d.drop("model.norm")(Path("a"))
+    for line, exit_code in (("convert a out --to gptq", 1), ("convert b out --to gptq --dry-run", 0)):
+        assert run(f"{line} -o out/report.json") == exit_code
+        assert "not written" in capsys.readouterr().err
+        assert not Path("out").exists()
+
+    assert run("convert b out --to gptq -o out/report.json") == 0
+    before = contents(tmp_path)
+    assert run("convert a out --to gptq --overwrite -o out/report.json") == 1
+    assert contents(tmp_path) == before
 
 
 def test_file_that_a_receipt_lists_is_part_of_the_checkpoint():

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.file_kinds import TEMPLATE_FOLDER
+from gptqkit.formats.file_names import TEMPLATE_FOLDER
 from gptqkit.formats.model import Model
 from gptqkit.formats.tokenizer.stored import TOKENIZER_CONFIG, Statements, StoredTokenizer, read_text
 from gptqkit.validators.proof.statements import differences

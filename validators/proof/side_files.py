@@ -9,7 +9,8 @@ from gptqkit.formats import limits
 from gptqkit.formats.containers.json_file import Json, read_value
 from gptqkit.formats.dtypes import same_bits
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.file_kinds import FileKind, classify_files, is_tokenizer_file, kind_of, tensors_in
+from gptqkit.formats.file_kinds import FileKind, classify_files, kind_of, tensors_in
+from gptqkit.formats.file_names import is_tokenizer_file
 from gptqkit.formats.model import Model
 from gptqkit.formats.receipt import read_receipt
 from gptqkit.formats.sources.folder import File, Unlisted
