@@ -6,6 +6,7 @@ from dataclasses import replace
 from gptqkit.converter.request import Request
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
+from gptqkit.formats.parts_beside import is_part_beside
 from gptqkit.formats.rule import Cure
 from gptqkit.validators.rules.corrected import corrected
 from gptqkit.validators.rules.files import CONFIG_MISSING
@@ -22,7 +23,7 @@ def as_reported(faults: Iterable[Fault], request: Request) -> list[Fault]:
 def _treated(fault: Fault, request: Request) -> Fault | None:
     """What to report in place of a fault that counts, or None if the output leaves it behind."""
     rule = fault.rule
-    if rule.cured_by is Cure.ANY_CONVERSION:
+    if rule.cured_by is Cure.ANY_CONVERSION or is_part_beside(fault):
         return None
     if rule is PREFIX_WRONG or (fault.config_only and request.corrects_config):
         return corrected(fault)

@@ -1,6 +1,8 @@
 """Open a checkpoint in any layout: find the layout whose own it is, and have that read it."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import completed, read_config
@@ -12,11 +14,21 @@ from gptqkit.formats.layouts.reading import Contents, ReadOptions, Signs, Stored
 from gptqkit.formats.layouts.registry import KERNEL_CODECS, PACKED_SUFFIXES, READABLE, SIGNS_OF_PACKING
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Model
+from gptqkit.formats.parts_beside import with_parts_beside
+from gptqkit.formats.renamed_quantization import with_rules_as_meant
 from gptqkit.formats.sources.folder import Folder
 
 
 def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  # noqa: B008 (it is frozen)
     """Read headers and configs. Faults go to `model.faults`; if nothing at all can be read, they are raised."""
+    model = _read(folder, options, beside=())
+    if options.parts_beside:
+        model = with_parts_beside(model, partial(_read, folder, options))
+    return with_rules_as_meant(model)
+
+
+def _read(folder: Folder, options: ReadOptions, beside: Collection[str]) -> Model:
+    """Read the files that loaders read, and those in `beside`."""
     config, quantization, faults = read_config(folder)
     stored = StoredCheckpoint(folder, config, quantization, StoredWeights(), options, KERNEL_CODECS)
     for layout in READABLE:
@@ -26,7 +38,7 @@ def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  
     if options.zero_format:
         # The flag settles the one conflict between copies of the config that the tensors cannot.
         faults = [fault for fault in faults if fault.config_only]
-    stored = _with_weights(stored)
+    stored = _with_weights(stored, beside)
     faults = [*faults, *stored.weights.faults]
     try:
         contents = _recognise(stored).read(stored)
@@ -36,11 +48,11 @@ def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  
     return _model(stored, contents, faults)
 
 
-def _with_weights(stored: StoredCheckpoint) -> StoredCheckpoint:
+def _with_weights(stored: StoredCheckpoint, beside: Collection[str]) -> StoredCheckpoint:
     """Read the headers of the weights files, and add what they say to the quantization config."""
     headers_only = stored.options.headers_only
     base_name = stored.quantization.settings.get("model_file_base_name")
-    weights = read_weights(stored.folder, base_name if isinstance(base_name, str) else None, headers_only)
+    weights = read_weights(stored.folder, base_name if isinstance(base_name, str) else None, headers_only, beside)
     return replace(stored, weights=weights, quantization=completed(stored.quantization, weights, headers_only))
 
 

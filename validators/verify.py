@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.containers.rules import FILE_STRAY
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.layouts.reading import ReadOptions
+from gptqkit.formats.parts_beside import supplies
 from gptqkit.formats.receipt import RECEIPT
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import Source, resolve
@@ -59,12 +61,14 @@ def verify(
         faults: list[Fault] = []
         for folder in folders:
             try:
-                audits.append(_open(folder, options, workers))
+                audits.append(_open(folder, replace(options, parts_beside=False), workers))
             except CheckpointError as error:
                 faults += _located(folder, error.faults)
         if faults:
             return VerifyReport(ok=False, findings=to_findings(faults), a=folders[0].title, b=folders[1].title)
-        return _compare(audits[0], audits[1], policy, strict, workers)
+        left = _with_parts_of(audits[1], audits[0], workers)
+        right = _with_parts_of(audits[0], audits[1], workers)
+        return _compare(left, right, policy, strict, workers)
 
 
 def _open(folder: Folder, options: ReadOptions, workers: Workers) -> Audit:
@@ -74,6 +78,17 @@ def _open(folder: Folder, options: ReadOptions, workers: Workers) -> Audit:
     audit = audit_folder(folder, options, workers, architecture=False)
     blueprint_of(audit.model)  # it raises on sizes that make no sense, which the proof cannot work with
     return audit
+
+
+def _with_parts_of(other: Audit, audit: Audit, workers: Workers) -> Audit:
+    """Read the parts beside one side's index, if the other has them in its shards. Otherwise they compare as files."""
+    if not any(fault.rule is FILE_STRAY for fault in audit.model.faults):
+        return audit
+    try:
+        fuller = _open(audit.model.folder, replace(audit.options, parts_beside=True), workers)
+    except CheckpointError:
+        return audit
+    return fuller if supplies(fuller.model, audit.model, other.model) else audit
 
 
 def _compare(left: Audit, right: Audit, policy: Policy, strict: bool, workers: Workers) -> VerifyReport:

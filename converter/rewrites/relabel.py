@@ -4,6 +4,7 @@ from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.model import Model
+from gptqkit.formats.parts_beside import is_part_beside
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
 from gptqkit.validators.rules.files import has_standard_names
@@ -41,4 +42,5 @@ def _changes_to_files(source: Model) -> dict[str, int]:
         changes["pickles written as safetensors"] = len(source.weight_files)
     elif not source.layout.is_workspace and not has_standard_names(source):
         changes["weights files given the usual names"] = len(source.weight_files)
+    changes["files beside the index brought into the shards"] = sum(map(is_part_beside, source.faults))
     return changes

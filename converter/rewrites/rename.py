@@ -8,7 +8,7 @@ import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.standard_names import placed_names, standard_names, wrong_prefixes
+from gptqkit.formats.architectures.standard_names import placed_names, standard_names, with_names, wrong_prefixes
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rewrite_kinds import RewriteKind
@@ -37,12 +37,7 @@ def restore_names(draft: Draft) -> Draft:
 
 
 def _renamed(draft: Draft, new_names: Mapping[str, str]) -> Draft:
-    linears = {}
-    for name, linear in draft.model.linears.items():
-        new_name = new_names.get(name, name)
-        linears[new_name] = replace(linear, name=new_name)
-    tensors = {new_names.get(name, name): tensor for name, tensor in draft.model.tensors.items()}
-    return draft.with_weights(linears, tensors).with_new_blueprint()
+    return replace(draft, model=with_names(draft.model, new_names)).with_new_blueprint()
 
 
 def fuse_gate_up(draft: Draft) -> Draft:

@@ -1,5 +1,8 @@
 """The names that loaders expect for modules and tensors that were saved under others."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.prefixes import Move, find_moves, may_be_misplaced
 from gptqkit.formats.faults import CheckpointError
@@ -17,6 +20,24 @@ def standard_names(model: Model) -> dict[str, str]:
     if len(set(standard.values())) < len(standard):
         return placed
     return {name: new for name, new in standard.items() if new != name}
+
+
+def with_standard_names(model: Model) -> Model:
+    """The model under its standard names. Each module still knows where it is stored."""
+    return with_names(model, standard_names(model))
+
+
+def with_names(model: Model, new_names: Mapping[str, str]) -> Model:
+    """The model with some of its modules and tensors renamed."""
+    if not new_names:
+        return model
+    linears = {}
+    for name, linear in model.linears.items():
+        new_name = new_names.get(name, name)
+        linears[new_name] = replace(linear, name=new_name)
+    tensors = {new_names.get(name, name): tensor for name, tensor in model.tensors.items()}
+    unreadable = {new_names.get(name, name) for name in model.unreadable}
+    return replace(model, linears=linears, tensors=tensors, unreadable=unreadable)
 
 
 def wrong_prefixes(model: Model) -> list[Move]:

@@ -1,6 +1,7 @@
 """Decide which of a folder's files hold the model's weights: the one named, an index's, or by their names."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,10 +39,10 @@ class _Series(NamedTuple):
         return f"{self.stem}-{number:0{self.digits}}-of-{self.total}{self.suffix}"
 
 
-def choose_files(folder: Folder, base_name: str | None) -> FileChoice:
+def choose_files(folder: Folder, base_name: str | None, beside: Collection[str] = ()) -> FileChoice:
     """Choose the weights files. `base_name` is the config's `model_file_base_name`.
 
-    Raises CheckpointError if there is no sign of any.
+    The files in `beside` are no strays, though they are not chosen. Raises CheckpointError if there is no sign of any.
     """
     if folder.chosen and not folder.chosen.endswith(".json"):
         return _whole_series(folder, [folder.chosen])
@@ -62,7 +63,7 @@ def choose_files(folder: Folder, base_name: str | None) -> FileChoice:
     strays = [
         Fault(FILE_STRAY, "This weights file is not part of the model, and was not read.", name, cause="not read")
         for name in candidates
-        if name not in choice.names
+        if name not in choice.names and name not in beside
     ]
     return replace(choice, faults=choice.faults + strays)
 

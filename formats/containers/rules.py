@@ -37,7 +37,8 @@ FILE_STRAY = Rule(
     "warning",
     Topic.FILES,
     explanation=(
-        "A weights file lies beside the model and is not part of it. Engines that load every file may pick it up."
+        "A weights file lies beside those that loaders read. Engines that load every file may pick it up, and the"
+        " others go without a tower or draft layers that it holds."
     ),
     fix="Move it out of the folder.",
 )

@@ -1,5 +1,6 @@
 """Gather a checkpoint's tensors from all its weights files."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from gptqkit.formats import limits
@@ -29,14 +30,19 @@ class StoredWeights:
     complete: bool = True  # every file of the model is there, and could be read
 
 
-def read_weights(folder: Folder, base_name: str | None, headers_only: bool) -> StoredWeights:
-    """List the tensors of every weights file. `base_name` is the config's `model_file_base_name`."""
-    choice = choose_files(folder, base_name)
+def read_weights(
+    folder: Folder, base_name: str | None, headers_only: bool, beside: Collection[str] = ()
+) -> StoredWeights:
+    """List the tensors of every weights file. `base_name` is the config's `model_file_base_name`.
+
+    The files in `beside` are read too, and the index is not expected to list their tensors.
+    """
+    choice = choose_files(folder, base_name, beside)
     faults = list(choice.faults)
     complete = choice.complete
     tensors: dict[str, Tensor] = {}
     metadata = {}
-    for name in choice.names:
+    for name in (*choice.names, *beside):
         try:
             contents = _read_file(folder.files[name])
         except CheckpointError as error:
@@ -53,7 +59,9 @@ def read_weights(folder: Folder, base_name: str | None, headers_only: bool) -> S
 
     # With a file unread, every tensor in it would seem lost.
     if choice.index is not None and complete:
-        faults += compare_with_index(choice.index, tensors)
+        listed = choice.index.weight_map
+        indexed = {name: tensor for name, tensor in tensors.items() if tensor.file not in beside or name in listed}
+        faults += compare_with_index(choice.index, indexed)
     setting_tensors = {name: tensors.pop(name) for name in SETTING_TENSORS if name in tensors}
     return StoredWeights(tensors, setting_tensors, metadata, faults, complete)
 

@@ -30,6 +30,7 @@ class ReadOptions:
     zero_rule: ZeroRule | None = None
     zero_format: str | None = None  # "v1" or "v2", whatever the config says
     headers_only: bool = False
+    parts_beside: bool = True  # read a tower or draft layers from a file that the index does not name
 
 
 class Signs(NamedTuple):

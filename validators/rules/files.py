@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+from gptqkit.formats.architectures import drafts
 from gptqkit.formats.config import CONFIG
+from gptqkit.formats.containers.index_file import SAFETENSORS_INDEX
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
-from gptqkit.formats.model import Model
+from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.rule import FIX_BY_RELABELLING, Cure, Rule, Topic
 from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
+from gptqkit.formats.tensor import Tensor
 from gptqkit.validators.rules.subject import Subject
 
 FILE_LAYOUT = Rule(
@@ -42,7 +45,8 @@ CONFIG_LOCATION = Rule(
     cured_by=Cure.ANY_CONVERSION,
 )
 
-_STANDARD_NAMES = frozenset({"model.safetensors", "pytorch_model.bin"})
+_UNSHARDED = "model.safetensors"
+_STANDARD_NAMES = frozenset({_UNSHARDED, "pytorch_model.bin"})
 
 
 def check_config_files(subject: Subject) -> Iterator[Fault]:
@@ -86,6 +90,24 @@ def check_weight_files(subject: Subject) -> Iterator[Fault]:
         yield Fault(FILE_LAYOUT, message, first, cause="custom name")
 
 
+def check_second_files(subject: Subject) -> Iterator[Fault]:
+    """Check that transformers, which reads model.safetensors alone where there is no index, misses nothing."""
+    model = subject.model
+    if _UNSHARDED not in model.weight_files or SAFETENSORS_INDEX in model.folder.files:
+        return
+    if len(model.weight_files) == 1:
+        return
+    parts = subject.blueprint.parts if subject.blueprint else []
+    # transformers drops draft layers wherever they lie.
+    draft_roots = tuple(f"{root}." for part in parts if part.title == drafts.TITLE for root in part.roots)
+    stored: dict[str, Linear | Tensor] = {**model.linears, **model.tensors}
+    needed = {module.file for name, module in stored.items() if not name.startswith(draft_roots)}
+    for name in model.weight_files:
+        if name != _UNSHARDED and name in needed:
+            message = f"No index names it, so transformers reads {_UNSHARDED} alone. vLLM and SGLang read both."
+            yield Fault(FILE_LAYOUT, message, name, cause="no index")
+
+
 def has_standard_names(model: Model) -> bool:
     """Whether transformers finds the weights, by one of its own file names or through an index."""
     if not model.weight_files:
@@ -94,4 +116,4 @@ def has_standard_names(model: Model) -> bool:
     return indexed or not _STANDARD_NAMES.isdisjoint(model.weight_files)
 
 
-CHECKS = (check_config_files, check_weight_files)
+CHECKS = (check_config_files, check_weight_files, check_second_files)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.standard_names import wrong_prefixes
+from gptqkit.formats.architectures.wrapper import AS_TRANSFORMERS_5
 from gptqkit.formats.containers.rules import DUPLICATE_TENSOR
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import PACKING_MISMATCH
@@ -39,11 +40,16 @@ PREFIX_WRONG = Rule(
     in_engines=InEngines.REFUSED_EVEN_IF_CONFIG_ONLY,
 )
 
+# transformers saves these text models under their wrapper's prefix again. Both it and vLLM take that prefix off.
+_SAVED_AS_IN_A_WRAPPER = ("qwen3_5_text", "qwen3_5_moe_text")
+
 
 def check_prefixes(subject: Subject) -> Iterator[Fault]:
     """Report each piece of the model that lies under a wrong prefix."""
     model = subject.model
     for move in wrong_prefixes(model):
+        if move.found == AS_TRANSFORMERS_5.body and model.model_type in _SAVED_AS_IN_A_WRAPPER:
+            continue
         message = f"The names of the {move.title} begin with {move.found!r}, and loaders expect {move.expected!r}."
         data = {"found": move.found, "expected": move.expected, "names": len(move.names)}
         first = min(name for name in move.names if name.startswith(move.found))
