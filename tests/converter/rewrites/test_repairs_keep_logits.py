@@ -34,9 +34,9 @@ def is_paddable(case):
 def test_repairs_keep_the_logits(case, tmp_path, monkeypatch):
     model_type = case.config["model_type"]
     source = quantized_folder(case, act_order=True)
-    if model_type == "internlm3":  # transformers saves it under Llama's class, which published ones do not name
+    if model_type == "internlm3":  # transformers saves it with Llama's class and keys, unlike its maker
         source = copy_of(source, tmp_path / "source")
-        set_config(source, architectures=None)
+        set_config(source, architectures=None, **case.config)
     before = load(source)
     downs = downs_of(before)
     assert downs
