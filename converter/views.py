@@ -8,7 +8,7 @@ from gptqkit.converter.upload import UploadReport
 from gptqkit.formats.receipt import RECEIPT
 from gptqkit.validators.proof.records import Loss
 from gptqkit.validators.reports.document import BLANK_LINE, Block, Document, Section, Table, VerdictTable
-from gptqkit.validators.reports.words import count, outcome, size
+from gptqkit.validators.reports.words import count, has_skips, outcome, size
 from gptqkit.validators.views.parts import layout_as_read, proof_summary, verdict_rows
 
 _LOSSES_SHOWN = 10
@@ -17,7 +17,7 @@ _LOSSES_SHOWN = 10
 def present_convert(report: ConvertReport) -> Document:
     """One section: what was written, its proof and how to load it, or else the refusal."""
     if report.ok:
-        body = [*_what_was_written(report), *_what_was_proved(report), *_how_to_load(report)]
+        body = [*_what_was_written(report), *_what_was_proved(report), *_how_to_load(report), *_skips(report)]
     else:
         body = list(_refusal(report))
     section = Section(
@@ -30,6 +30,11 @@ def present_convert(report: ConvertReport) -> Document:
         body=body,
     )
     return Document(report, [section])
+
+
+def _skips(report: ConvertReport | UploadReport) -> Iterator[Block]:
+    if has_skips(report.findings):
+        yield f"Some checks of {report.source} were skipped: `check-skipped`, above, says which."
 
 
 def _refusal(report: ConvertReport) -> Iterator[Block]:
@@ -91,7 +96,7 @@ def present_upload(report: UploadReport) -> Document:
         ok=report.ok,
         findings=report.findings,
         verdicts=verdicts,
-        body=[VerdictTable(verdicts), *_what_was_uploaded(report)],
+        body=[VerdictTable(verdicts), *_what_was_uploaded(report), *_skips(report)],
     )
     return Document(report, [section])
 

@@ -6,6 +6,7 @@ from functools import partial
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.architectures.unlisted import fallback_blueprint
+from gptqkit.formats.architectures.wrapped_decoder import wrapped_blueprint
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.layouts.reading import ReadOptions
@@ -66,7 +67,9 @@ def audit_folder(folder: Folder, options: ReadOptions, workers: Workers, archite
     except CheckpointError as error:
         faults += error.faults
 
-    subject = Subject(model, options, surveys, blueprint)
+    subject = Subject(model, options, surveys, blueprint, checks_architecture=architecture)
+    if standard := subject.standard.blueprint:
+        skips += skipped.undescribed_parts(standard)
     for check in CHECKS:
         faults += _run_check(check, subject)
     faults += [skip.as_fault() for skip in skips]
@@ -106,7 +109,11 @@ def _with_measured_specs(model: Model, surveys: dict[str, Survey]) -> Model:
 
 def _find_blueprint(model: Model) -> Blueprint | str:
     """The tensors that the config calls for, or the reason why they are not known."""
-    return blueprint_of(model) or fallback_blueprint(model)
+    found = blueprint_of(model) or fallback_blueprint(model)
+    if isinstance(found, Blueprint):
+        return found
+    dense = [name.removesuffix(".weight") for name in model.tensors]
+    return wrapped_blueprint(model.config, {*model.linears, *model.unreadable, *dense}) or found
 
 
 def _run_check(check: Check, subject: Subject) -> list[Fault]:

@@ -1,11 +1,12 @@
 """A blueprint from transformers' own model code, for a family that is not listed."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.blueprint import Blueprint, Projection, Size
+from gptqkit.formats.architectures.blueprint import Blueprint, Part, Presence, Projection, Size
 from gptqkit.formats.architectures.meta_model import installed_transformers_knows, meta_module, quiet_transformers
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.model import Model
@@ -13,6 +14,9 @@ from gptqkit.formats.model import Model
 # With no more than this share of its kinds of name in common, a checkpoint follows another naming.
 _SAME_NAMING = 0.9
 _SIZE_SOURCE = "the size that the config implies"
+_TOWER = re.compile(r"((?:model\.)?(?:visual|vision_tower|vision_model|audio_tower|multi_modal_projector))\.")
+_DRAFTS = re.compile(r"((?:[a-z_]+\.)*?mtp(?:_\w+)?)\.")
+_STACK = re.compile(r"(.+?)\.([0-9]+)\.")
 
 
 class _Ends(NamedTuple):
@@ -42,7 +46,44 @@ def fallback_blueprint(model: Model) -> Blueprint | str:
     best = max(agreements)
     if best.share <= _SAME_NAMING:
         return "its tensors are not named as transformers names them"
-    return candidates[agreements.index(best)]
+    blueprint = candidates[agreements.index(best)]
+    names = [*model.linears, *model.unreadable, *model.tensors]
+    _record_towers(blueprint, names)
+    _record_drafts(blueprint, config, names)
+    return blueprint
+
+
+def _record_towers(blueprint: Blueprint, stored: list[str]) -> None:
+    """Record the towers and projectors of which nothing is stored, and no longer call for their tensors."""
+    expected = [*blueprint.projections, *blueprint.tensors]
+    absent = _roots(_TOWER, expected) - _roots(_TOWER, stored)
+    for root in sorted(absent):
+        blueprint.parts.append(Part(f"part `{root}`", (root,), Presence.ABSENT))
+    for name in expected:
+        if _roots(_TOWER, [name]) & absent:
+            blueprint.projections.pop(name, None)
+            blueprint.tensors.pop(name, None)
+
+
+def _record_drafts(blueprint: Blueprint, config: ModelConfig, stored: list[str]) -> None:
+    """Record the draft layers, which transformers seldom builds. They have a name of their own, or follow the rest."""
+    if _roots(_DRAFTS, blueprint.projections):
+        return
+    roots = _roots(_DRAFTS, stored)
+    stack = next(iter(blueprint.stacks), None)
+    if stack is not None:
+        for draft in range(config.text.draft_layers):
+            layer = f"{stack}.{blueprint.layers + draft}"
+            if any(name.startswith(f"{layer}.") for name in stored):
+                roots.add(layer)
+    if roots:
+        blueprint.parts.append(Part("draft layers", tuple(sorted(roots)), Presence.NOT_DESCRIBED))
+    elif config.text.draft_layers:
+        blueprint.parts.append(Part("draft layers", (), Presence.ABSENT))
+
+
+def _roots(pattern: re.Pattern[str], names: Iterable[str]) -> set[str]:
+    return {match[1] for name in names if (match := pattern.match(name))}
 
 
 class _Agreement(NamedTuple):
@@ -110,15 +151,22 @@ def _blueprint(config: ModelConfig, state: dict[str, Any], ends: _Ends, optional
         if not in_a_projection and not is_tied_copy:
             tensors[name] = tuple(value.shape)
     tied = ends.head is ends.embedding
-    return Blueprint(embedding, head, tied, _decoder_stack(config, state), projections, tensors, optional | aliases)
+    return Blueprint(embedding, head, tied, _stacks(config, state), projections, tensors, optional | aliases)
 
 
-def _decoder_stack(config: ModelConfig, names: Iterable[str]) -> dict[str, Size]:
-    """The first stack of numbered layers, if the config counts them."""
-    stacks = (name.partition(".0.")[0] for name in names if ".0." in name)
-    if config.layers and (stack := next(stacks, None)):
-        return {stack: Size(config.layers, "num_hidden_layers")}
-    return {}
+def _stacks(config: ModelConfig, names: Iterable[str]) -> dict[str, Size]:
+    """The numbered lists of modules, with the decoder's layers first."""
+    lengths: dict[str, int] = {}
+    for name in names:
+        if match := _STACK.match(name):
+            lengths[match[1]] = max(lengths.get(match[1], 0), int(match[2]) + 1)
+    stacks = {root: Size(length, f"the length of {root}") for root, length in lengths.items()}
+    for root, length in lengths.items():
+        if length == config.text.layers and not _TOWER.match(root):
+            level = "" if config.text is config else "text_config."
+            del stacks[root]
+            return {root: Size(length, f"{level}num_hidden_layers")} | stacks
+    return stacks
 
 
 def _looks_like_a_head(name: str) -> bool:

@@ -10,6 +10,8 @@ BIAS = f"{Q_PROJ}.bias"
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 NORM = "model.norm.weight"
+TOWER = "visual.blocks.0.mlp.fc1.weight"
+UNKNOWN = d.config(model_type="novel", architectures=["Novel"], auto_map={})
 SMALL_MATRIX = np.ones((8, 8), np.float16)
 HEAD_COPIED_FROM_EMBEDDING = d.tensors(lambda stored: stored.update({HEAD: stored[EMBEDDING]}))
 PACKED_AND_DECLARED_HEAD = d.together(d.packed("lm_head"), d.label(lm_head=True))
@@ -73,8 +75,8 @@ INVENTORY = {
     "an expert is gone": Damage(
         d.drop(f"{MOE}.experts.7."), "missing-tensor", "absent", f"{MOE}.experts.7.w1", base="mixtral"
     ),
-    "layers under another prefix": Damage(
-        d.rename(("model.layers.", "base.model.layers.")),
+    "one module under another prefix": Damage(
+        d.rename((Q_PROJ, f"base.{Q_PROJ}")),
         "missing-tensor",
         "renamed",
         Q_PROJ,
@@ -82,6 +84,16 @@ INVENTORY = {
     ),
     "an extra tensor": Damage(
         d.add("model.extra.weight", np.ones(4, np.float16)), "tensor-unexpected", tensor="model.extra.weight"
+    ),
+    "a tower that the config does not declare": Damage(d.add(TOWER, SMALL_MATRIX), "tensor-unexpected", tensor=TOWER),
+    "declared draft layers are gone": Damage(
+        d.together(UNKNOWN, d.config(num_nextn_predict_layers=1)), "part-absent", "draft layers", file=CONFIG
+    ),
+    "an unknown model's last layer is gone": Damage(
+        d.together(UNKNOWN, d.drop("model.layers.1.")), "missing-tensor", "a whole layer", "model.layers.1"
+    ),
+    "one of an unknown model's two layers has no bias": Damage(
+        d.together(UNKNOWN, d.drop(BIAS)), "layer-irregular", "part of a layer", BIAS, base="qwen2"
     ),
     "an unknown architecture": Damage(
         d.config(model_type="unheard-of", architectures=["Novel"]), "check-skipped", "missing tensors", file=None
@@ -161,7 +173,6 @@ SOUND = {
     "a declared bias of zeros": Sound(d.assign(BIAS, ..., 0), base="qwen2"),
     "a tied head stored as well": Sound(HEAD_COPIED_FROM_EMBEDDING, base="tied"),
     "a packed head that is declared": Sound(PACKED_AND_DECLARED_HEAD),
-    "a dense vision tower": Sound(d.add("visual.blocks.0.mlp.fc1.weight", SMALL_MATRIX)),
     "a dense draft layer": Sound(
         d.together(d.add("model.layers.2.mlp.up_proj.weight", SMALL_MATRIX), d.config(num_nextn_predict_layers=1))
     ),

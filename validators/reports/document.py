@@ -66,7 +66,10 @@ class Section:
 
     @property
     def outcome(self) -> str:
-        return words.outcome(self.ok, self.findings)
+        outcome = words.outcome(self.ok, self.findings)
+        if words.has_skips(self.findings):
+            return f"{outcome}; some checks were skipped"
+        return outcome
 
     def path_of(self, finding: Finding) -> str:
         """The path that a CI system should attach the finding to."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gptqkit.validators.findings import Finding
+from gptqkit.validators.rules.skipped import CHECK_SKIPPED
 
 
 def printable(value: object) -> str:
@@ -47,6 +48,11 @@ def one_line(finding: Finding) -> str:
     if finding.tensor:
         line = f"{finding.tensor}: {line}"
     return printable(line)
+
+
+def has_skips(findings: Iterable[Finding]) -> bool:
+    """Whether the findings say that some check could not run."""
+    return any(finding.rule == CHECK_SKIPPED.name for finding in findings)
 
 
 def outcome(ok: bool, findings: Iterable[Finding]) -> str:

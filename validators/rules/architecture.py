@@ -12,6 +12,7 @@ from gptqkit.validators.rules.subject import Subject
 
 def check_architecture(subject: Subject) -> Iterator[Fault]:
     """Check that the checkpoint has the architecture's tensors, in the config's sizes, and no others."""
+    subject = subject.standard
     blueprint = subject.blueprint
     if blueprint is None:
         return
@@ -24,10 +25,11 @@ def check_architecture(subject: Subject) -> Iterator[Fault]:
 
 def _check_projections(subject: Subject, blueprint: Blueprint, inventory: Inventory) -> Iterator[Fault]:
     model = subject.model
+    copies = {feeder: mlp.copies for mlp in blueprint.mlps if mlp.copies > 1 for feeder in mlp.feeders}
     for name, projection in blueprint.projections.items():
         module = model.module(name)
         if module is not None:
-            yield from sizes.check_projection(model, name, module, projection)
+            yield from sizes.check_projection(model, name, module, projection, copies.get(name, 1))
             if f"{name}.bias" not in blueprint.optional:
                 yield from biases.check_bias(subject, name, projection)
         # An unreadable module has its own fault, and an absent head may be tied.
@@ -40,7 +42,9 @@ def _check_other_tensors(model: Model, blueprint: Blueprint, inventory: Inventor
         tensor = model.tensors.get(name)
         if tensor is not None:
             yield from sizes.check_shape(blueprint, name, tensor, shape)
-        elif name.removesuffix(".weight") not in model.linears:  # an embedding may be packed
+        elif packed := model.linears.get(name.removesuffix(".weight")):
+            yield from sizes.check_packed_table(blueprint, name, packed, shape)
+        elif name.removesuffix(".weight") not in model.unreadable:
             yield from inventory.missing(name)
 
 

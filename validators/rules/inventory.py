@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.blueprint import Blueprint
+from gptqkit.formats.architectures.blueprint import Blueprint, Presence
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.rules import MISSING_TENSOR
 from gptqkit.formats.loader_tensors import applied_activation_scales, is_harmless
@@ -20,8 +21,8 @@ TENSOR_UNEXPECTED = Rule(
     fix="Check that config.json belongs to these weights.",
 )
 
-_OPTIONAL_BY_DESIGN = re.compile(r"(^|\.)(mtp|score|visual|vision)[._]")
-_LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
+# What a class for classification has in place of a head.
+_CLASSIFIER = "score"
 # A renaming changes a name's prefix, and leaves this many parts at its end.
 _PARTS_KEPT_BY_RENAMING = 3
 
@@ -33,7 +34,8 @@ class Inventory:
         self._model = model
         self._blueprint = blueprint
         self._listing = listing_file(model)
-        self._extras = _extra_modules(model, blueprint) + _extra_tensors(model, blueprint)
+        extras = _extra_modules(model, blueprint) + _extra_tensors(model, blueprint)
+        self._extras = _outside_undescribed_parts(extras, blueprint)
         self._extras_by_ending = {_ending(name): name for name in self._extras}
 
     def missing(self, name: str) -> Iterator[Fault]:
@@ -49,19 +51,21 @@ class Inventory:
             yield Fault(MISSING_TENSOR, message, self._listing, name, cause="absent")
 
     def unexpected(self) -> Iterator[Fault]:
-        """The faults for names that the blueprint lacks. Whole surplus layers are one fault, of the config."""
-        layers = self._blueprint.layers
-        drafts = self._model.config.draft_layers
-        layer_numbers = _layer_numbers(self._extras)
-        surplus = self._surplus_projections(layer_numbers, layers + drafts)
-        if surplus and layers:
-            highest = max(layer_numbers[name] for name in surplus)
-            yield sizes.wrong_layer_count(layers, highest + 1 - drafts, surplus[0])
+        """The faults for names that the blueprint lacks. A stack's surplus layers are one fault, of the config."""
+        explained: set[str] = set()
+        for position, (stack, count) in enumerate(self._blueprint.stacks.items()):
+            is_decoder = position == 0
+            drafts = self._model.config.text.draft_layers if is_decoder else 0
+            numbers = _layer_numbers(self._extras, stack)
+            surplus = self._surplus_projections(numbers, count.value + drafts)
+            if surplus:
+                highest = max(numbers[name] for name in surplus)
+                yield sizes.wrong_layer_count(count, highest + 1 - drafts, surplus[0])
+            if surplus or drafts:
+                explained.update(name for name, number in numbers.items() if number >= count.value)
 
-        later_layers_are_explained = bool(drafts or surplus)
         for name in self._extras:
-            in_later_layer = name in layer_numbers and layer_numbers[name] >= layers
-            if not (in_later_layer and later_layers_are_explained):
+            if name not in explained:
                 yield Fault(TENSOR_UNEXPECTED, "The architecture has no such tensor.", self._file_of(name), name)
 
     def _surplus_projections(self, layer_numbers: dict[str, int], layers: int) -> list[str]:
@@ -103,17 +107,25 @@ def _extra_tensors(model: Model, blueprint: Blueprint) -> list[str]:
         module, _, part = name.rpartition(".")
         is_projection = module in blueprint.projections or module in model.linears
         of_a_projection = is_projection and part in ("weight", "bias")
-        is_expected = is_harmless(name) or _OPTIONAL_BY_DESIGN.search(name)
-        if not of_a_projection and not is_expected:
+        if not of_a_projection and not is_harmless(name):
             extras.append(name)
     return extras
 
 
-def _layer_numbers(names: list[str]) -> dict[str, int]:
-    """The first number in each name that has one."""
+def _outside_undescribed_parts(names: list[str], blueprint: Blueprint) -> list[str]:
+    """Leave out the names in parts that are stored, but whose tensors the blueprint cannot give."""
+    roots = {root for part in blueprint.parts if part.presence is Presence.NOT_DESCRIBED for root in part.roots}
+    if blueprint.head is None:
+        roots.add(_CLASSIFIER)
+    return [name for name in names if roots.isdisjoint(accumulate(name.split("."), "{}.{}".format))]
+
+
+def _layer_numbers(names: list[str], stack: str) -> dict[str, int]:
+    """The layer of each name that lies in the stack."""
+    in_the_stack = re.compile(rf"{re.escape(stack)}\.([0-9]{{1,9}})\.")
     numbers = {}
     for name in names:
-        if match := _LAYER_NUMBER.search(name):
+        if match := in_the_stack.match(name):
             numbers[name] = int(match[1])
     return numbers
 

@@ -11,6 +11,7 @@ from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.formats.rule import FIX_BY_RELABELLING, Cure, Rule, Topic
+from gptqkit.validators.rules.structure.stacks import Domain, domain_of
 
 MODULE_LIST_MISMATCH = Rule(
     "module-list-mismatch",
@@ -98,8 +99,8 @@ def _stack_of(wildcard: str) -> str:
 
 
 def _is_in_draft_layer(model: Model, module: str, stack: str) -> bool:
-    layers = model.config.layers
-    if layers is None:
+    layers = model.config.text.layers
+    if layers is None or domain_of(stack) is not Domain.TEXT:
         return False
     number = module.removeprefix(stack).partition(".")[0]
     return int(number) >= layers

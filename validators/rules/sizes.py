@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.blueprint import Blueprint, Projection
+from gptqkit.formats.architectures.blueprint import Blueprint, Projection, Size
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import Shape
 from gptqkit.formats.faults import Fault
@@ -14,8 +14,10 @@ from gptqkit.formats.tensor import Tensor
 _FIX = "Set the field in config.json to the value that the tensors imply, or restore the model's own config."
 
 
-def check_projection(model: Model, name: str, module: Linear | Tensor, projection: Projection) -> Iterator[Fault]:
-    """Check the inputs and outputs of a packed or dense module."""
+def check_projection(
+    model: Model, name: str, module: Linear | Tensor, projection: Projection, copies: int
+) -> Iterator[Fault]:
+    """Check the inputs and outputs of a module. Its outputs hold `copies` of what the config counts."""
     if isinstance(module, Linear):
         inputs = module.spec.inputs
         outputs = module.spec.outputs
@@ -32,16 +34,13 @@ def check_projection(model: Model, name: str, module: Linear | Tensor, projectio
     if inputs != projection.inputs:
         yield _wrong_size(name, module, projection.inputs_from, projection.inputs, inputs)
     if outputs != projection.outputs:
-        yield _wrong_size(name, module, projection.outputs_from, projection.outputs, outputs)
+        if outputs % copies:
+            copies = 1
+        yield _wrong_size(name, module, projection.outputs_from, projection.outputs // copies, outputs // copies)
 
 
 def _wrong_size(name: str, module: Linear | Tensor, key: str, stated: int, found: int) -> Fault:
     """The fault for one side of a module, in the units of the config's `key`."""
-    if key != "hidden_size":
-        # A fused gate_up_proj has two outputs for each channel that the key counts.
-        copies = roles.copies_in(name)
-        stated //= copies
-        found //= copies
     message = f"`{key}` is {stated} in {CONFIG}, but the tensors imply {found}."
     data = {"stated": stated, "found": found}
     if isinstance(module, Linear):
@@ -53,19 +52,31 @@ def check_shape(blueprint: Blueprint, name: str, tensor: Tensor, shape: Shape) -
     """Check the shape of a tensor that is no projection's weight."""
     if tensor.shape == shape:
         return
-    rows_differ = tensor.shape[:1] != shape[:1]
-    if name == blueprint.embedding and rows_differ:
-        message = f"`vocab_size` is {shape[0]}, but the tensor is {list(tensor.shape)}."
-        cause = "embedding rows"
-    else:
-        message = f"The config's sizes give it the shape {list(shape)}, but the tensor is {list(tensor.shape)}."
-        cause = "tensor shape"
+    message, cause = _wrong_shape(blueprint, name, shape, tensor.shape)
     data = {"stated": shape, "found": tensor.shape}
     yield Fault(CONFIG_TENSOR_MISMATCH, message, tensor.file, name, _FIX, cause=cause, data=data)
 
 
-def wrong_layer_count(stated: int, found: int, example: str) -> Fault:
+def check_packed_table(blueprint: Blueprint, name: str, packed: Linear, shape: Shape) -> Iterator[Fault]:
+    """Check a packed embedding. Producers differ on whether its rows are the inputs or the outputs."""
+    found = (packed.spec.inputs, packed.spec.outputs)
+    if shape in (found, found[::-1]):
+        return
+    if shape[-1:] == found[:1]:
+        found = found[::-1]
+    message, cause = _wrong_shape(blueprint, name, shape, found)
+    yield packed.fault(CONFIG_TENSOR_MISMATCH, message, fix=_FIX, cause=cause, data={"stated": shape, "found": found})
+
+
+def _wrong_shape(blueprint: Blueprint, name: str, stated: Shape, found: Shape) -> tuple[str, str]:
+    """The message and the cause."""
+    if name == blueprint.embedding and found[:1] != stated[:1]:
+        return f"`vocab_size` is {stated[0]}, but the tensor is {list(found)}.", "embedding rows"
+    return f"The config's sizes give it the shape {list(stated)}, but the tensor is {list(found)}.", "tensor shape"
+
+
+def wrong_layer_count(stated: Size, found: int, example: str) -> Fault:
     """The fault for layers beyond the config's count. `example` is a name in one of them."""
-    message = f"`num_hidden_layers` is {stated} in {CONFIG}, but the tensors imply {found}."
-    data = {"stated": stated, "found": found}
-    return Fault(CONFIG_TENSOR_MISMATCH, message, CONFIG, example, _FIX, cause="num_hidden_layers", data=data)
+    message = f"`{stated.source}` is {stated.value} in {CONFIG}, but the tensors imply {found}."
+    data = {"stated": stated.value, "found": found}
+    return Fault(CONFIG_TENSOR_MISMATCH, message, CONFIG, example, _FIX, cause=stated.source, data=data)

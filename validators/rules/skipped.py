@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gptqkit.formats.architectures.blueprint import Blueprint, Presence
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.rule import Rule, Topic
 
@@ -13,6 +14,8 @@ CHECK_SKIPPED = Rule(
     fix="The message says what they need.",
 )
 
+_BY_STRUCTURE = "Numbered layers were only compared with each other, and with the counts and widths in the config."
+
 
 class Skip(NamedTuple):
     """Checks that did not run, why not, and what would let them."""
@@ -20,9 +23,10 @@ class Skip(NamedTuple):
     checks: tuple[str, ...]
     reason: str
     fix: str
+    instead: str = ""  # a sentence on what was checked in their place
 
     def as_fault(self) -> Fault:
-        message = f"Not checked, since {self.reason}: {', '.join(self.checks)}."
+        message = f"Not checked, since {self.reason}: {', '.join(self.checks)}. {self.instead}".rstrip()
         return Fault(CHECK_SKIPPED, message, fix=self.fix, cause=self.checks[0], data={"checks": self.checks})
 
 
@@ -36,4 +40,16 @@ VALUES = Skip(
 def architecture(reason: str) -> Skip:
     """What goes unchecked when the tensors that the config calls for are not known."""
     checks = ("missing tensors", "sizes", "biases", "the head", "tokenizer")
-    return Skip(checks, reason, "Conversion and its proof do not need them. A newer transformers may know it.")
+    fix = "Conversion and its proof do not need them. A newer transformers may know it."
+    return Skip(checks, reason, fix, _BY_STRUCTURE)
+
+
+def undescribed_parts(blueprint: Blueprint) -> list[Skip]:
+    """What goes unchecked of the parts that are stored, but whose tensors are not known."""
+    skips = []
+    for part in blueprint.parts:
+        if part.presence is Presence.NOT_DESCRIBED and part.roots:
+            checks = (f"the tensors of the {part.title}",)
+            reason = "gptqkit cannot tell from the config what they should be"
+            skips.append(Skip(checks, reason, "Compare them with the base model's.", _BY_STRUCTURE))
+    return skips

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gptqkit.formats.containers.json_file import Json, as_int, as_object, read_object
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.model import Model
+from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.rule import InEngines, Rule, Topic
 from gptqkit.validators.rules.subject import Subject
 
@@ -44,10 +44,8 @@ class _Tokens(NamedTuple):
 def check_tokenizer(subject: Subject) -> Iterator[Fault]:
     """Report the first tokenizer file that has an id beyond the embedding."""
     model = subject.model
-    if subject.blueprint is None or subject.options.headers_only:
-        return
-    embedding = model.tensors.get(subject.blueprint.embedding)
-    if embedding is None or not embedding.shape:
+    rows = _embedding_rows(subject.standard)
+    if rows is None or subject.options.headers_only:
         return
     for name in _tokenizer_files(model):
         try:
@@ -57,9 +55,24 @@ def check_tokenizer(subject: Subject) -> Iterator[Fault]:
             yield from (replace(fault, file=name, fatal=False) for fault in error.faults)
             continue
         tokens = _READERS[name](content)
-        if fault := _id_beyond_rows(model, name, tokens, rows=embedding.shape[0]):
+        if fault := _id_beyond_rows(model, name, tokens, rows):
             yield fault
             return
+
+
+def _embedding_rows(subject: Subject) -> int | None:
+    """How many tokens the embedding has, if it is known and stored."""
+    blueprint = subject.blueprint
+    if blueprint is None:
+        return None
+    embedding = subject.model.module(blueprint.embedding.removesuffix(".weight"))
+    if isinstance(embedding, Linear):
+        # Either side of a packed embedding may be its rows. The other is the width.
+        width = blueprint.tensors[blueprint.embedding][-1]
+        return embedding.spec.outputs if embedding.spec.inputs == width else embedding.spec.inputs
+    if embedding is None or not embedding.shape:
+        return None
+    return embedding.shape[0]
 
 
 def _tokenizer_files(model: Model) -> list[str]:

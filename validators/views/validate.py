@@ -40,6 +40,7 @@ def _section(result: CheckpointResult) -> Section:
         root=result.source,
         ok=result.ok,
         findings=result.findings,
+        note=_what_was_skipped(result),
         verdicts=verdicts,
         heat_maps=_heat_maps(result.statistics),
         body=[VerdictTable(verdicts), _last_line(result)],
@@ -53,7 +54,15 @@ def _last_line(result: CheckpointResult) -> str:
         modules = count(result.modules, "packed module")
         tensors = count(result.tensors, "other tensor")
         line += f" Checked {modules} ({result.layout}) and {tensors}."
+    if result.skipped:
+        line += f" {_what_was_skipped(result)}"
     return line
+
+
+def _what_was_skipped(result: CheckpointResult) -> str:
+    if not result.skipped:
+        return ""
+    return f"Some checks were skipped: {', '.join(dict.fromkeys(result.skipped))}."
 
 
 def _heat_maps(statistics: Sequence[ModuleStatistics]) -> list[HeatMap]:

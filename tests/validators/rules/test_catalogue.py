@@ -27,8 +27,8 @@ def test_every_rule_in_the_source_is_in_the_catalogue():
 
 def test_every_check_is_run_once():
     declared = []
-    for found in pkgutil.iter_modules(rules.__path__):
-        if found.name != "catalogue":
-            declared += getattr(import_module(f"{rules.__name__}.{found.name}"), "CHECKS", ())
+    for found in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
+        if not found.name.endswith(".catalogue"):
+            declared += getattr(import_module(found.name), "CHECKS", ())
     assert set(CHECKS) == set(declared)
     assert len(CHECKS) == len(declared)

@@ -13,8 +13,8 @@ from support import DOWN, Q_PROJ, faults_of, make_checkpoint, rules
 import gptqkit
 from gptqkit.validators.rules.catalogue import RULES
 
-# Bare weights files can be converted.
-CONVERTIBLE_ERRORS = {"no config.json"}
+# Bare weights files can be converted, and every conversion puts a wrong prefix right.
+CONVERTIBLE_ERRORS = {"no config.json", "the prefix that torch.compile leaves"}
 # The config calls this expert packed, which is an error of its own.
 WARNINGS_BESIDE_AN_ERROR = {"one dense expert"}
 
