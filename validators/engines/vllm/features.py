@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gptqkit.validators.engines.target import Target
+
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
@@ -30,3 +32,29 @@ class Features:
     glm4_on_llama: bool  # whose loader takes gate_proj and up_proj, and looks a packed gate_up_proj up by those names
     reorders_bloom_qkv: bool  # along its first dimension, as if that held a dense weight's outputs
     drops_qwen3_output_bias: bool
+
+
+def features_of(target: Target) -> Features:
+    """What the target's release of vLLM does."""
+    since = target.since
+    return Features(
+        dynamic_rules=since("0.7.3"),
+        finds_dense_modules=since("0.11"),
+        honours_v2=since("0.11.1"),
+        rope_parameters=since("0.12"),
+        skips_spare_biases=since("0.4.1"),
+        compressed_tensors_zeros=since("0.8.5"),
+        gptq_method=not since("0.22"),
+        act_order=not since("0.30"),
+        pads_tiles=since("0.24"),
+        triton_experts=since("0.7.3"),
+        marlin_capability=75 if since("0.14") else 80,
+        fuses_latent_attention=since("0.10"),
+        replicates_head_gates=since("0.22"),
+        # These were looked up in 0.35 alone.
+        hands_hybrid_kernel_zeros=since("0.35"),
+        phimoe_on_transformers=since("0.35"),
+        glm4_on_llama=since("0.35"),
+        reorders_bloom_qkv=since("0.35"),
+        drops_qwen3_output_bias=since("0.35"),
+    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.dtypes import BFLOAT16
+from gptqkit.formats.dtypes import BFLOAT16, DType
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import (
     MARLIN_GROUP_SIZES,
@@ -27,6 +27,11 @@ class VllmLayer:
     features: Features
     name: str
     spec: Spec
+    float_type: DType | None = None  # to ask about another type than the one in which the profile runs the model
+
+    @property
+    def runs_in_float16(self) -> bool:
+        return (self.float_type or self.profile.float_type) != BFLOAT16
 
     # Sizes
 
@@ -47,8 +52,7 @@ class VllmLayer:
         """One rank's share of the fused layer that this module is part of."""
         profile = self.profile
         outputs = profile.fused_rank_outputs(self.name, self.spec)
-        float16 = profile.model.dtype != BFLOAT16
-        return RankLayer(self.spec, int(self.rank_inputs), int(outputs), float16, self.features.pads_tiles)
+        return RankLayer(self.spec, int(self.rank_inputs), int(outputs), self.runs_in_float16, self.features.pads_tiles)
 
     @property
     def hidden_size(self) -> int:
