@@ -190,10 +190,10 @@ def _read_under(
             names = _renamed(unused, found.removesuffix(expected), "", None)
         move = Move(piece.title, found, expected, names)
         moved = _moved(stored, move)
-        if len(moved) < len(stored):
-            return None  # two names would become one
         if not _is_spelling(config, moved, piece, expected):
             continue
+        if len(moved) < len(stored):
+            return None  # two names would become one
         target = build_blueprint(config, moved)
         if target is not None and (share := _share_supplied(target, piece._replace(root=expected), stored, moved)):
             return _Reading(move, share)
