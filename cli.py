@@ -75,10 +75,19 @@ _hardware_flags = _together(
     click.option("--gpu", metavar="G", help=_GPU_HELP),
     click.option("--tp", type=int, metavar="N", help="The tensor-parallel size. Default: 1."),
 )
+_expert_parallel_flag = click.option(
+    "--expert-parallel", is_flag=True, help="Each rank holds whole experts, and not a slice of every one."
+)
+_dry_load_flags = _together(
+    click.option("--engine-python", metavar="PATH", help="Ask the vLLM that this Python has. Default: gptqkit's own."),
+    click.option("--no-dry-load", "dry_load", flag_value=False, default=True, help="Never run vLLM: use the tables."),
+)
 _requirement_flags = _together(
     click.option("--for", "engine", multiple=True, metavar="ENGINE[@VERSION]", help=f"{_ENGINE_HELP} Repeatable."),
     click.option("--gpu", multiple=True, metavar="G", help=f"{_GPU_HELP} Repeatable."),
     click.option("--tp", multiple=True, type=int, metavar="N", help="The tensor-parallel size. Repeatable."),
+    _expert_parallel_flag,
+    _dry_load_flags,
     _strict_flag,
     click.option("--settings", metavar="FILE", help="Default: the nearest gptqkit.toml or [tool.gptqkit]."),
 )
@@ -209,6 +218,8 @@ def gptqkit() -> None:
 @click.option("--to", type=click.Choice(list(LAYOUTS)), metavar="LAYOUT", help=f"One of {', '.join(LAYOUTS)}.")
 @click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=_ENGINE_HELP)
 @_hardware_flags
+@_expert_parallel_flag
+@_dry_load_flags
 @click.option("--act-order", type=click.Choice(ACT_ORDER_MODES), help="What to do where the engine refuses it.")
 @click.option("--rescale-from", metavar="PROBE.json", help="Cure the kernel overflow that a probe found.")
 @click.option(
@@ -284,6 +295,7 @@ def validate_command(display: Display, /, **arguments: Any) -> Document:
 @gptqkit.command("inspect", short_help="Show what a checkpoint is, and where it runs.")
 @click.argument("source", metavar="SRC")
 @_hardware_flags
+@_expert_parallel_flag
 @_reading_flags
 @_revision_flag
 @_prints

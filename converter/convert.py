@@ -22,6 +22,7 @@ from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import system_errors
+from gptqkit.validators.engines.target import EngineOptions
 
 
 def convert(
@@ -32,6 +33,9 @@ def convert(
     engine: str | None = None,
     gpu: str | None = None,
     tp: int | None = None,
+    expert_parallel: bool = False,
+    engine_python: Source | None = None,
+    dry_load: bool = True,
     dtype: str | None = None,
     act_order: str | None = None,
     rescale_from: Source | None = None,
@@ -47,6 +51,7 @@ def convert(
 ) -> ConvertReport:
     """Repack `source` into the layout `to`, or rewrite it for `engine`, and prove the written files equal to it.
 
+    An installed vLLM, or the one in `engine_python`, is asked to load the plan first, unless `dry_load` is false.
     A refusal or a failed proof is a report whose `ok` is false, and leaves no `destination`.
     Raises CannotRunError for a bad argument, a missing path or a full disk, and if `overwrite` would delete
     anything but a checkpoint.
@@ -58,6 +63,7 @@ def convert(
             engine=engine,
             gpu=gpu,
             tp=tp,
+            engine_options=EngineOptions(engine_python, dry_load, expert_parallel),
             dtype=dtype,
             act_order=act_order,
             rescale_from=rescale_from,

@@ -14,7 +14,7 @@ from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.validators.arguments import check_choice, read_options
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target
 from gptqkit.validators.engines.verdict import parse_target, with_plugin
 from gptqkit.validators.findings import Policy, rules_named
 
@@ -78,6 +78,7 @@ def parse_request(
     max_shard_size: int | str,
     overwrite: bool,
     dry_run: bool,
+    engine_options: EngineOptions = TABLES_ONLY,
 ) -> Request:
     """Check the arguments of `convert`, each alone and against the others. Raises CannotRunError."""
     if (to is None) == (engine is None):
@@ -87,9 +88,12 @@ def parse_request(
     check_choice("--act-order", act_order, ACT_ORDER_MODES)
     goal: Layout | Target
     if to is not None:
+        if engine_options.need_a_target:
+            message = "--engine-python and --expert-parallel go with --for, not --to."
+            raise CannotRunError(message, "Drop them, or name an engine.")
         goal = _parse_layout(to, gpu, tp, dtype, act_order)
     else:
-        goal = _parse_engine(str(engine), gpu, tp, act_order)
+        goal = _parse_engine(str(engine), gpu, tp, act_order, engine_options)
     return Request(
         destination=Path(destination),
         goal=goal,
@@ -117,9 +121,9 @@ def _parse_layout(name: str, gpu: str | None, tp: int | None, dtype: str | None,
     return layout
 
 
-def _parse_engine(name: str, gpu: str | None, tp: int | None, act_order: str | None) -> Target:
+def _parse_engine(name: str, gpu: str | None, tp: int | None, act_order: str | None, options: EngineOptions) -> Target:
     """The target of --for, if the other flags go with it."""
-    target = parse_target(name, gpu, tp)
+    target = parse_target(name, gpu, tp, options)
     if act_order == "plugin" and with_plugin(target) is None:
         raise CannotRunError("The plugin is for vLLM.", "Use --act-order dense, or --for vllm.")
     return target

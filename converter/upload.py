@@ -13,6 +13,7 @@ from gptqkit.formats.sources.hub_upload import CommittedFile, Push, check_repo_i
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.engines.target import EngineOptions
 from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.requirements import Names, gather_requirements
@@ -53,6 +54,9 @@ def upload(
     engine: Names = None,
     gpu: Names = None,
     tp: int | Sequence[int] | None = None,
+    expert_parallel: bool = False,
+    engine_python: Source | None = None,
+    dry_load: bool = True,
     strict: bool = False,
     private: bool = False,
     create_pr: bool = False,
@@ -71,6 +75,7 @@ def upload(
     Raises CannotRunError for a bad argument, a missing path or a failure of the Hub.
     """
     options = read_options(zero_rule, zero_format)
+    engine_options = EngineOptions(engine_python, dry_load, expert_parallel)
     workers = Workers(jobs, progress)
     with system_errors():
         check_repo_id(repo_id)
@@ -78,7 +83,7 @@ def upload(
         if not path.is_dir():
             raise CannotRunError(f"{source} is not a folder.", "Give the folder to publish.")
         folder = open_folder(path)
-        requirements = gather_requirements(engine, gpu, tp, strict, (), ignore, settings)
+        requirements = gather_requirements(engine, gpu, tp, engine_options, strict, (), ignore, settings)
 
         validated = validate_folder(folder, options, requirements, workers, extra_check=check_publishing)
         files = publishable(folder.files)

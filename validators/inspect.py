@@ -12,7 +12,7 @@ from gptqkit.formats.sources.resolve import Source, is_remote, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import Audit, audit_folder
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.target import EngineOptions, Target
 from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge_all, parse_target
 from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_findings
 
@@ -51,6 +51,7 @@ def inspect(
     *,
     gpu: str | None = None,
     tp: int | None = None,
+    expert_parallel: bool = False,
     ignore: Iterable[str] = (),
     zero_rule: str | None = None,
     zero_format: str | None = None,
@@ -60,7 +61,8 @@ def inspect(
     """Say what a checkpoint is and which engines serve it. It reads no codes, and on the Hub only headers."""
     options = read_options(zero_rule, zero_format)
     policy = Policy(ignored=rules_named(ignore))
-    targets = [parse_target(engine, gpu, tp) for engine in PROFILES]
+    engine_options = EngineOptions(expert_parallel=expert_parallel)
+    targets = [parse_target(engine, gpu, tp, engine_options) for engine in PROFILES]
     with system_errors():
         folder = resolve(source, revision, headers_only=True)
         options = replace(options, headers_only=is_remote(folder))

@@ -1,18 +1,19 @@
 """What a project requires of its checkpoints, from gptqkit.toml or `[tool.gptqkit]` in pyproject.toml."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target
 from gptqkit.validators.engines.verdict import parse_target
 
 _OWN_FILE = "gptqkit.toml"
 _PYPROJECT = "pyproject.toml"
 _SETTING_TYPES = {"targets": list, "ignore": list, "select": list, "strict": bool}
-_TARGET_TYPES = {"engine": str, "gpu": str, "tp": int}
+# No setting names a Python: the file may come with a stranger's repository, which must not choose what is run.
+_TARGET_TYPES = {"engine": str, "gpu": str, "tp": int, "expert_parallel": bool}
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ def find_settings(start: Path) -> Path | None:
     return None
 
 
-def read_settings(path: Path) -> ProjectSettings:
+def read_settings(path: Path, options: EngineOptions = TABLES_ONLY) -> ProjectSettings:
     """Read a settings file. Raises CannotRunError for a setting that is unknown or of the wrong type."""
     table = _our_table(path, _parse_toml(path))
     _check_table(path, table, _SETTING_TYPES)
     return ProjectSettings(
-        targets=tuple(_target(path, entry) for entry in table.get("targets", ())),
+        targets=tuple(_target(path, entry, options) for entry in table.get("targets", ())),
         ignore=tuple(str(name) for name in table.get("ignore", ())),
         select=tuple(str(name) for name in table.get("select", ())),
         strict=table.get("strict", False),
@@ -72,12 +73,14 @@ def _our_table(path: Path, document: dict[str, Any]) -> Any:
     return document
 
 
-def _target(path: Path, entry: Any) -> Target:
+def _target(path: Path, entry: Any, options: EngineOptions) -> Target:
     """One entry of `targets`: an engine's name, or a table."""
     if isinstance(entry, str):
         entry = {"engine": entry}
     _check_table(path, entry, _TARGET_TYPES)
-    return parse_target(entry.get("engine", ""), entry.get("gpu"), entry.get("tp"))
+    if entry.get("expert_parallel"):
+        options = replace(options, expert_parallel=True)
+    return parse_target(entry.get("engine", ""), entry.get("gpu"), entry.get("tp"), options)
 
 
 def _check_table(path: Path, table: Any, types: dict[str, type]) -> None:

@@ -12,6 +12,7 @@ from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import audit_folder
+from gptqkit.validators.engines.target import EngineOptions
 from gptqkit.validators.engines.verdict import Verdict, judge_all
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
@@ -47,6 +48,9 @@ def validate(
     engine: Names = None,
     gpu: Names = None,
     tp: int | Sequence[int] | None = None,
+    expert_parallel: bool = False,
+    engine_python: Source | None = None,
+    dry_load: bool = True,
     headers_only: bool = False,
     strict: bool = False,
     select: Iterable[str] = (),
@@ -61,15 +65,17 @@ def validate(
 ) -> ValidateReport:
     """Find the faults of one or more checkpoints, and judge each for every `engine`, `gpu` and `tp` together.
 
+    An installed vLLM, or the one in `engine_python`, is asked to load the headers, unless `dry_load` is false.
     `settings` is a gptqkit.toml or pyproject.toml. Raises CannotRunError for a bad argument or a missing path.
     """
     sources = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not sources:
         raise CannotRunError("No checkpoint was given.", "Give a folder, a weights file or a Hub id.")
     options = read_options(zero_rule, zero_format, headers_only)
+    engine_options = EngineOptions(engine_python, dry_load, expert_parallel)
     workers = Workers(jobs, progress)
     with system_errors():
-        requirements = gather_requirements(engine, gpu, tp, strict, select, ignore, settings)
+        requirements = gather_requirements(engine, gpu, tp, engine_options, strict, select, ignore, settings)
         folders = [resolve(each, revision, headers_only) for each in sources]
         results = [validate_folder(folder, options, requirements, workers, statistics) for folder in folders]
     return _combine(results)

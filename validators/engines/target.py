@@ -1,7 +1,8 @@
 """An engine at a version, on a GPU, at a tensor-parallel size."""
 
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from packaging.version import Version
 
@@ -22,6 +23,8 @@ class Target:
     gpu: Gpu
     tp: int
     expert_parallel: bool = False  # each rank holds whole experts, and not a slice of every one
+    # The Python whose engine is asked by a dry load. With None, the tables decide.
+    python: str | None = field(default=None, repr=False)
 
     def since(self, first: str) -> bool:
         """Whether it is this release or a later one.
@@ -34,6 +37,23 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The flags that hold for every target of a command."""
+
+    python: str | os.PathLike[str] | None = None  # where the engine is installed, if not beside gptqkit
+    dry_load: bool = False
+    expert_parallel: bool = False
+
+    @property
+    def need_a_target(self) -> bool:
+        """Whether any was given that means nothing without an engine."""
+        return self.python is not None or self.expert_parallel
+
+
+TABLES_ONLY = EngineOptions()
 
 
 def parse_version(text: str) -> Version:

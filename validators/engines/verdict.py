@@ -1,5 +1,6 @@
 """Ask a profile about a checkpoint."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from gptqkit.formats.kernels.reasons import Limit
 from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines, Rule
 from gptqkit.validators.engines.exllamav2.profile import Exllamav2
+from gptqkit.validators.engines.installed import Installation, installed_here, installed_in
 from gptqkit.validators.engines.lmdeploy.profile import Lmdeploy
 from gptqkit.validators.engines.objections import CountedObjection, Evidence, Objection, Status, deciding
 from gptqkit.validators.engines.profile import Profile
@@ -24,7 +26,7 @@ from gptqkit.validators.engines.rules import (
 from gptqkit.validators.engines.sglang.profile import Sglang
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.tables import Table, table_of
-from gptqkit.validators.engines.target import Target, parse_version
+from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target, parse_version
 from gptqkit.validators.engines.transformers.profile import Transformers
 from gptqkit.validators.engines.vllm.plugin import VllmWithPlugin
 from gptqkit.validators.engines.vllm.profile import Vllm
@@ -33,6 +35,7 @@ from gptqkit.validators.rules.subject import Subject
 PROFILES: dict[str, type[Profile]] = {
     profile.name: profile for profile in (Vllm, VllmWithPlugin, Lmdeploy, Exllamav2, Transformers, Sglang)
 }
+_DRY_LOADS = (Vllm.package,)
 _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 _VERBS: dict[Status, str] = {
     "refused": " refuses it",
@@ -67,23 +70,30 @@ class Verdict:
 # Targets
 
 
-def parse_target(engine: str, gpu: str | None = None, tp: int | None = None) -> Target:
+def parse_target(
+    engine: str, gpu: str | None = None, tp: int | None = None, options: EngineOptions = TABLES_ONLY
+) -> Target:
     """Read ENGINE or ENGINE@VERSION. With no version it is the installed one, or else the newest known."""
     name, at, named_version = engine.strip().lower().partition("@")
     if name not in PROFILES:
         raise CannotRunError(f"There is no engine {name!r}.", f"Choose from {', '.join(PROFILES)}.")
     if tp is not None and tp < 1:
         raise CannotRunError(f"--tp is {tp}.", "Give 1 or more.")
+    package = PROFILES[name].package
+    installed = _installation(package, options)
     if at:
-        version = named_version
+        version = parse_version(named_version)
         version_from = "named"
-    elif installed := _installed_version(PROFILES[name].package):
-        version = installed
+    elif installed:
+        version = parse_version(installed.version)
         version_from = "installed"
     else:
-        version = str(table_of(PROFILES[name].package).releases[-1].version)
+        version = table_of(package).releases[-1].version
         version_from = "newest known"
-    return Target(name, parse_version(version), version_from, parse_gpu(gpu), tp or 1)
+    python = None
+    if options.dry_load and package in _DRY_LOADS and installed and installed.is_release(version):
+        python = installed.python
+    return Target(name, version, version_from, parse_gpu(gpu), tp or 1, options.expert_parallel, python)
 
 
 def with_plugin(target: Target) -> Target | None:
@@ -94,13 +104,11 @@ def with_plugin(target: Target) -> Target | None:
     return replace(target, engine=engine)
 
 
-def _installed_version(package: str) -> str | None:
-    from importlib import metadata  # slow to import, and needed only when no version is named
-
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+def _installation(package: str, options: EngineOptions) -> Installation | None:
+    """Where the engine is installed. --engine-python speaks only for the engines that can be dry-loaded."""
+    if options.python is not None and package in _DRY_LOADS:
+        return installed_in(os.fspath(options.python), package)
+    return installed_here(package)
 
 
 # Verdicts
