@@ -1,12 +1,12 @@
 """What a check looks at."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
 from gptqkit.formats.architectures.blueprint import Blueprint
-from gptqkit.formats.architectures.standard_names import standard_names
+from gptqkit.formats.architectures.standard_names import standard_names, with_names
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.reading import ReadOptions
@@ -38,11 +38,7 @@ class Subject:
         modules = {name.removesuffix(".weight") for name in names if not name.endswith(".bias")}
         if not names or blueprint.count_among(modules) >= len(modules):
             return self
-        renamed = replace(
-            model,
-            linears={names.get(name, name): linear for name, linear in model.linears.items()},
-            tensors={names.get(name, name): tensor for name, tensor in model.tensors.items()},
-        )
+        renamed = with_names(model, names)
         return Subject(renamed, self.options, self.surveys, blueprint_of(renamed) or blueprint)
 
 
