@@ -14,6 +14,7 @@ from gptqkit.formats.architectures.builder import UnstatedError
 from gptqkit.formats.architectures.family import Family
 from gptqkit.formats.architectures.loader_table import LoaderFacts, facts_of, part_type
 from gptqkit.formats.architectures.registry import family_of
+from gptqkit.formats.architectures.setting_types import MistypedSetting, mistyped_settings
 from gptqkit.formats.containers.json_file import Json, as_bool, as_int, as_object
 from gptqkit.formats.dtypes import FLOAT16, FLOATS, DType, name_of
 from gptqkit.formats.faults import CONFIG_INVALID, LIMIT_EXCEEDED, CheckpointError, unreadable
@@ -225,6 +226,11 @@ class ModelConfig:
     def as_written(self) -> Json:
         """The stated settings that may bear on the model's function, with nested configs still nested."""
         return settings.as_written(self._stated, self.model_type)
+
+    @cached_property
+    def mistyped_settings(self) -> list[MistypedSetting]:
+        """The settings, at any depth, whose JSON type is not the one that the family's loader takes."""
+        return list(mistyped_settings(self._stated, self.model_type))
 
     def exceeds_limits(self) -> bool:
         """Whether any count of layers or experts, at any depth, is beyond those of real models."""

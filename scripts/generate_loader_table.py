@@ -5,21 +5,25 @@ the table is out of date.
 """
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+import typing
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.dataclasses import type_validator
 from transformers.models.auto import modeling_auto
 
 from gptqkit.formats.architectures.loader_table import TABLE
 from gptqkit.formats.architectures.meta_model import quiet_transformers
+from gptqkit.formats.architectures.setting_types import TYPE_LETTERS, TYPES_TABLE
 from gptqkit.formats.architectures.settings import TOKEN_IDS, is_bookkeeping
 
 Json = dict[str, Any]
@@ -275,13 +279,43 @@ def config_classes() -> dict[str, type]:
     return classes
 
 
-def table_text() -> str:
-    """The table as JSON, with a line for each family."""
+def literals_in(annotation: Any) -> list[Any]:
+    """The values that a type annotation lists, at any depth."""
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [value for inner in typing.get_args(annotation) for value in literals_in(inner)]
+
+
+def letters_of(field: dataclasses.Field[Any]) -> str:
+    """The JSON types of which the field takes some value."""
+    letters = set()
+    for value in (*(json_type() for json_type in TYPE_LETTERS), *literals_in(field.type)):
+        with contextlib.suppress(TypeError):
+            type_validator(field.name, value, field.type)
+            letters.add(TYPE_LETTERS[type(value)])
+    # An empty object or list says nothing about a type that needs certain items.
+    if re.search(r"Parameters|dict|Dict|Config", str(field.type)):
+        letters.add(TYPE_LETTERS[dict])
+    if re.search(r"list|tuple|Sequence", str(field.type)):
+        letters.add(TYPE_LETTERS[list])
+    return "".join(sorted(letters))
+
+
+def types_of(config_class: type) -> Json:
+    """The JSON types of each of the class's own settings that it checks."""
+    common = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    checked = config_class.__validators__.keys() - common
+    return {field.name: letters_of(field) for field in dataclasses.fields(config_class) if field.name in checked}
+
+
+def table_text(entry: Callable[[type], Json] = entry_of) -> str:
+    """A table as JSON, with a line for each family."""
     with quiet_transformers():
-        entries = {name: entry_of(config_class) for name, config_class in sorted(config_classes().items())}
+        entries = {name: entry(config_class) for name, config_class in sorted(config_classes().items())}
     lines = [f'"{name}":{json.dumps(entry, separators=(",", ":"))}' for name, entry in entries.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 if __name__ == "__main__":
     TABLE.write_text(table_text())
+    TYPES_TABLE.write_text(table_text(types_of))

@@ -53,7 +53,7 @@ def as_written(config: Json, model_type: str) -> Json:
         if is_part(key, value, facts):
             written[key] = as_written(value, part_type(model_type, key, value))
         else:
-            written[key] = _unquoted(value)
+            written[key] = unquoted(value)
     return written
 
 
@@ -89,7 +89,7 @@ def effective_settings(config: Json, model_type: str) -> Json:
     facts = text_facts(config, model_type)
     stated = {}
     for key, value in config.items():
-        stated[facts.aliases.get(key, key)] = _unquoted(value)
+        stated[facts.aliases.get(key, key)] = unquoted(value)
     settings = {key: value for key, value in (facts.defaults | stated).items() if value is not None}
     for alias, key in facts.aliases.items():
         if key in settings:
@@ -111,10 +111,10 @@ def effective_settings(config: Json, model_type: str) -> Json:
     return settings
 
 
-def _unquoted(value: Any) -> Any:
+def unquoted(value: Any) -> Any:
     """A number or a switch that was saved in quotes, as itself. NaN becomes a word, so that it equals itself."""
     if isinstance(value, dict):
-        return {key: _unquoted(item) for key, item in value.items()}
+        return {key: unquoted(item) for key, item in value.items()}
     if isinstance(value, float) and math.isnan(value):
         return "NaN"
     if not isinstance(value, str):

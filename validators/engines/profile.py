@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from packaging.specifiers import SpecifierSet
+
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import as_int
@@ -93,6 +95,11 @@ class Profile(ABC):
     def knows_rope_parameters(self) -> bool:
         """Whether it reads `rope_parameters`, the rotary settings as transformers 5 writes them."""
         return True
+
+    @property
+    def transformers_versions(self) -> SpecifierSet | None:
+        """The releases of transformers with which it may read the config and the tokenizer. None if it uses none."""
+        return None
 
     @property
     def knows_gptqmodel_names(self) -> bool:
