@@ -12,7 +12,7 @@ from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.legacy_rope import add_legacy_rope
 from gptqkit.converter.rewrites.rename import fuse_gate_up, restore_names
 from gptqkit.converter.rewrites.requantize import requantize
-from gptqkit.converter.rewrites.stack_experts import sparing_expert_halves, stack_experts
+from gptqkit.converter.rewrites.stack_experts import stack_experts
 from gptqkit.converter.rewrites.store_dense import store_dense, store_unfit_embeddings, with_fused_parts
 from gptqkit.converter.stranded import applies_activation_scales
 from gptqkit.formats.config import CONFIG
@@ -33,7 +33,7 @@ from gptqkit.validators.engines.verdict import PROFILES, objections_to, with_plu
 
 def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:
     """Find the smallest output that the engine serves. `mode` is the user's choice for act-order that it refuses."""
-    draft = sparing_expert_halves(restore_names(draft))
+    draft = restore_names(draft)
     if refusal := _refusal_in_any_form(draft, target):
         return refusal
     if mode == "plugin":

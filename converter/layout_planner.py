@@ -8,7 +8,7 @@ from gptqkit.converter.plan import Plan
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.rename import fuse_gate_up, restore_names
-from gptqkit.converter.rewrites.stack_experts import sparing_expert_halves, stack_experts
+from gptqkit.converter.rewrites.stack_experts import stack_experts
 from gptqkit.converter.rewrites.store_dense import store_dense, store_unfit_embeddings
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import DType
@@ -34,7 +34,7 @@ def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> P
         fix = "Give a quantized checkpoint."
         return Plan(draft, layout, (Fault(LAYOUT_UNSUPPORTED, message, fix=fix, fatal=True, cause="nothing packed"),))
 
-    draft = store_unfit_embeddings(sparing_expert_halves(draft), layout)
+    draft = store_unfit_embeddings(draft, layout)
     demands = Demands(
         refusals=partial(_refusals, layout, tp),
         must_be_dense=partial(_must_be_dense, layout),

@@ -9,6 +9,7 @@ from gptqkit.converter.plan import Plan
 from gptqkit.converter.request import Request
 from gptqkit.converter.unknown_keys import dropped_keys
 from gptqkit.formats.containers.json_file import Json
+from gptqkit.formats.expert_halves import has_expert_halves
 from gptqkit.formats.model import Model
 from gptqkit.formats.receipt import FORMAT_VERSION, fingerprint
 from gptqkit.validators.findings import as_json
@@ -47,4 +48,5 @@ def _describe_source(source: Model) -> Json:
         "revision": folder.revision,
         "layout": source.layout.name,
         "fingerprint": fingerprint(folder, source.weight_files),
+        "expert_halves": has_expert_halves(source),
     }

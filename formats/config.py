@@ -25,6 +25,8 @@ _DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 _TEXT = "text_config"
 _TIED = "tie_word_embeddings"
 _SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
+# The usual key comes last, since it has a default.
+_KV_HEAD_KEYS = ("num_kv_heads", "n_head_kv", "num_key_value_heads")
 _DECODER_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 _SHOWN_CHARACTERS = 60
 
@@ -121,7 +123,15 @@ class ModelConfig:
 
     @property
     def kv_heads(self) -> int | None:
-        return as_int(self.effective.get("num_key_value_heads")) or self.heads
+        """How many heads the keys and values have, under whichever setting the family gives it."""
+        settings = self.effective
+        # Falcon's newer layers pass over `multi_query`.
+        if as_bool(settings.get("multi_query")) and not as_bool(settings.get("new_decoder_architecture")):
+            return as_int(settings.get("n_head_kv")) or 1
+        if as_bool(settings.get("multi_query_attention")):
+            return as_int(settings.get("multi_query_group_num"))
+        counts = (as_int(settings.get(key)) for key in _KV_HEAD_KEYS)
+        return next((count for count in counts if count), self.heads)
 
     @property
     def ties_embeddings(self) -> bool:

@@ -21,9 +21,13 @@ def has_expert_halves(model: Model) -> bool:
     producer = model.quantization.producer.name
     if producer in ("gptqmodel", "auto-round"):
         return producer == "gptqmodel"
-    # Not every layout names the producer. The receipt tells GPTQModel by how the source stored its zero points.
+    # Not every layout names the producer, so each receipt hands the answer on.
     receipt = read_receipt(model.folder) or {}
-    return receipt.get("zero_rule") == "carry" or as_object(receipt.get("source")).get("layout") == "gptq-v2"
+    source = as_object(receipt.get("source"))
+    if "expert_halves" in source:
+        return source["expert_halves"] is True
+    # An older receipt tells GPTQModel by how the source stored its zero points.
+    return receipt.get("zero_rule") == "carry" or source.get("layout") == "gptq-v2"
 
 
 def stacking_of(model: Model) -> Stacking | None:

@@ -26,17 +26,22 @@ class Patterns:
         self._file = file
         # A pattern may also be slow on every name, yet never slow enough to time out. This budget catches it.
         self._seconds_left = limits.PATTERN_SECONDS
+        self._spent_on = ""  # the pattern that ran last
         self._compiled = [self._compile(pattern) for pattern in patterns]
 
     def matching(self, name: str) -> list[int]:
         """The positions of the patterns that match. Raises CheckpointError if they take too long."""
         positions = []
         for position, compiled in enumerate(self._compiled):
+            if self._seconds_left < 0:  # several checks ask, and none should wait for the same timeout again
+                raise self._too_costly(self._spent_on)
+            self._spent_on = compiled.pattern
             started = time.thread_time()
             try:
                 if compiled.match(name, timeout=limits.PATTERN_SECONDS):
                     positions.append(position)
             except TimeoutError:
+                self._seconds_left = -1
                 raise self._too_costly(compiled.pattern) from None
             overrun = time.thread_time() - started - _SECONDS_A_MATCH
             self._seconds_left = min(self._seconds_left - overrun, limits.PATTERN_SECONDS)

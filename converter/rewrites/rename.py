@@ -57,7 +57,7 @@ def fuse_gate_up(draft: Draft) -> Draft:
             if _can_stack(tensors.get(f"{gate}.{part}"), tensors.get(f"{up}.{part}")):
                 tensors[f"{fused}.{part}"] = _stacked(tensors.pop(f"{gate}.{part}"), tensors.pop(f"{up}.{part}"))
     joined = draft.with_weights(linears, tensors).with_new_blueprint()
-    return joined.noting(RewriteKind.RENAME, "Phi-3's gate_proj and up_proj joined as gate_up_proj", len(pairs))
+    return joined.noting(RewriteKind.RENAME, "gate_proj and up_proj joined as gate_up_proj", len(pairs))
 
 
 def _can_fuse(gate: Linear | Tensor | None, up: Linear | Tensor | None) -> bool:

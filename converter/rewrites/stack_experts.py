@@ -1,7 +1,6 @@
 """Stack a layer's dense experts, in the families whose loaders read them in no other form."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TypeAlias
@@ -12,7 +11,7 @@ from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures.family import ExpertNames, Stacking
 from gptqkit.formats.architectures.stacked_experts import BIAS_SUFFIX, DOWN, GATE_UP
 from gptqkit.formats.dtypes import Array, DType, is_float, raw_bits, rounded
-from gptqkit.formats.expert_halves import stacking_of, without_halved_mlps
+from gptqkit.formats.expert_halves import stacking_of
 from gptqkit.formats.fields import transposed
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import ComputedTensor, Tensor, row_ranges
@@ -41,11 +40,6 @@ def stack_experts(draft: Draft) -> Draft:
         return draft
     stacked = draft.with_weights(model.linears, tensors).with_new_blueprint()
     return stacked.noting(RewriteKind.STACK_EXPERTS, "a layer's experts as gate_up_proj and down_proj", layers)
-
-
-def sparing_expert_halves(draft: Draft) -> Draft:
-    """The draft with no MLP to fold or to pad among experts that are halves of a stack."""
-    return replace(draft, blueprint=without_halved_mlps(draft.blueprint, draft.model))
 
 
 def _experts_by_block(tensors: Mapping[str, Tensor], stacking: Stacking) -> dict[str, list[ExpertNames]]:

@@ -57,7 +57,9 @@ def heads_of(model: Builder) -> Heads:
     config = model.config
     query = config.size("num_attention_heads")
     size = config.size("head_dim", config.default("head_dim") or model.hidden.value // query)
-    return Heads(query, config.size("num_key_value_heads", query), size)
+    # Null means as many as the query heads, but an absent count is the family's own, as in Gemma 3 4B and Pixtral.
+    unstated = None if config.states("num_key_value_heads") else config.default("num_key_value_heads")
+    return Heads(query, config.size("num_key_value_heads", unstated or query), size)
 
 
 def attention(

@@ -179,11 +179,6 @@ def vllm_expects_gate_up_apart(model_type: str) -> bool:
     return model_type in _GATE_UP_EXPECTED_APART
 
 
-def copies_in(feeder: str) -> int:
-    """How many times the module's outputs hold the MLP's hidden channels."""
-    return 2 if leaf(feeder) == "gate_up_proj" else 1
-
-
 # The rest depends on the family's Naming.
 
 

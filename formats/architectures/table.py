@@ -6,6 +6,7 @@ from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.builder import Builder, UnstatedError
 from gptqkit.formats.architectures.remote_code import has_other_layers
 from gptqkit.formats.config import ModelConfig
+from gptqkit.formats.expert_halves import without_halved_mlps
 from gptqkit.formats.model import Model
 
 # How transformers' class names end.
@@ -16,7 +17,8 @@ _WITHOUT_HEAD = ("Model", "ForSequenceClassification", "ForTokenClassification")
 def blueprint_of(model: Model) -> Blueprint | None:
     """The model's blueprint. None for an unlisted family, other code, or a config that leaves out its sizes."""
     dense = (name.removesuffix(".weight") for name in model.tensors)
-    return build_blueprint(model.config, {*model.linears, *model.unreadable, *dense})
+    blueprint = build_blueprint(model.config, {*model.linears, *model.unreadable, *dense})
+    return without_halved_mlps(blueprint, model)
 
 
 def build_blueprint(config: ModelConfig, stored: Collection[str] = ()) -> Blueprint | None:

@@ -73,15 +73,14 @@ def _add_decoder(model: Builder, placements: tuple[Placement, ...]) -> None:
         placements = (AS_TEXT_MODEL, *placements)
     if not model.has_head:
         placements = (*placements, *_WITHOUT_HEAD)
-    decoder(replace(_with_kv_heads(model.text), placement=_placement(model, placements)))
+    decoder(replace(model.text, placement=_placement(model, placements)))
 
 
-def _with_kv_heads(text: Builder) -> Builder:
-    """State the family's own count of kv heads, if it has one. Gemma 3 4B and Pixtral leave it to that default."""
-    key = "num_key_value_heads"
-    if text.config.states(key):
-        return text
-    return replace(text, config=text.config.with_setting(key, text.config.default(key)))
+def unwrapped(model: Builder, placement: Placement) -> Builder:
+    """The builder for a decoder that may have been taken out of its wrapper, with the names that it had there."""
+    if model.placement is None and f"{placement.body}embed_tokens" in model.stored:
+        return replace(model, placement=placement)
+    return model
 
 
 def _is_tied(model: Builder, tie: Tie) -> bool:

@@ -88,3 +88,19 @@ for stated in {[NESTED, TWICE, DEFAULTED, FLAT]!r}:
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("stated", "kv_heads"),
+    [
+        ({"model_type": "chatglm", "multi_query_attention": True, "multi_query_group_num": 2}, 2),
+        ({"model_type": "chatglm", "multi_query_attention": False, "multi_query_group_num": 2}, 16),
+        ({"model_type": "gpt_bigcode"}, 1),
+        ({"model_type": "falcon", "multi_query": True, "num_kv_heads": 16}, 1),
+        ({"model_type": "falcon", "multi_query": True, "new_decoder_architecture": True, "num_kv_heads": 8}, 8),
+        ({"model_type": "RefinedWeb", "n_head_kv": 8}, 8),
+        ({"model_type": "llama"}, 16),
+    ],
+)
+def test_kv_heads_under_each_familys_own_settings(stated, kv_heads):
+    assert ModelConfig(stated | {"num_attention_heads": 16}).kv_heads == kv_heads

@@ -14,6 +14,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.family import Stacking
 from gptqkit.formats.architectures.nesting import unnested
 from gptqkit.formats.dtypes import FLOAT32
+from gptqkit.formats.expert_halves import stacking_of
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.dense import dense_weight_in
 from gptqkit.formats.model import Linear, Model
@@ -150,9 +151,9 @@ class _Locator:
     def _divisions_of_experts(self, name: str, parameter: str) -> Iterator[dict[Region, str]]:
         """A stack's experts under each set of names that producers give them, and then under transformers' own."""
         holder, _, _ = parameter.rpartition(".")
-        stacking = self._model.config.decoder_family.naming.stacking
+        stacking = stacking_of(self._model)
         if stacking is None:
-            stacking = _stacking_of(self._skeleton.get_submodule(holder))
+            stacking = _stacking_in_module(self._skeleton.get_submodule(holder))
         if stacking is None:
             return
         block, _, leaf = name.rpartition(".")
@@ -183,7 +184,7 @@ class _Locator:
         return division if covered == placeholder.numel() else {}
 
 
-def _stacking_of(experts: Any) -> Stacking | None:
+def _stacking_in_module(experts: Any) -> Stacking | None:
     """How transformers says that a module stacks its experts. None unless the gate half precedes the up half."""
     if not getattr(experts, "is_concatenated", False):
         return None

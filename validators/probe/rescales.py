@@ -48,7 +48,7 @@ def _up_projection_of(subject: Subject, down: str) -> Linear | None:
     if subject.blueprint is None:
         return None
     for mlp in subject.blueprint.mlps:
-        if mlp.down == down and mlp.gated:
+        if mlp.down == down and mlp.can_rescale:
             return subject.model.linears.get(mlp.feeders[-1])
     return None
 

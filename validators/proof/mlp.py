@@ -43,6 +43,7 @@ def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
     # A tensor of unknown use may depend on the hidden channels, so its MLP is compared module by module, as it is.
     fixed = fixed_mlps(pair.left.model, pair.left.blueprint)
     fixed |= fixed_mlps(pair.right.model, pair.right.blueprint)
+    fixed |= {*pair.left.divisors, *pair.right.divisors}  # so do activation scales
     whole = []
     faults = []
     for left in pair.left.blueprint.mlps:

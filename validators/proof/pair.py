@@ -12,7 +12,6 @@ from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.standard_names import standard_names
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.expert_halves import without_halved_mlps
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs
 from gptqkit.formats.loader_tensors import applied_activation_scales, loader_tensors
@@ -92,7 +91,7 @@ def _side(renamed: _Renamed, other: Model) -> Side:
     unstacked = with_experts_apart(model, other)
     model = unstacked.model
     stored_as |= {view: stored_as.get(stack, stack) for view, stack in unstacked.stored_as.items()}
-    blueprint = without_halved_mlps(blueprint_of(model), model)
+    blueprint = blueprint_of(model)
     applied = applied_activation_scales(model)
     divisors = {module: model.tensors[name] for module, name in applied.items()}
     # Activation scales that the other side lacks are accounted for with the module that they divide.

@@ -39,6 +39,8 @@ _BLANK_RUN_WORDS = 256
 _COLUMNS_AT_ONCE = 256
 # Old checkpoints saved their attention masks, which hold -inf by design.
 _MASKS = ("masked_bias", "attn.bias", "attention.bias", "causal_mask")
+# Gemma 4's towers clip to these bounds, and an infinite one means no clipping.
+_CLIP_BOUNDS = (".input_min", ".input_max", ".output_min", ".output_max")
 
 
 class CodeSample(NamedTuple):
@@ -144,7 +146,7 @@ def _count_varied_groups(layer: Layer, wanted: Array) -> int:
 
 def check_block(name: str, tensor: Tensor, block: Array, first_row: int) -> Fault | None:
     """The fault for the first value in a block of the tensor that is NaN or infinite, if any is."""
-    if not is_float(tensor.dtype) or name.endswith(_MASKS) or all_finite(block):
+    if not is_float(tensor.dtype) or name.endswith(_MASKS + _CLIP_BOUNDS) or all_finite(block):
         return None
     position = np.argwhere(non_finite(block))[0].tolist()
     value = float(widened(block)[tuple(position)])

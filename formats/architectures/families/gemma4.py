@@ -96,10 +96,9 @@ def _mlp_width(model: Builder, number: int) -> Size:
     has_double_wide = model.config.switch("use_double_wide_mlp") and _shares_kv(model, _layer_count(model) - 1)
     if not has_double_wide:
         return width
-    # One key gives two widths, so padding cannot change it.
     if _shares_kv(model, number):
         return Size(2 * width.value, f"2 x {width.source}")
-    return width._replace(key=None)
+    return width
 
 
 def _experts(model: Builder, layer: str) -> None:

@@ -9,8 +9,7 @@ from gptqkit.formats.architectures.family import Family, Naming
 def _gpt2(model: Builder) -> None:
     root = model.root("transformer.", "wte")
     hidden = model.size("n_embd")
-    # Without `n_inner` the MLP is four times as wide, so padding has no one key to change.
-    inner = Size(model.config.size("n_inner", 4 * hidden.value), "n_inner or 4 n_embd")
+    inner = Size(model.config.size("n_inner", 4 * hidden.value), "n_inner or 4 n_embd", key="n_inner")
     model.tensor(f"{root}wpe.weight", model.config.size("n_positions"), hidden.value)
     model.norm(f"{root}ln_f", hidden.value, bias=True)
     for layer, _ in model.layers(f"{root}h", "n_layer"):

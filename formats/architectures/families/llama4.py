@@ -4,6 +4,7 @@ from gptqkit.formats import limits
 from gptqkit.formats.architectures import parts, stacked_experts
 from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.family import Family, Naming, Stacking
+from gptqkit.formats.architectures.wrapper import AS_LLAVA, unwrapped
 
 _STACKING = Stacking(inputs_first=True)
 
@@ -29,4 +30,8 @@ def _has_experts(model: Builder, number: int) -> bool:
     return (number + 1) % model.config.size("interleave_moe_layer_step") == 0
 
 
-FAMILIES = (Family("llama4_text", "Llama4", parts.decoder(_layer), naming=Naming(stacking=_STACKING)),)
+def _build(model: Builder) -> None:
+    parts.decoder(_layer)(unwrapped(model, AS_LLAVA))
+
+
+FAMILIES = (Family("llama4_text", "Llama4", _build, naming=Naming(stacking=_STACKING)),)

@@ -17,8 +17,8 @@ def _qwen(model: Builder) -> None:
     hidden = model.hidden
     heads_width = config.size("num_attention_heads") * config.size("kv_channels")
     qkv_width = Size(3 * heads_width, "3 num_attention_heads x kv_channels")
-    # The key counts the gate and the up projection together, so it is not one that padding can set to the width.
-    mlp_width = Size(config.size("intermediate_size") // 2, "intermediate_size / 2")
+    # The key counts the gate and the up projection together.
+    mlp_width = Size(config.size("intermediate_size") // 2, "intermediate_size / 2", key="intermediate_size")
     bias = not config.switch("no_bias")
     model.norm(f"{root}ln_f")
     for layer, _ in model.layers(f"{root}h"):

@@ -8,7 +8,7 @@ from gptqkit.formats.architectures.blueprint import Size
 from gptqkit.formats.architectures.builder import Builder
 from gptqkit.formats.architectures.families import qwen
 from gptqkit.formats.architectures.family import Family, Roles
-from gptqkit.formats.architectures.wrapper import AS_TRANSFORMERS_5
+from gptqkit.formats.architectures.wrapper import AS_TRANSFORMERS_5, unwrapped
 
 # Where a config gives neither `layer_types` nor an interval, every fourth layer has full attention.
 _FULL_ATTENTION_INTERVAL = 4
@@ -24,9 +24,7 @@ class _Hybrid:
     drafts_key: str
 
     def build(self, model: Builder) -> None:
-        # A decoder that was taken out of its wrapper keeps the names that it had there.
-        if model.placement is None and f"{AS_TRANSFORMERS_5.body}embed_tokens" in model.stored:
-            model = replace(model, placement=AS_TRANSFORMERS_5)
+        model = unwrapped(model, AS_TRANSFORMERS_5)
         parts.decoder(self._layer)(model)
         drafts.drafts_under_mtp(model, self.drafts_key, self._full_layer)
 

@@ -36,10 +36,10 @@ def _qkv_width(model: Builder, hidden: Size) -> Size:
 
 
 def _inner_width(model: Builder, hidden: Size) -> Size:
-    """The MLP's width. Padding has a key to change only where `n_inner` is given."""
+    """The MLP's width. Padding states `n_inner` where the config does not."""
     if model.config.size("n_inner", 0):
         return model.size("n_inner")
-    return Size(4 * hidden.value, "4 n_embd")
+    return Size(4 * hidden.value, "4 n_embd", key="n_inner")
 
 
 def _starcoder2(model: Builder) -> None:

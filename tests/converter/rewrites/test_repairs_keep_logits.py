@@ -14,20 +14,14 @@ import gptqkit
 DOWN = re.compile(r"(.*\.(?:down_proj|w2|fc2|mlp\.c_proj|dense_4h_to_h|output_linear))\.qweight")
 UNGATED = {"phi", "opt", "gpt2", "gpt_bigcode", "starcoder2", "gpt_neox", "falcon"}
 CLAMPED = {"gpt_oss"}
-# vLLM makes Falcon's MLP four times the hidden size, whatever the config says. The others name no key for their width.
-NEVER_PADDED = {"falcon", "gpt2"}
+# vLLM makes Falcon's MLP four times the hidden size, whatever the config says.
+NEVER_PADDED = {"falcon"}
 # The sums run in another order, in float32.
 TOLERANCE = 1e-4
 
 
 def downs_of(tensors):
     return [match[1] for match in map(DOWN.fullmatch, tensors) if match]
-
-
-def is_paddable(case):
-    if case.config["model_type"] == "gpt_bigcode":
-        return "n_inner" in case.config
-    return case.config["model_type"] not in NEVER_PADDED and not case.config.get("use_double_wide_mlp")
 
 
 @pytest.mark.parametrize("case", every_case(), ids=lambda case: case.id)
@@ -43,7 +37,7 @@ def test_repairs_keep_the_logits(case, tmp_path, monkeypatch):
     expected = {"fold", "pad", "rescale"}
     if model_type in UNGATED | CLAMPED:
         expected.remove("rescale")
-    if not is_paddable(case):
+    if model_type in NEVER_PADDED:
         expected.remove("pad")
 
     output = tmp_path / "out"

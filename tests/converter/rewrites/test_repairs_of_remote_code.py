@@ -25,7 +25,6 @@ class Form(NamedTuple):
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
-    is_padded: bool = True
 
 
 def remote(model_type, class_name, settings):
@@ -58,7 +57,6 @@ FORMS = {
         remote("qwen", "QWenLMHeadModel", SIZES | {"intermediate_size": 384, "kv_channels": 32}),
         "transformer.h.0.mlp",
         *("w2", "w1", "c_proj"),
-        is_padded=False,
     ),
 }
 
@@ -100,7 +98,7 @@ def test_repairs_keep_the_function_of_the_mlp(name, tmp_path, monkeypatch):
     before = load(source)
     after = load(tmp_path / "out")
     assert is_in_order(after, down) and not is_in_order(before, down)
-    assert (width_of(after, down) == MULTIPLE) == form.is_padded
+    assert width_of(after, down) == MULTIPLE
     np.testing.assert_allclose(output_of(after, form), output_of(before, form), rtol=0, atol=1e-9)
     assert gptqkit.verify(source, tmp_path / "out").proof.verdict == "equal"
 

@@ -167,8 +167,9 @@ def from_gptqmodel(path):
 def test_gptqmodels_modules_are_the_halves_of_the_stack(by_way_of, tmp_path):
     """Real GPTQModel agrees, in tests/engines/test_dense_agreement.py."""
     source = from_gptqmodel(tmp_path / "source")
-    assert gptqkit.convert(source, tmp_path / "between", to=by_way_of).ok
-    dense = dense_of(tmp_path / "between", tmp_path / "dense")
+    assert gptqkit.convert(source, tmp_path / "first", to=by_way_of).ok
+    assert gptqkit.convert(tmp_path / "first", tmp_path / "second", to=by_way_of).ok
+    dense = dense_of(tmp_path / "second", tmp_path / "dense")
     halves = [dequantize(load(source), f"{EXPERTS}.2.{name}") for name in ("gate_proj", "up_proj")]
     np.testing.assert_array_equal(load(dense)[f"{EXPERTS}.gate_up_proj"][2], np.hstack(halves).astype(np.float16))
     assert_proved_in_both_orders(source, dense)

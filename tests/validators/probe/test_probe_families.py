@@ -52,6 +52,19 @@ def add_absent_g_idx(tensors, group_size=128):
         tensors.setdefault(f"{module}.g_idx", groups.repeat(group_size))
 
 
+def sort_halves_into_gate_and_up(tensors):
+    """GPTQModel's gate_proj and up_proj are the two halves of a stack in which gate and up outputs alternate."""
+    for expert in [name.removesuffix(".gate_proj.qweight") for name in tensors if name.endswith(".gate_proj.qweight")]:
+        modules = [f"{expert}.gate_proj", f"{expert}.up_proj"]
+        weight = np.hstack([dequantize(tensors, module) for module in modules])
+        bias = np.hstack([tensors[f"{module}.bias"] for module in modules])
+        for first, module in enumerate(modules):
+            for part in ("qweight", "qzeros", "scales", "g_idx"):
+                del tensors[f"{module}.{part}"]
+            tensors[f"{module}.weight"] = weight[:, first::2].T.copy()
+            tensors[f"{module}.bias"] = bias[first::2].copy()
+
+
 def renamed(folder, path, pattern, replacement):
     folder = copy_of(folder, path)
     with edit_tensors(folder) as tensors:
@@ -108,6 +121,8 @@ def test_each_producers_own_checkpoint_runs(name, shared, probed, tmp_path):
     reference = copy_of(folder, tmp_path / "reference")
     with edit_tensors(reference) as tensors:
         add_absent_g_idx(tensors)
+        if name == "gptqmodel-gpt_oss":
+            sort_halves_into_gate_and_up(tensors)
         if "model.embed_tokens.qweight" in tensors:  # its inputs are the tokens
             tensors["model.embed_tokens.weight"] = dequantize(tensors, "model.embed_tokens")
             del tensors["model.embed_tokens.qweight"]
