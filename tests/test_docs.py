@@ -6,6 +6,8 @@ import runpy
 import pytest
 from support import ROOT
 
+from gptqkit.formats.architectures.registry import FAMILIES
+
 PAGES = runpy.run_path(str(ROOT / "scripts" / "generate_docs.py"))["PAGES"]
 LINK_TO_A_FILE = re.compile(r"\]\((?!http|#)([^)#]+)")
 NAME_OF_A_PAGE = re.compile(r"docs/\w+\.md")
@@ -21,6 +23,11 @@ def test_generated_page_is_current(request, name):
         request.getfixturevalue("shared")
     committed = (ROOT / "docs" / name).read_text(encoding="utf-8")
     assert committed == PAGES[name](), "run scripts/generate_docs.py"
+
+
+def test_every_listed_family_is_named():
+    page = (ROOT / "docs" / "families.md").read_text(encoding="utf-8")
+    assert [name for name, family in FAMILIES.items() if family.build and f"`{name}`" not in page] == []
 
 
 def test_links_lead_to_files():

@@ -79,6 +79,7 @@ class Blueprint:
     projections: dict[str, Projection] = field(default_factory=dict)
     tensors: dict[str, Shape] = field(default_factory=dict)
     optional: set[str] = field(default_factory=set)  # tensors that a checkpoint may have or lack
+    transposable: set[str] = field(default_factory=set)  # stacks of matrices that loaders take either way round
     mlps: list[Mlp] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
 
@@ -93,6 +94,7 @@ class Blueprint:
         self.projections |= part.projections
         self.tensors |= part.tensors
         self.optional |= part.optional
+        self.transposable |= part.transposable
         self.mlps += part.mlps
 
     def count_among(self, modules: Collection[str]) -> int:

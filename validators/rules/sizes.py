@@ -52,6 +52,8 @@ def check_shape(blueprint: Blueprint, name: str, tensor: Tensor, shape: Shape) -
     """Check the shape of a tensor that is no projection's weight."""
     if tensor.shape == shape:
         return
+    if name in blueprint.transposable and tensor.shape == (shape[0], shape[2], shape[1]):
+        return
     message, cause = _wrong_shape(blueprint, name, shape, tensor.shape)
     data = {"stated": shape, "found": tensor.shape}
     yield Fault(CONFIG_TENSOR_MISMATCH, message, tensor.file, name, _FIX, cause=cause, data=data)

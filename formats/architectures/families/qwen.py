@@ -50,25 +50,7 @@ def _qwen3_moe_layer(model: Builder, layer: str, number: int) -> None:
 def _qwen3_vl_moe_layer(model: Builder, layer: str, number: int) -> None:
     _qwen3_moe_layer(model, layer, number)
     # Qwen publishes the stacks as [E, K, N], and transformers 5 saves them as [E, N, K]. It loads both.
-    for leaf in ("gate_up_proj", "down_proj"):
-        stack = f"{layer}.mlp.experts.{leaf}"
-        if stack in model.blueprint.tensors:
-            count, outputs, inputs = model.blueprint.tensors[stack]
-            model.blueprint.tensors[stack] = _InEitherOrder((count, inputs, outputs))
-
-
-class _InEitherOrder(tuple[int, ...]):
-    """The shape of a stack of matrices, which also equals that of the same stack with each matrix transposed."""
-
-    def __eq__(self, other: object) -> bool:
-        count, rows, columns = self
-        return other in ((count, rows, columns), (count, columns, rows))
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self))
+    model.blueprint.transposable |= {f"{layer}.mlp.experts.{leaf}" for leaf in ("gate_up_proj", "down_proj")}
 
 
 def has_experts(model: Builder, number: int) -> bool:
