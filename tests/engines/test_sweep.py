@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from engines.sweep import architectures
 from engines.sweep.cases import cases_of
 from engines.sweep.loader import Loader

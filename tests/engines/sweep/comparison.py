@@ -10,7 +10,11 @@ import gptqkit
 ENGINE = "vllm@0.35.0"  # a named version, which is not installed here, so the verdicts come from the tables
 _DENSE_TARGET = ("sm80", 2)
 # Errors that are the judge's own, whatever the checkpoint holds.
-_BEYOND_THE_JUDGE = ("trust_remote_code", "custom code")
+_BEYOND_THE_JUDGE = {
+    "trust_remote_code": "needs remote code",
+    "custom code": "needs remote code",
+    "Cannot copy out of meta tensor": "cannot be built on the meta device",
+}
 
 
 class Judged(NamedTuple):
@@ -66,8 +70,8 @@ def ask_about(cases, loader):
             answers.dropped[case] = f"as a dense model: {dense}"
         elif load is None:
             answers.dropped[case] = "not recorded"
-        elif any(words in str(load) for words in _BEYOND_THE_JUDGE):
-            answers.dropped[case] = "needs remote code"
+        elif limit := _limit_of_judge(load):
+            answers.dropped[case] = limit
         else:
             answers.loads[case] = load
     return answers
@@ -95,6 +99,14 @@ def convert_all(cases, scratch, loader):
             refused.append(Converted(case, refusal=_first_error(report)))
     found = loader.ask(questions.values())
     return refused + [Converted(case, load=found.get(question)) for case, question in questions.items()]
+
+
+def _limit_of_judge(load):
+    """Why the judge could not get as far as the checkpoint, if that is what its error says."""
+    for words, limit in _BEYOND_THE_JUDGE.items():
+        if words in str(load):
+            return limit
+    return None
 
 
 def _question(case):

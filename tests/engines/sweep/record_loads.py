@@ -8,7 +8,9 @@ import gc
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, sys.argv[1])
 
@@ -23,6 +25,9 @@ def load_and_record(case):
         return
     gc.freeze()  # or each child spends most of its time in collecting what vLLM imported
     result = load_in_child([folder, gpu, tp])
+    if "Torchvision" in result.get("error", ""):  # the lab lacks it, so Pixtral's tower goes unjudged
+        with mock.patch.object(dry_load, "EngineArgs", partial(dry_load.EngineArgs, language_model_only=True)):
+            result = load_in_child([folder, gpu, tp])
     unfinished = Path(f"{record}.{os.getpid()}")
     unfinished.write_text(json.dumps(result))
     unfinished.replace(record)
