@@ -32,7 +32,7 @@ from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, Thresholds
 from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports.document import Document
-from gptqkit.validators.reports.formats import FORMATS
+from gptqkit.validators.reports.formats import FORMATS, render
 from gptqkit.validators.reports.words import printable
 
 Command = Callable[..., Any]
@@ -94,7 +94,7 @@ _requirement_flags = _together(
 # `run` finds this flag in the arguments itself, so that it works before a command's name or after it.
 _debug_flag = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")
 _output_flags = _together(
-    click.option("--format", "format_name", type=click.Choice(list(FORMATS)), default="text", help="Default: text."),
+    click.option("--format", "format_name", type=click.Choice(FORMATS), default="text", help="Default: text."),
     click.option("--output", "-o", metavar="FILE", help="Write the report here, and print the text form."),
     click.option("--quiet", "-q", is_flag=True, help="Show no progress bar."),
     _debug_flag,
@@ -183,10 +183,10 @@ def _print_after(document: Document, format_name: str, output: str | None, argum
 
 def _print_document(document: Document, format_name: str, output: str | None) -> None:
     """Print the document in the format, or write it so to the file `output` and print it as text."""
-    rendered = FORMATS[format_name](document)
+    rendered = render(document, format_name)
     if output:
         write_report(Path(output), rendered)
-        rendered = FORMATS["text"](document)
+        rendered = render(document, "text")
     try:
         click.echo(rendered, nl=False)
     except BrokenPipeError:
@@ -437,7 +437,7 @@ def _print_failure(failure: CannotRunError, arguments: list[str]) -> None:
     if _asks_for_json(arguments):
         fault = Fault(CANNOT_RUN, failure.message, failure.file, fix=failure.fix)
         record = Report(ok=False, findings=to_findings([fault]))
-        click.echo(FORMATS["json"](Document(record, sections=())), nl=False)
+        click.echo(render(Document(record, sections=()), "json"), nl=False)
 
 
 def _asks_for_json(arguments: list[str]) -> bool:

@@ -1,16 +1,13 @@
 """Every output format, by the name that --format takes."""
 
-from collections.abc import Callable
+from importlib import import_module
 
-from gptqkit.validators.reports import github, html, json, junit, markdown, sarif, text
 from gptqkit.validators.reports.document import Document
 
-FORMATS: dict[str, Callable[[Document], str]] = {
-    "text": text.render,
-    "json": json.render,
-    "sarif": sarif.render,
-    "junit": junit.render,
-    "github": github.render,
-    "markdown": markdown.render,
-    "html": html.render,
-}
+# Each is a module beside this one.
+FORMATS = ("text", "json", "sarif", "junit", "github", "markdown", "html")
+
+
+def render(document: Document, format_name: str) -> str:
+    """The document in one format. Only that format's module is imported, which keeps the start short."""
+    return str(import_module(f"gptqkit.validators.reports.{format_name}").render(document))

@@ -13,7 +13,7 @@ from support import make_checkpoint
 
 import gptqkit
 from gptqkit.validators.reports.document import Document, Section, Table, VerdictRow, VerdictTable
-from gptqkit.validators.reports.formats import FORMATS
+from gptqkit.validators.reports.formats import FORMATS, render
 from gptqkit.validators.reports.heat_maps import Measure, arrange
 from gptqkit.validators.views.validate import present_validate
 
@@ -68,7 +68,7 @@ def finding_of(severity="error", message="Message.", file=None):
 
 
 def sarif_results(document):
-    (run,) = json.loads(FORMATS["sarif"](document))["runs"]
+    (run,) = json.loads(render(document, "sarif"))["runs"]
     return run["results"]
 
 
@@ -82,13 +82,13 @@ def html_tags(document):
     tags = []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.feed(FORMATS["html"](document))
+    parser.feed(render(document, "html"))
     return tags
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_no_control_character_or_forged_line_gets_through(hostile, format_name):
-    text = FORMATS[format_name](hostile)
+    text = render(hostile, format_name)
     assert "forged" in text
     for line in text.split("\n"):
         assert line.isprintable()
@@ -123,7 +123,7 @@ def test_finding_is_placed_under_its_sections_root(root, file, path):
 
 
 def test_junit_fails_only_the_failed_checkpoint(validated):
-    sound, odd = ElementTree.fromstring(FORMATS["junit"](validated))
+    sound, odd = ElementTree.fromstring(render(validated, "junit"))
     errors = [finding for finding in validated.record.findings if finding.severity == "error"]
     assert sound.get("failures") == "0"
     assert odd.get("failures") == str(len(errors))
@@ -140,13 +140,13 @@ def test_junit_fails_only_the_failed_checkpoint(validated):
 )
 def test_junit_counts_failures_as_the_exit_code_does(ok, severities, tests, failures):
     document = document_of(*map(finding_of, severities), ok=ok)
-    root = ElementTree.fromstring(FORMATS["junit"](document))
+    root = ElementTree.fromstring(render(document, "junit"))
     assert int(root.get("tests")) == tests
     assert int(root.get("failures")) == failures
 
 
 def test_github_has_one_annotation_for_each_finding(validated):
-    text = FORMATS["github"](validated)
+    text = render(validated, "github")
     annotations = re.findall(r"^::\w+ file=odd%2C one/", text, re.MULTILINE)
     assert len(annotations) == len(validated.record.findings)
     assert "##[" not in text
@@ -154,7 +154,7 @@ def test_github_has_one_annotation_for_each_finding(validated):
 
 
 def test_markdown_keeps_its_tables_whole(hostile):
-    text = FORMATS["markdown"](hostile)
+    text = render(hostile, "markdown")
     rows = [line for line in text.splitlines() if line.startswith("|")]
     column_counts = {len(re.findall(r"(?<!\\)\|", row)) - 1 for row in rows}
     assert column_counts == {5, 7}  # findings and verdicts
@@ -168,7 +168,7 @@ def test_html_is_one_inert_file(hostile):
 
 
 def test_html_marks_code_in_a_message():
-    page = FORMATS["html"](document_of(finding_of(message="Run `a < b` or `c`, not `d.")))
+    page = render(document_of(finding_of(message="Run `a < b` or `c`, not `d.")), "html")
     assert "Run <code>a &lt; b</code> or <code>c</code>, not `d." in page
 
 
