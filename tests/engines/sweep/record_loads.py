@@ -8,13 +8,12 @@ import gc
 import json
 import os
 import sys
-from functools import partial
 from pathlib import Path
-from unittest import mock
 
 sys.path.insert(0, sys.argv[1])
 
 import dry_load
+import vllm.config.model
 
 load_in_child = dry_load.outcome
 
@@ -25,13 +24,12 @@ def load_and_record(case):
         return
     gc.freeze()  # or each child spends most of its time in collecting what vLLM imported
     result = load_in_child([folder, gpu, tp])
-    if "Torchvision" in result.get("error", ""):  # the lab lacks it, so Pixtral's tower goes unjudged
-        with mock.patch.object(dry_load, "EngineArgs", partial(dry_load.EngineArgs, language_model_only=True)):
-            result = load_in_child([folder, gpu, tp])
     unfinished = Path(f"{record}.{os.getpid()}")
     unfinished.write_text(json.dumps(result))
     unfinished.replace(record)
 
 
+# vLLM imports a model's processor to ask if it transcribes speech. None here does, and Pixtral's needs torchvision.
+vllm.config.model.processor_has_attr = lambda *_, **__: False
 dry_load.outcome = load_and_record
 dry_load.main(sys.argv[2], os.devnull)
