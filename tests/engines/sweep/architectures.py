@@ -144,7 +144,7 @@ MULTIMODAL = {
     "gemma3": {"text_config": _SLIDING_THEN_FULL},
     "gemma4": {"text_config": _GEMMA4, "vision_config": _GEMMA4_VISION},
     "glm4v": {"text_config": _GLM_VL},
-    "glm4v_moe": {"text_config": _GLM_VL | {"head_dim": 64}},
+    "glm4v_moe": {"text_config": _GLM_VL | {"head_dim": 64, "use_qk_norm": False}},
     "idefics3": {},
     "internvl": {},
     "llava": {},
@@ -156,6 +156,6 @@ MULTIMODAL = {
     "qwen3_5": {"text_config": _QWEN3_5_VL},
     "qwen3_5_moe": {"text_config": _QWEN3_5_VL},
     "qwen3_vl": {"text_config": _QWEN_VL},
-    "qwen3_vl_moe": {"text_config": _QWEN_VL | {"norm_topk_prob": True, "tie_word_embeddings": False}},
+    "qwen3_vl_moe": {"text_config": _QWEN_VL | {"norm_topk_prob": True, "moe_intermediate_size": 384}},
 }
 ARCHITECTURES = DENSE | EXPERTS | HYBRID | LATENT_ATTENTION | MULTIMODAL

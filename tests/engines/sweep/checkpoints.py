@@ -11,7 +11,7 @@ from support import SHARED, load, pack, quantize, read_json, unpack, write_check
 _TOKENIZER_SOURCE = SHARED / "checkpoints" / "gptqmodel-llama-4bit-g128-sym"
 _IN_LAYER = re.compile(r"(.*\b(?:layers|h))\.\d+\.")
 _TOWER = re.compile(r"visual|vision|audio|projector|connector")
-_NOT_LINEAR = re.compile(r"embed|norm|\.wte$|\.wpe$|lm_head$")
+_NOT_LINEAR = re.compile(r"embed(?!.*proj)|norm|\.wte$|\.wpe$|lm_head$")
 _LEFT_DENSE = re.compile(r"\.(gate|wg|shared_expert_gate|router(\.\w+)?|in_proj_(a|b|ba)|linear_attn\.[ab]_proj)$")
 _ATTENTION_OUTPUT = re.compile(r"(attn|attention)\.(o_proj|out_proj|c_proj|dense)$")
 _EXPERTS_INPUTS_FIRST = ("gpt_oss", "llama4_text", "qwen3_vl_moe")

@@ -14,6 +14,7 @@ _BEYOND_THE_JUDGE = {
     "trust_remote_code": "needs remote code",
     "custom code": "needs remote code",
     "Cannot copy out of meta tensor": "cannot be built on the meta device",
+    "ModuleNotFoundError": "needs a GPU library that the lab lacks",
 }
 
 
@@ -38,7 +39,10 @@ class Judged(NamedTuple):
 
 
 class Converted(NamedTuple):
-    """A case after `convert --for vllm`: why that was refused, or else the loader's answer on the output."""
+    """A case after `convert --for vllm`: why that was refused, or else the loader's answer on the output.
+
+    It has neither if the output could not be judged.
+    """
 
     case: Case
     refusal: str | None = None
@@ -98,7 +102,8 @@ def convert_all(cases, scratch, loader):
         else:
             refused.append(Converted(case, refusal=_first_error(report)))
     found = loader.ask(questions.values())
-    return refused + [Converted(case, load=found.get(question)) for case, question in questions.items()]
+    judged = {question: load for question, load in found.items() if not _limit_of_judge(load)}
+    return refused + [Converted(case, load=judged.get(question)) for case, question in questions.items()]
 
 
 def _limit_of_judge(load):

@@ -106,7 +106,9 @@ def _counts(results):
     if results.converted:
         whole = sum(1 for result in results.converted if result.loads_whole)
         outputs = len(results.converted) - len(results.refusals)
-        yield f"Outputs: {outputs}, of which {whole} load whole and {len(results.broken_outputs)} do not."
+        broken = len(results.broken_outputs)
+        unjudged = outputs - whole - broken
+        yield f"Outputs: {outputs}, of which {whole} load whole, {broken} do not, and {unjudged} were not judged."
         yield f"Conversions refused: {len(results.refusals)}."
 
 
