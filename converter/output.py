@@ -7,6 +7,7 @@ from gptqkit.converter.carried_files import carry_files
 from gptqkit.converter.plan import Plan
 from gptqkit.converter.request import Request
 from gptqkit.converter.shards import Shard, lay_out
+from gptqkit.converter.unchanged import encode_as_stored, form_files, header_metadata
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Model
 from gptqkit.formats.sources.folder import File
@@ -35,13 +36,20 @@ class Output:
 
 def lay_out_output(source: Model, plan: Plan, request: Request) -> Output:
     """Give every tensor its file and offset, and choose the source's files that go along."""
-    encoding = plan.layout.encode(plan.draft.model, request.tp)
+    if plan.unchanged:
+        encoding = encode_as_stored(source, request.tp)
+        metadata = header_metadata(source)
+    else:
+        encoding = plan.layout.encode(plan.draft.model, request.tp)
+        metadata = {}
     rewrites = {rewrite.kind for rewrite in plan.draft.rewrites}
     carried = carry_files(source, rewrites, raw_output=bool(encoding.raw_folder))
     # Without an index, engines load every safetensors file at the top as part of the model.
     has_neighbours = any("/" not in name and name.endswith(SAFETENSORS_SUFFIX) for name in carried.copies)
-    shards, index = lay_out(encoding, request.max_shard_bytes, always_index=has_neighbours)
+    shards, index = lay_out(encoding, request.max_shard_bytes, always_index=has_neighbours, metadata=metadata)
     documents = encoding.documents | index
     copies = {name: file for name, file in carried.copies.items() if name not in documents}
+    if plan.unchanged:
+        copies |= form_files(source)
     warnings = request.policy.apply([*encoding.warnings, *carried.warnings])
     return Output(shards, documents, copies, tuple(encoding.loaded_by), tuple(warnings))

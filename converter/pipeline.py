@@ -62,7 +62,7 @@ def write_and_prove(
     for shard in output.shards:
         if shard not in reused:
             shard.create(root)
-    written = WrittenConfig(_open_output(root))
+    written = WrittenConfig(_open_output(root, plan))
     proof_plan = plan_proof(source.model, written.watched_model(), plan.draft.lossy)
 
     flusher = ThreadPoolExecutor(_FLUSH_THREADS)
@@ -79,7 +79,9 @@ def write_and_prove(
     # Weights that differ come first: they would also contradict a config that is right.
     if result.proof.verdict != "different":
         confirm_digests(intended, digests)
-        written.confirm()
+        # A label that was copied is the source's, and its faults are reported as that.
+        if not plan.unchanged:
+            written.confirm()
     return Written(result.proof, tuple(result.faults), digests, len(reused))
 
 
@@ -128,8 +130,11 @@ def _copy(file: File, path: Path) -> str:
     return digest.hexdigest()
 
 
-def _open_output(root: Path) -> Model:
+def _open_output(root: Path, plan: Plan) -> Model:
     """Open the output with the ordinary reader. Its headers and configs are on disk; its values will be."""
+    if plan.unchanged:
+        # The source's values may have shown another zero format than its label states.
+        return open_model(open_folder(root), ReadOptions(headers_only=True, zero_format=plan.layout.zero_format))
     model = open_model(open_folder(root), ReadOptions(headers_only=True))
     if errors := errors_among(model.faults):
         raise CheckpointError(*errors)

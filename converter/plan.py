@@ -28,7 +28,13 @@ class Plan:
     target: Target | None = None  # the engine that is to serve the output, if the plan is for one
     verdict: Verdict | None = None  # that engine's verdict on the output as planned
     choices: tuple[Choice, ...] = ()  # what the user must choose from, if that is why it is refused
+    unchanged: bool = False  # the output has the source's own configs, and its tensors as they are stored
 
     @property
     def refused(self) -> bool:
         return any(fault.is_error for fault in self.faults)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether its engine is known to serve the output."""
+        return not self.refused and self.verdict is not None and self.verdict.status == "served"

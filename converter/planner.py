@@ -15,6 +15,7 @@ from gptqkit.converter.rewrites.rename import restore_prefixes
 from gptqkit.converter.rewrites.rescale import rescale
 from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.stranded import applies_activation_scales, stranded_tensors
+from gptqkit.converter.unchanged import unchanged_or_rewritten
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.validators.engines.target import Target
@@ -22,6 +23,11 @@ from gptqkit.validators.engines.target import Target
 
 def make_plan(source: AuditedSource, request: Request) -> Plan:
     """Decide what the output will be, or why there can be none."""
+    return unchanged_or_rewritten(source, request, lambda: _plan_rewrites(source, request))
+
+
+def _plan_rewrites(source: AuditedSource, request: Request) -> Plan:
+    """The plan that writes the model and its label anew."""
     draft = _first_draft(source, request)
     if isinstance(request.goal, Target):
         plan = plan_engine(draft, request.goal, request.act_order, request.dtype)

@@ -9,7 +9,7 @@ from gptqkit.converter.request import Request
 from gptqkit.converter.rewrites.draft import Rewrite
 from gptqkit.converter.serving_check import Serving
 from gptqkit.converter.source import AuditedSource
-from gptqkit.converter.source_faults import as_reported
+from gptqkit.converter.source_faults import as_reported, as_reported_if_unchanged
 from gptqkit.formats.faults import Fault, errors_among
 from gptqkit.validators.engines.profile import quoted
 from gptqkit.validators.engines.verdict import Verdict
@@ -100,7 +100,10 @@ def _faults_of(outcome: Outcome, request: Request) -> list[Fault]:
     """The faults of every stage, in the order of the stages."""
     faults = []
     if outcome.source:
-        faults += as_reported(outcome.source.watcher.faults, request)
+        if outcome.plan and outcome.plan.unchanged:
+            faults += as_reported_if_unchanged(outcome.source.watcher.faults, request)
+        else:
+            faults += as_reported(outcome.source.watcher.faults, request)
         if outcome.plan:
             faults += request.policy.apply(_without_echoes(outcome.plan, outcome.source))
     if outcome.output:

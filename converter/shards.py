@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -69,8 +69,13 @@ class Sharding(NamedTuple):
     documents: dict[str, bytes]  # the index by its name, if there is one
 
 
-def lay_out(encoding: Encoding, max_shard_bytes: int, always_index: bool = False) -> Sharding:
-    """Plan the weights files. A job is never split, so a shard may exceed the limit."""
+def lay_out(
+    encoding: Encoding, max_shard_bytes: int, always_index: bool = False, metadata: Mapping[str, str] | None = None
+) -> Sharding:
+    """Plan the weights files. A job is never split, so a shard may exceed the limit.
+
+    `metadata` goes into every header.
+    """
     shares = _share_out(encoding.jobs, max_shard_bytes)
     if encoding.raw_folder:
         shards = [Shard(jobs, plan_raw_folder(encoding.raw_folder, _tensors_of(jobs))) for jobs in shares]
@@ -79,7 +84,7 @@ def lay_out(encoding: Encoding, max_shard_bytes: int, always_index: bool = False
     shards = []
     for number, jobs in enumerate(shares, 1):
         file = shard_name(number, len(shares))
-        shards.append(Shard(jobs, plan_safetensors(file, _tensors_of(jobs))))
+        shards.append(Shard(jobs, plan_safetensors(file, _tensors_of(jobs), metadata)))
     if len(shards) == 1 and not always_index:
         return Sharding(shards, documents={})
     return Sharding(shards, {SAFETENSORS_INDEX: _index_of(shards)})

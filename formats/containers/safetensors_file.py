@@ -201,14 +201,16 @@ def shard_name(number: int, total: int) -> str:
     return f"model-{number:05}-of-{total:05}.safetensors"
 
 
-def plan_safetensors(file: str, tensors: Iterable[tuple[str, tuple[DType, Shape]]]) -> FilePlan:
+def plan_safetensors(
+    file: str, tensors: Iterable[tuple[str, tuple[DType, Shape]]], metadata: Mapping[str, str] | None = None
+) -> FilePlan:
     """Plan one file for these tensors, each given as its name with its dtype and shape."""
     forms = dict(tensors)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in forms.items()}
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.
     order = sorted(sizes, key=lambda name: math.gcd(sizes[name], _TENSOR_ALIGNMENT), reverse=True)
 
-    entries: Json = {_METADATA: {"format": "pt"}}
+    entries: Json = {_METADATA: {**(metadata or {}), "format": "pt"}}
     begins = {}
     position = 0
     for name in order:
