@@ -8,6 +8,9 @@ class Kernel(str, Enum):
 
     MACHETE = "Machete"
     MARLIN = "Marlin"
+    ALLSPARK = "AllSpark"
+    CONCH = "Conch"
+    HUMMING = "Humming"
     EXLLAMA = "Exllama"
     TRITON_W4A16 = "TritonW4A16"
     RDNA3 = "RDNA3W4A16"
@@ -15,6 +18,7 @@ class Kernel(str, Enum):
     AWQ = "AWQ"
     MARLIN_MOE = "Marlin MoE"
     TRITON_MOE = "Triton MoE"
+    HUMMING_MOE = "Humming MoE"
     TRITON_GPTQ = "Triton"  # SGLang's
     TURBOMIND = "TurboMind"
     # transformers hands its layers to a library, which chooses for itself.

@@ -1,4 +1,4 @@
-"""What each of vLLM's mixed-precision kernels takes, and its choice among them. Read in 0.29 and 0.35."""
+"""What each of vLLM's mixed-precision kernels takes, and its choice among them."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -14,11 +14,30 @@ MARLIN_CAPABILITY = 75
 MARLIN_TILE_INPUTS = 128
 MARLIN_TILE_OUTPUTS = 64
 EXLLAMA_CAPABILITY = 60
-_MACHETE_CAPABILITY = 90
+_HOPPER = 90
+_AMPERE_AND_ADA = range(80, _HOPPER)
+_HUMMING_CAPABILITY = 75
 
-# Best first.
-_ON_CUDA = (Kernel.MACHETE, Kernel.MARLIN, Kernel.EXLLAMA, Kernel.TRITON_W4A16)
-_ON_ROCM = (Kernel.RDNA3, Kernel.RDNA_HYBRID, Kernel.TRITON_W4A16, Kernel.EXLLAMA)
+
+class KernelSet(NamedTuple):
+    """The kernels of one release, best first, and those of their limits that have changed. The defaults are 0.35's."""
+
+    on_cuda: tuple[Kernel, ...] = (Kernel.MACHETE, Kernel.MARLIN, Kernel.EXLLAMA, Kernel.TRITON_W4A16)
+    on_rocm: tuple[Kernel, ...] = (Kernel.RDNA3, Kernel.RDNA_HYBRID, Kernel.TRITON_W4A16, Kernel.EXLLAMA)
+    knows_platforms: bool = True  # else any GPU that reports a high enough capability gets Machete or Marlin
+    machete_group_sizes: tuple[int, ...] = (-1, 64, 128)
+    machete_zeros: bool = True
+    marlin_capability: int = MARLIN_CAPABILITY
+    marlin_zero_bits: tuple[int, ...] = (4,)  # the widths at which it takes zero points
+    triton_bits: tuple[int, ...] = (4, 8)
+    triton_group_sizes: tuple[int, ...] = (-1, 16, 32, 64, 128, 256)
+    conch_checks_order: bool = True
+    conch_checks_groups: bool = True
+    humming_zeros: bool = True
+
+
+# Without Conch and Humming, which are packages of their own. Our plugin counts on neither.
+BUILT_IN = KernelSet()
 
 
 class RankLayer(NamedTuple):
@@ -32,27 +51,35 @@ class RankLayer(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def choose_kernel(layer: RankLayer, gpu: Gpu) -> Kernel | None:
-    """The first kernel that runs on this GPU and takes the layer."""
-    for kernel in _ON_ROCM if gpu.rocm else _ON_CUDA:
-        if not refusals(kernel, layer, gpu):
+def choose_kernel(layer: RankLayer, gpu: Gpu, kernels: KernelSet = BUILT_IN) -> Kernel | None:
+    """The first kernel that is offered on this GPU and takes the layer."""
+    for kernel in kernels.on_rocm if gpu.rocm else kernels.on_cuda:
+        is_offered = runs_on(kernel, layer.spec, gpu, kernels) or _is_offered_in_error(kernel, gpu, kernels)
+        if is_offered and not _LAYER_REFUSALS[kernel](layer, kernels):
             return kernel
     return None
 
 
-def refusals(kernel: Kernel, layer: RankLayer, gpu: Gpu) -> list[Reason]:
+def refusals(kernel: Kernel, layer: RankLayer, gpu: Gpu, kernels: KernelSet = BUILT_IN) -> list[Reason]:
     """Every reason why a mixed-precision kernel declines the layer on this GPU."""
-    check = SpecCheck(layer.spec).require(runs_on(kernel, layer.spec, gpu), f"the kernel does not run it on {gpu.name}")
-    return check.reasons + _LAYER_REFUSALS[kernel](layer)
+    runs_here = runs_on(kernel, layer.spec, gpu, kernels)
+    check = SpecCheck(layer.spec).require(runs_here, f"the kernel does not run it on {gpu.name}")
+    return check.reasons + _LAYER_REFUSALS[kernel](layer, kernels)
 
 
-def runs_on(kernel: Kernel, spec: Spec, gpu: Gpu) -> bool:
+def runs_on(kernel: Kernel, spec: Spec, gpu: Gpu, kernels: KernelSet = BUILT_IN) -> bool:
     """Whether this GPU has a mixed-precision kernel, for such a layer."""
     match kernel:
         case Kernel.MACHETE:
-            return gpu.capability == _MACHETE_CAPABILITY
+            return gpu.capability == _HOPPER
         case Kernel.MARLIN:
-            return gpu.capability >= MARLIN_CAPABILITY
+            return gpu.capability >= kernels.marlin_capability
+        case Kernel.ALLSPARK:
+            return gpu.capability in _AMPERE_AND_ADA
+        case Kernel.HUMMING:
+            return gpu.capability >= _HUMMING_CAPABILITY
+        case Kernel.CONCH:
+            return gpu.rocm  # only the ROCm build requires its package
         case Kernel.RDNA3:
             return gpu.name == "gfx1100"
         case Kernel.RDNA_HYBRID:
@@ -63,19 +90,31 @@ def runs_on(kernel: Kernel, spec: Spec, gpu: Gpu) -> bool:
             return True
 
 
+def _is_offered_in_error(kernel: Kernel, gpu: Gpu, kernels: KernelSet) -> bool:
+    """Whether the GPU's reported capability gets it a kernel that was not built for it. ROCm reports 90 or more."""
+    if kernels.knows_platforms:
+        return False
+    if kernel is Kernel.MACHETE:
+        return gpu.rocm or gpu.capability > _HOPPER
+    return kernel is Kernel.MARLIN and gpu.rocm
+
+
 def marlin_takes_zeros(spec: Spec) -> bool:
     """Marlin, and the Triton kernel likewise, has zero points only at 4 bits."""
     return spec.symmetric or spec.bits == 4
 
 
-def _machete(layer: RankLayer) -> list[Reason]:
-    check = SpecCheck(layer.spec).group_size(-1, 64, 128)
+def _machete(layer: RankLayer, kernels: KernelSet) -> list[Reason]:
+    check = SpecCheck(layer.spec).bits(4, 8).group_size(*kernels.machete_group_sizes)
+    if not kernels.machete_zeros:
+        check.symmetric()
     return [*check.reasons, *_multiples(layer, inputs=64, outputs=128), *_order_is_whole(layer)]
 
 
-def _marlin(layer: RankLayer) -> list[Reason]:
+def _marlin(layer: RankLayer, kernels: KernelSet) -> list[Reason]:
     spec = layer.spec
-    reasons = SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons + _zeros_at_four_bits(spec)
+    reasons = SpecCheck(spec).bits(4, 8).group_size(*MARLIN_GROUP_SIZES).reasons
+    reasons += _zeros_at(spec, kernels.marlin_zero_bits)
     if spec.group_size < spec.inputs:
         reasons += _whole_groups_on_rank(layer)
     # Padding would disturb the order of the rows.
@@ -84,35 +123,61 @@ def _marlin(layer: RankLayer) -> list[Reason]:
     return reasons
 
 
-def _rdna3(layer: RankLayer) -> list[Reason]:
+def _allspark(layer: RankLayer, _: KernelSet) -> list[Reason]:
+    check = SpecCheck(layer.spec).bits(8).symmetric().group_size(-1).in_order()
+    return check.reasons + _multiples(layer, inputs=16, outputs=16)
+
+
+def _conch(layer: RankLayer, kernels: KernelSet) -> list[Reason]:
+    check = SpecCheck(layer.spec).bits(4, 8).group_size(-1, 128)
+    if kernels.conch_checks_order:
+        check.in_order()
+    if kernels.conch_checks_groups:
+        return check.reasons + _whole_groups_on_rank(layer)
+    return check.reasons
+
+
+def _humming(layer: RankLayer, kernels: KernelSet) -> list[Reason]:
+    """It looks at neither the sizes nor the groups."""
+    check = SpecCheck(layer.spec).in_order()
+    if not kernels.humming_zeros:
+        check.symmetric()
+    return check.reasons
+
+
+def _rdna3(layer: RankLayer, _: KernelSet) -> list[Reason]:
     check = SpecCheck(layer.spec).bits(4).symmetric()
     return [*check.reasons, *_stated_groups(layer.spec), *_multiples(layer, outputs=8), *_order_is_whole(layer)]
 
 
-def _rdna_hybrid(layer: RankLayer) -> list[Reason]:
+def _rdna_hybrid(layer: RankLayer, _: KernelSet) -> list[Reason]:
     check = SpecCheck(layer.spec).bits(4).group_size(32, 64, 128).in_order()
     return check.reasons + _whole_groups_on_rank(layer)
 
 
-def _exllama(layer: RankLayer) -> list[Reason]:
+def _exllama(layer: RankLayer, _: KernelSet) -> list[Reason]:
     spec = layer.spec
-    check = SpecCheck(spec).symmetric().require(layer.float16, "the model is not in float16", Limit.SCALE_DTYPE)
+    check = SpecCheck(spec).bits(4, 8).symmetric()
+    check.require(layer.float16, "the model is not in float16", Limit.SCALE_DTYPE)
     whole_words = _multiples(layer, outputs=32 // spec.bits)
     return [*check.reasons, *_stated_groups(spec), *whole_words, *_order_is_whole(layer)]
 
 
-def _triton(layer: RankLayer) -> list[Reason]:
+def _triton(layer: RankLayer, kernels: KernelSet) -> list[Reason]:
     spec = layer.spec
-    check = SpecCheck(spec).in_order()
+    check = SpecCheck(spec).bits(*kernels.triton_bits).in_order()
     if spec.group_size != spec.inputs:
-        check.group_size(-1, 16, 32, 64, 128, 256)
+        check.group_size(*kernels.triton_group_sizes)
     whole_words = _multiples(layer, outputs=32 // spec.bits)
-    return [*check.reasons, *_zeros_at_four_bits(spec), *_whole_groups_on_rank(layer), *whole_words]
+    return [*check.reasons, *_zeros_at(spec, (4,)), *_whole_groups_on_rank(layer), *whole_words]
 
 
-_LAYER_REFUSALS: dict[Kernel, Callable[[RankLayer], list[Reason]]] = {
+_LAYER_REFUSALS: dict[Kernel, Callable[[RankLayer, KernelSet], list[Reason]]] = {
     Kernel.MACHETE: _machete,
     Kernel.MARLIN: _marlin,
+    Kernel.ALLSPARK: _allspark,
+    Kernel.CONCH: _conch,
+    Kernel.HUMMING: _humming,
     Kernel.RDNA3: _rdna3,
     Kernel.RDNA_HYBRID: _rdna_hybrid,
     Kernel.EXLLAMA: _exllama,
@@ -129,9 +194,10 @@ def _multiples(layer: RankLayer, inputs: int = 1, outputs: int = 1) -> list[Reas
     return SpecCheck(on_rank).multiples(inputs, outputs).reasons
 
 
-def _zeros_at_four_bits(spec: Spec) -> list[Reason]:
-    text = "it is asymmetric, and the kernel has zero points only at 4 bits"
-    return SpecCheck(spec).require(marlin_takes_zeros(spec), text, Limit.ASYMMETRIC).reasons
+def _zeros_at(spec: Spec, widths: tuple[int, ...]) -> list[Reason]:
+    """Require a symmetric layer, unless it has one of the widths at which the kernel takes zero points."""
+    text = f"it is asymmetric, and the kernel has no zero points at {spec.bits} bits"
+    return SpecCheck(spec).require(spec.symmetric or spec.bits in widths, text, Limit.ASYMMETRIC).reasons
 
 
 def _stated_groups(spec: Spec) -> list[Reason]:

@@ -19,6 +19,7 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.quark import field_format
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.formats.quantization_unknown import UnknownKey
+from gptqkit.validators.engines import towers
 from gptqkit.validators.engines.objections import Objection, caution, refused, wrong
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
@@ -55,6 +56,7 @@ class Profile(ABC):
         self.model = summary.model
         self.target = target
         self.layout = layout or summary.model.layout
+        self.is_plan = layout is not None  # so the config that the engine will read is not written yet
         self.release = table_of(self.package).nearest(target.version)
 
     # What each engine states
@@ -117,7 +119,7 @@ class Profile(ABC):
 
     def splits_outputs(self, module: str) -> bool:
         """Whether each rank gets a share of the module's outputs."""
-        return roles.split_of(module) == "column" or roles.is_head_gate(module)
+        return self.split_of(module) == "column" or roles.is_head_gate(module)
 
     @property
     def float_type(self) -> DType:
@@ -134,7 +136,13 @@ class Profile(ABC):
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         """Whether it has no packed form of this module."""
+        if self.objection_to_packing(name):
+            return True
         return roles.is_router(name) or (roles.is_head(name) and self.layout is AWQ)
+
+    def objection_to_packing(self, name: str) -> Objection | None:
+        """What its model code does wrong with this module in the layout, and right if the module is dense."""
+        return None
 
     def declared(self, modules: LikeModules) -> Scheme | None:
         """The settings that it reads from the config for these modules. None if it takes them to be dense."""
@@ -157,7 +165,7 @@ class Profile(ABC):
         spec = modules.first.spec
         scheme = self.declared(modules)
         if self.must_be_dense(name, spec):
-            yield KEPT_DENSE
+            yield self.objection_to_packing(name) or KEPT_DENSE
         elif scheme is None or self._is_undeclared_head(name):
             yield refused(ENGINE_CANNOT_LOAD, "the config tells it that this packed module is dense", "config")
         elif scheme.bits not in (None, spec.bits) or scheme.group_size not in (None, spec.group_size):
@@ -196,9 +204,15 @@ class Profile(ABC):
 
     # Tensor parallelism
 
+    def split_of(self, module: str) -> roles.Split:
+        """How the target's ranks divide the module."""
+        if self.target.expert_parallel and roles.expert_of(module):
+            return "none"
+        return towers.merger_split(module) or roles.split_of(module)
+
     def rank_inputs(self, name: str, spec: Spec) -> float:
         """A module's inputs on one rank. It is a fraction where they do not divide."""
-        if roles.split_of(name) == "row":
+        if self.split_of(name) == "row":
             return spec.inputs / self.target.tp
         return spec.inputs
 
@@ -207,7 +221,7 @@ class Profile(ABC):
         tp = self.target.tp
         if not self.splits_outputs(name):
             return spec.outputs
-        if roles.leaf(name) in ("k_proj", "v_proj"):
+        if roles.leaf(name) in ("k_proj", "v_proj") and not towers.is_in_tower(name):
             # With fewer kv heads than ranks, each rank has a copy of one.
             return spec.outputs / min(tp, self.model.config.text.kv_heads or tp)
         return spec.outputs / tp

@@ -142,8 +142,8 @@ def test_verdict(models, model, engine, gpu, tp, status, rule):
 @pytest.mark.parametrize(
     ("model", "engine", "tp", "module", "status", "modules", "limit"),
     [
-        ("three groups", "vllm@0.35", 2, "model.layers.0.mlp.down_proj", WRONG, 2, Limit.OTHER),
-        ("narrow mixtral", "vllm@0.35", 2, EXPERT, WRONG, 9, Limit.OTHER),
+        ("three groups", "vllm@0.35", 2, "model.layers.0.mlp.down_proj", WRONG, 2, Limit.CUT_BY_RANKS),
+        ("narrow mixtral", "vllm@0.35", 2, EXPERT, WRONG, 9, Limit.GROUP_SIZE),
         ("3 bits", "vllm@0.35", 1, "model.layers.0.mlp.down_proj", REFUSED, 14, Limit.BITS),
         ("asymmetric", "sglang@1.0", 1, "model.layers.0.mlp.down_proj", REFUSED, 14, Limit.ASYMMETRIC),
         ("groups of 16", "lmdeploy@0.18", 1, "model.layers.0.mlp.down_proj", REFUSED, 14, Limit.GROUP_SIZE),

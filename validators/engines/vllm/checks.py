@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from gptqkit.formats.dtypes import BFLOAT16
+from gptqkit.formats.architectures import roles
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import (
     EXLLAMA_CAPABILITY,
@@ -11,14 +12,15 @@ from gptqkit.formats.kernels.linear import (
     MARLIN_GROUP_SIZES,
     MARLIN_TILE_INPUTS,
     MARLIN_TILE_OUTPUTS,
+    choose_kernel,
+    runs_on,
 )
 from gptqkit.formats.kernels.reasons import Limit, Reason, SpecCheck
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import QuantMethod
-from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.exllama import kernel_finds_groups
-from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.layouts.gptq import GPTQ_V2
 from gptqkit.formats.rule import Rule
 from gptqkit.validators.engines.objections import (
     Objection,
@@ -26,40 +28,74 @@ from gptqkit.validators.engines.objections import (
     check_exllama_overflow,
     check_unwrapped_zeros,
     check_words,
+    deciding,
     refused,
     refused_for,
+    unknown,
     wrong,
 )
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
     ENGINE_CANNOT_LOAD,
-    ENGINE_DEFECT,
     ENGINE_SUSPECT,
     SCHEME_UNSUPPORTED,
     TP_MISALIGNED,
 )
-from gptqkit.validators.engines.vllm.layer import VllmLayer
+from gptqkit.validators.engines.vllm.experts import check_expert
+from gptqkit.validators.engines.vllm.humming import only_humming
+from gptqkit.validators.engines.vllm.layer import USUAL_BITS, VllmLayer
+from gptqkit.validators.engines.vllm.misreads import check_permuted_zeros
 
 _KERNELS = "mixed_precision/"
 _ORIGINAL_MARLIN_CAPABILITY = 80
 _EXLLAMA_ROWS = 32  # the kernel reads so many at a time
-_TRITON_EXPERT_GROUP = 32  # the smallest to which the kernel splits groups
+_AWQ_CAPABILITY = 75
+_AWQ_TILE_OUTPUTS = 64
+_AWQ_GROUP_STEP = 32
+_REPLICATED_LATENTS = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
 def check_layer(layer: VllmLayer) -> Iterator[Objection]:
     """Follow a layer through the engine, as far as it gets."""
+    if layer.is_lone_expert:
+        layer = replace(layer, split="none")
     yield from check_words(layer.spec)
+    yield from check_permuted_zeros(layer.profile, layer.name, layer.spec)
+    found = list(_follow(layer))
+    yield from found
+    if not any(objection.stops_serving for objection in found):
+        yield from _check_unknown_split(layer)
+
+
+def _follow(layer: VllmLayer) -> Iterator[Objection]:
     before_any_kernel = list(_check_settings(layer)) or list(_check_split(layer))
     if before_any_kernel:
         yield from before_any_kernel
-    elif layer.is_expert:
-        yield from _check_expert(layer)
+    elif layer.is_expert and not layer.is_lone_expert:
+        yield from check_expert(layer)
     elif layer.profile.layout.method is QuantMethod.MARLIN:
         yield from _check_original_marlin(layer)
     elif layer.goes_to_gptq_method:
         yield from _check_gptq_method(layer)
     else:
         yield from _check_chosen_kernel(layer)
+
+
+def _check_unknown_split(layer: VllmLayer) -> Iterator[Objection]:
+    """Doubt a module of an unlisted family that is sound when whole, if some way of splitting it would not be."""
+    profile = layer.profile
+    name = layer.name
+    if profile.target.tp == 1 or profile.model.config.decoder_family.build or roles.split_of(name) != "none":
+        return
+    if layer.is_expert or roles.is_head(name) or roles.is_router(name) or roles.leaf(name) in _REPLICATED_LATENTS:
+        return
+    splits: dict[roles.Split, str] = {"row": "inputs", "column": "outputs"}
+    for split, side in splits.items():
+        worst = deciding(_follow(replace(layer, split=split)))
+        if worst and worst.stops_serving:
+            doubt = f"it is not known whether ranks split the {side} of {roles.leaf(name)}, which a dry load would show"
+            yield unknown(f"{doubt}; if they do, {worst.reason}", "model code")
+            return
 
 
 # Before any kernel
@@ -71,9 +107,17 @@ def _check_settings(layer: VllmLayer) -> Iterator[Objection]:
         yield refused(ACT_ORDER_UNSUPPORTED, "it dropped act-order (`desc_act`) in 0.30", "PR 54809")
     yield from refused_for(_scheme_refusals(layer), "it does not take this layer", "auto_gptq.py")
     gpu = layer.profile.target.gpu
-    needed = EXLLAMA_CAPABILITY if layer.goes_to_gptq_method else MARLIN_CAPABILITY
-    if not gpu.rocm and gpu.capability < needed:
-        yield refused(ENGINE_CANNOT_LOAD, f"it has no kernel for this layout on {gpu.name}", "marlin_utils.py")
+    if not gpu.rocm and gpu.capability < _needed_capability(layer):
+        yield refused(ENGINE_CANNOT_LOAD, f"it has no kernel for this layout on {gpu.name}", "get_min_capability")
+
+
+def _needed_capability(layer: VllmLayer) -> int:
+    """The oldest CUDA GPU on which the layer's quantization method starts."""
+    if layer.is_compressed_tensors:
+        return layer.linear_facts.compressed_tensors_capability
+    if layer.profile.layout is AWQ:
+        return _AWQ_CAPABILITY
+    return EXLLAMA_CAPABILITY if layer.goes_to_gptq_method else MARLIN_CAPABILITY
 
 
 def _scheme_refusals(layer: VllmLayer) -> list[Reason]:
@@ -81,23 +125,53 @@ def _scheme_refusals(layer: VllmLayer) -> list[Reason]:
     spec = layer.spec
     layout = layer.profile.layout
     check = SpecCheck(spec)
-    if layout.is_gptq and not layer.features.gptq_method:
-        check.bits(4, 8).symmetric().group_size(*MARLIN_GROUP_SIZES)
+    # AutoRound's method leaves these to the method that it picks for them.
+    if layer.goes_to_humming_method or (layer.is_auto_round and layer.is_expert):
+        return []
+    if layout.is_gptq and not layer.goes_to_gptq_method:
+        check.bits(*USUAL_BITS).symmetric()
+        if layer.kernel is not Kernel.TRITON_MOE:
+            check.group_size(*MARLIN_GROUP_SIZES)
     elif layout is AWQ and layer.profile.target.gpu.rocm and spec.groups > 1 and not layer.is_expert:
         check.group_size(32, 64, 128)
-    elif layout is COMPRESSED_TENSORS:
-        check.bits(4, 8)
+    elif layer.is_compressed_tensors:
+        facts = layer.linear_facts
+        takes_odd_bits = facts.compressed_tensors_odd_bits if spec.symmetric else facts.compressed_tensors_odd_zeros
+        if not takes_odd_bits:
+            check.bits(*USUAL_BITS)
         if not layer.features.compressed_tensors_zeros:
             check.symmetric()
     return check.reasons
 
 
 def _check_split(layer: VllmLayer) -> Iterator[Objection]:
-    """Require that a rank's share is whole packed words."""
-    step = math.lcm(32, layer.spec.bits) // layer.spec.bits
-    for side, size in (("inputs", layer.rank_inputs), ("outputs", layer.rank_outputs)):
-        if size % step:
+    """Require that a rank's share is whole packed words, along each side that the layout packs."""
+    spec = layer.spec
+    step = math.lcm(32, spec.bits) // spec.bits
+    # compressed-tensors fills up a last word, and packs along the outputs only for zero points.
+    fills_up = layer.is_compressed_tensors
+    inputs_step = 1 if fills_up and layer.rank_inputs == spec.inputs else step
+    outputs_step = 1 if fills_up and spec.symmetric else step
+    sides = (("inputs", layer.rank_inputs, inputs_step), ("outputs", layer.rank_outputs, outputs_step))
+    for side, size, multiple in sides:
+        if size % multiple:
             yield refused(_size_rule(layer), f"a rank's {size:g} {side} do not fill whole packed words", "linear.py")
+
+
+def _partial_group(layer: VllmLayer, source: str) -> Objection | None:
+    """The refusal of a layer whose last group is short, or whose groups the ranks cut."""
+    spec = layer.spec
+    if spec.short_last_group:
+        reason = f"{spec.inputs} inputs are not whole groups of {spec.group_size}"
+        return refused(SCHEME_UNSUPPORTED, reason, source, limit=Limit.SHORT_LAST_GROUP)
+    # Only GPTQ and compressed-tensors give each rank a copy of the scales of a group size of -1.
+    if spec.group_size == -1 and layer.profile.layout is not AWQ:
+        return None
+    rows = spec.inputs if spec.group_size == -1 else spec.group_size
+    if layer.rank_inputs % rows == 0:
+        return None
+    reason = f"each rank gets {layer.rank_inputs:g} of {spec.inputs} inputs, which cuts a group of {rows}"
+    return refused(TP_MISALIGNED, reason, source, limit=Limit.CUT_BY_RANKS)
 
 
 def _size_rule(layer: VllmLayer) -> Rule:
@@ -128,7 +202,7 @@ def _check_original_marlin(layer: VllmLayer) -> Iterator[Objection]:
 def _check_gptq_method(layer: VllmLayer) -> Iterator[Objection]:
     profile = layer.profile
     spec = layer.spec
-    if partial := profile.refuse_partial_group(layer.name, spec, "gptq.py"):
+    if partial := _partial_group(layer, "gptq.py"):
         yield partial._replace(reason=f'{partial.reason} ("input size is not aligned")')
     else:
         yield from _check_exllama_groups(layer.rank_inputs, spec)
@@ -168,22 +242,68 @@ def _check_exllama_groups(inputs: float, spec: Spec) -> Iterator[Objection]:
 def _check_chosen_kernel(layer: VllmLayer) -> Iterator[Objection]:
     profile = layer.profile
     spec = layer.spec
-    kernel = profile.kernel(layer.name, spec)
-    if partial := profile.refuse_partial_group(layer.name, spec, _KERNELS):
-        if kernel and profile.layout.is_gptq and spec.group_size < spec.inputs and not spec.act_order:
-            yield wrong(partial.rule, f"{partial.reason}, and its {kernel.value} kernel does not notice", _KERNELS)
-        else:
-            yield partial
+    kernel = profile.kernel(layer.name, spec) if layer.split is None else layer.kernel
+    if partial := _partial_group(layer, _KERNELS):
+        yield _unnoticed(partial, kernel) if kernel and _overlooks_partial_group(layer) else partial
     elif kernel is None:
         yield _no_kernel(layer)
+    else:
+        yield from _check_kernel(layer, kernel)
+    if not spec.scales_fit_fp16 and layer.runs_in_float16:
+        yield from profile.check_float16(spec)
+
+
+def _overlooks_partial_group(layer: VllmLayer) -> bool:
+    """Whether the layer's method rounds the number of groups down, where the others raise an error."""
+    if layer.profile.layout is AWQ:
+        return layer.kernel is not Kernel.AWQ
+    return layer.profile.layout.is_gptq and not layer.spec.act_order
+
+
+def _unnoticed(partial: Objection, kernel: Kernel) -> Objection:
+    reason = f"{partial.reason}, and its {kernel.value} kernel does not notice"
+    return partial._replace(status="silently wrong", reason=reason)
+
+
+def _check_kernel(layer: VllmLayer, kernel: Kernel) -> Iterator[Objection]:
+    """Judge what the kernel does with a layer that it has accepted."""
+    profile = layer.profile
+    spec = layer.spec
+    gpu = profile.target.gpu
+    if kernel is Kernel.AWQ:
+        yield from _check_awq_kernel(layer)
+    elif not runs_on(kernel, spec, gpu, layer.linear_facts.kernels):
+        reason = f"it chooses its {kernel.value} kernel, which it has not built for {gpu.name}"
+        yield refused(ENGINE_CANNOT_LOAD, reason, _KERNELS).unseen_by_load()
     elif kernel is Kernel.EXLLAMA:
         yield from _check_exllama_groups(layer.on_rank.inputs, spec)
         yield from check_exllama_overflow(spec, profile.exllama_tokens)
+    elif kernel is Kernel.CONCH and spec.act_order:
+        yield wrong(ACT_ORDER_UNSUPPORTED, "its Conch kernel ignores g_idx", "conch.py", limit=Limit.ACT_ORDER)
+    elif kernel is Kernel.HUMMING and choose_kernel(layer.on_rank, gpu) is None:
+        yield only_humming(layer)
     elif kernel is Kernel.RDNA_HYBRID and profile.layout.is_gptq and layer.features.hands_hybrid_kernel_zeros:
         reason = "it hands this kernel GPTQ's unused `qzeros`, in a shape that the kernel's source rejects"
         yield caution(ENGINE_SUSPECT, reason, "rdna_hybrid_w4a16.py")
-    if not spec.scales_fit_fp16 and profile.model.dtype != BFLOAT16:
-        yield from profile.check_float16(spec)
+
+
+def _check_awq_kernel(layer: VllmLayer) -> Iterator[Objection]:
+    """Judge a layer on AWQ's own kernel. ROCm has one in Triton, which takes any sizes."""
+    spec = layer.spec
+    lead = "its AWQ kernel does not take this layer"
+    if spec.group_size == -1 and not layer.linear_facts.awq_one_group:
+        yield refused(SCHEME_UNSUPPORTED, f"{lead}: its group size is -1", "awq.py", limit=Limit.GROUP_SIZE)
+    if layer.profile.target.gpu.rocm:
+        return
+    rows = spec.inputs if spec.group_size == -1 else spec.group_size
+    outputs = layer.on_rank.outputs
+    check = SpecCheck(spec)
+    text = f"its groups of {rows} are no multiple of {_AWQ_GROUP_STEP}"
+    check.require(rows % _AWQ_GROUP_STEP == 0, text, Limit.GROUP_SIZE)
+    step = math.lcm(_AWQ_TILE_OUTPUTS, rows)
+    check.require(outputs % step == 0, f"a rank's {outputs} outputs are no multiple of {step}", Limit.OUTPUTS)
+    for objection in refused_for(check.reasons, lead, "gemm_kernels.cu"):
+        yield objection.unseen_by_load()
 
 
 def _no_kernel(layer: VllmLayer) -> Objection:
@@ -194,44 +314,3 @@ def _no_kernel(layer: VllmLayer) -> Objection:
         return refused(ACT_ORDER_UNSUPPORTED, "no ROCm kernel takes an act-order layer split across ranks", _KERNELS)
     form = f"{share.inputs} x {share.outputs}, {spec.bits} bits, group size {spec.group_size}"
     return refused(_size_rule(layer), f"no kernel on {gpu.name} takes a layer of {form}", _KERNELS)
-
-
-# Experts
-
-
-def _check_expert(layer: VllmLayer) -> Iterator[Objection]:
-    kernel = layer.kernel
-    if kernel is Kernel.MARLIN_MOE:
-        yield from _check_marlin_expert(layer)
-    elif kernel is Kernel.TRITON_MOE:
-        yield from _check_triton_expert(layer)
-    elif kernel is Kernel.EXLLAMA:
-        yield from _check_gptq_method(layer)
-    else:
-        yield refused(SCHEME_UNSUPPORTED, "it has no kernel for these experts", "gptq_marlin.py")
-
-
-def _check_marlin_expert(layer: VllmLayer) -> Iterator[Objection]:
-    channels = layer.expert_channels
-    if channels == layer.spec.group_size and channels < layer.hidden_size:
-        reason = f"with {channels} expert channels a rank, equal to the group size, it permutes the scales wrongly"
-        yield wrong(ENGINE_DEFECT, reason, "int_wna16.py, PR 50196")
-
-
-def _check_triton_expert(layer: VllmLayer) -> Iterator[Objection]:
-    source = "moe_wna16.py"
-    spec = layer.spec
-    layout = layer.profile.layout
-    channels = layer.expert_channels
-    check = SpecCheck(spec).bits(4, 8).whole_groups()
-    check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE)
-    yield from refused_for(check.reasons, "its Triton expert kernel fails here", source)
-    if spec.act_order:
-        yield refused(ACT_ORDER_UNSUPPORTED, "its Triton expert kernel has no act-order", source)
-    if spec.group_size > 0 and channels % min(spec.group_size, _TRITON_EXPERT_GROUP):
-        reason = f"a rank's {channels} expert channels are no multiple of {_TRITON_EXPERT_GROUP}"
-        yield refused(TP_MISALIGNED, reason, source)
-    if layout is GPTQ_V2 and not spec.symmetric:
-        yield wrong(SCHEME_UNSUPPORTED, "it reads the experts' zero points as v1", source)
-    elif layout is GPTQ:
-        yield from check_unwrapped_zeros(spec, source)

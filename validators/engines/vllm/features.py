@@ -51,10 +51,9 @@ def features_of(target: Target) -> Features:
         marlin_capability=75 if since("0.14") else 80,
         fuses_latent_attention=since("0.10"),
         replicates_head_gates=since("0.22"),
-        # These were looked up in 0.35 alone.
-        hands_hybrid_kernel_zeros=since("0.35"),
-        phimoe_on_transformers=since("0.35"),
-        glm4_on_llama=since("0.35"),
-        reorders_bloom_qkv=since("0.35"),
-        drops_qwen3_output_bias=since("0.35"),
+        hands_hybrid_kernel_zeros=since("0.26"),
+        phimoe_on_transformers=since("0.24"),  # the first release that requires transformers 5
+        glm4_on_llama=since("0.11"),  # before, it takes a packed gate_up_proj without looking it up
+        reorders_bloom_qkv=since("0.26"),
+        drops_qwen3_output_bias=False,  # TRANSITIONAL: misreads.py has it
     )

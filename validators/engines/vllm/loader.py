@@ -19,7 +19,7 @@ from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT
 from gptqkit.validators.engines.summary import LikeModules
-from gptqkit.validators.engines.vllm import checks
+from gptqkit.validators.engines.vllm import checks, misreads, ranks
 from gptqkit.validators.engines.vllm.features import Features
 from gptqkit.validators.engines.vllm.layer import VllmLayer
 
@@ -154,10 +154,11 @@ class VllmLoader(Profile):
 
     def check_common(self) -> Iterator[Objection]:
         yield from super().check_common()
-        if self.features.drops_qwen3_output_bias and self.model.model_type in ("qwen3", "qwen3_moe"):
-            for name in self.summary.nonzero_biases():
-                if roles.leaf(name) == "o_proj":
-                    yield wrong(ENGINE_DEFECT, "it builds o_proj without its bias", "qwen3.py", name)
+        yield from ranks.check_ranks(self)
+        yield from misreads.check_misreads(self)
+
+    def objection_to_packing(self, name: str) -> Objection | None:
+        return misreads.objection_to_packing(self, name)
 
     def biased_triton_experts(self) -> Iterator[str]:
         """The experts that have a bias, and would run on the Triton kernel, which adds none."""

@@ -1,0 +1,212 @@
+"""What vLLM refuses or misreads in a block of experts, by the kernel that the block gets."""
+
+from collections.abc import Iterator
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
+from gptqkit.formats.kernels.reasons import Limit, SpecCheck
+from gptqkit.formats.layouts.awq import AWQ
+from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.validators.engines.objections import Objection, check_unwrapped_zeros, refused, refused_for, wrong
+from gptqkit.validators.engines.rules import (
+    ACT_ORDER_UNSUPPORTED,
+    ENGINE_CANNOT_LOAD,
+    ENGINE_DEFECT,
+    ENGINE_TOO_OLD,
+    SCHEME_UNSUPPORTED,
+    TP_MISALIGNED,
+)
+from gptqkit.validators.engines.vllm.humming import only_humming
+from gptqkit.validators.engines.vllm.layer import VllmLayer
+
+_TRITON = "moe_wna16.py"
+_COMPRESSED_TENSORS = "compressed_tensors_moe"
+_SMALLEST_TRITON_GROUP = 32  # to which the method halves groups that do not fit
+
+
+def check_expert(layer: VllmLayer) -> Iterator[Objection]:
+    """Judge one projection of an expert that is built as part of a fused block."""
+    kernel = layer.kernel
+    if kernel is None:
+        yield refused(SCHEME_UNSUPPORTED, "it has no kernel for these experts", "get_quant_method")
+        return
+    if layer.is_compressed_tensors:
+        yield from _check_compressed_tensors(layer)
+    elif not layer.expert_facts.ungated and _has_no_gate(layer):
+        yield refused(ENGINE_TOO_OLD, "before 0.28 it expects every GPTQ or AWQ expert to have a gate", _TRITON)
+
+    if kernel is Kernel.HUMMING_MOE:
+        yield only_humming(layer)
+    elif kernel is Kernel.MARLIN_MOE:
+        yield from list(_check_marlin_takes(layer)) or _check_marlin_reads(layer)
+    elif not layer.is_compressed_tensors:
+        yield from list(_check_triton_takes(layer)) or _check_triton_reads(layer)
+
+
+def _has_no_gate(layer: VllmLayer) -> bool:
+    linears = layer.profile.model.linears
+    return roles.leaf(layer.name) == "up_proj" and roles.sibling(layer.name, "gate_proj") not in linears
+
+
+def _cut_groups(layer: VllmLayer) -> Objection | None:
+    """The refusal of experts whose sizes on a rank are not whole groups."""
+    size = layer.spec.group_size
+    channels = layer.expert_channels
+    if size == -1 or (layer.hidden_size % size == 0 and channels % size == 0):
+        return None
+    reason = f"a rank's experts are {layer.hidden_size} x {channels}, which is not whole groups of {size}"
+    if layer.spec.inputs % size == 0 and layer.spec.outputs % size == 0:
+        return refused(TP_MISALIGNED, reason, "create_weights", limit=Limit.CUT_BY_RANKS)
+    return refused(SCHEME_UNSUPPORTED, reason, "create_weights", limit=Limit.SHORT_LAST_GROUP)
+
+
+def _with_scales_unread(cut: Objection) -> Objection:
+    """What comes of cut groups in a method that does not look for them."""
+    return cut._replace(status="silently wrong", reason=f"{cut.reason}, and it leaves some of their scales unread")
+
+
+# compressed-tensors' own method, whichever kernel follows
+
+
+def _check_compressed_tensors(layer: VllmLayer) -> Iterator[Objection]:
+    spec = layer.spec
+    facts = layer.expert_facts
+    check = SpecCheck(spec)
+    if layer.kernel is not Kernel.HUMMING_MOE:
+        check.bits(4, 8)
+        on_marlin = layer.kernel is Kernel.MARLIN_MOE
+        takes_zeros = facts.compressed_tensors_marlin_zeros if on_marlin else facts.compressed_tensors_triton_zeros
+        if not takes_zeros or spec.bits != 4:
+            check.symmetric()
+    if layer.kernel is not Kernel.MARLIN_MOE:
+        check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE).in_order()
+    elif not facts.compressed_tensors_marlin_bfloat16:
+        check.require(layer.runs_in_float16, "the model is not in float16", Limit.SCALE_DTYPE)
+    if spec.bits == 8 and not facts.compressed_tensors_eight_bit_groups:
+        check.require(spec.group_size == -1, "it has groups at 8 bits", Limit.GROUP_SIZE)
+    yield from refused_for(check.reasons, "it does not take these experts", _COMPRESSED_TENSORS)
+
+    if cut := _cut_groups(layer):
+        cut = cut._replace(source=_COMPRESSED_TENSORS)
+        yield cut if facts.compressed_tensors_checks_groups else _with_scales_unread(cut)
+
+
+# Marlin
+
+
+def _check_marlin_takes(layer: VllmLayer) -> Iterator[Objection]:
+    """Find what stops the kernel, in the releases that choose it without asking."""
+    target = layer.profile.target
+    facts = layer.expert_facts
+    source = "fused_marlin_moe.py"
+    if target.gpu.capability < layer.features.marlin_capability:
+        reason = f"it gives these experts to Marlin, which it has not built for {target.gpu.name}"
+        yield refused(ENGINE_CANNOT_LOAD, reason, source).unseen_by_load()
+    check = SpecCheck(layer.spec).group_size(*MARLIN_GROUP_SIZES)
+    if layer.profile.layout is AWQ:
+        check.require(layer.spec.group_size != -1, "it divides by the group size, which is -1", Limit.GROUP_SIZE)
+    if not layer.fits_marlin_experts:
+        sizes = f"{layer.hidden_size} x {layer.expert_channels}"
+        check.require(False, f"a rank's {sizes} are not whole tiles and groups", Limit.INPUTS)
+    yield from refused_for(check.reasons, "its Marlin expert method fails here", source)
+    if target.expert_parallel and target.tp > 1 and not facts.marlin_whole_experts:
+        yield refused(ENGINE_TOO_OLD, "its Marlin expert kernel has expert parallelism from 0.8.5", source)
+
+
+def _check_marlin_reads(layer: VllmLayer) -> Iterator[Objection]:
+    """Find the values that are lost on the way to the kernel."""
+    if _permutes_scales_wrongly(layer):
+        channels = layer.expert_channels
+        size = layer.spec.group_size
+        reason = f"with {channels} expert channels a rank in groups of {size}, it permutes the scales wrongly"
+        yield wrong(ENGINE_DEFECT, reason, "int_wna16.py, PRs 13750 and 50196", limit=Limit.GROUP_SIZE)
+    if not _marlin_has_biases(layer) and _has_bias(layer):
+        yield wrong(ENGINE_DEFECT, "its Marlin expert method has no place for the experts' biases", "create_weights")
+
+
+def _permutes_scales_wrongly(layer: VllmLayer) -> bool:
+    """Whether it takes several groups for one, because it compares the group size with the wrong size."""
+    facts = layer.expert_facts
+    spec = layer.spec
+    if facts.prefers_humming or spec.group_size == -1:
+        return False
+    if layer.is_compressed_tensors and not facts.compressed_tensors_shares_permutation:
+        return False
+    groups = layer.expert_channels // spec.group_size
+    if groups == 1:
+        return layer.expert_channels < layer.hidden_size
+    if facts.marlin_counts_down_groups or not layer.profile.layout.is_gptq or spec.act_order:
+        return False
+    codes_per_word = spec.word_bits // spec.bits
+    return groups * codes_per_word <= spec.group_size
+
+
+def _marlin_has_biases(layer: VllmLayer) -> bool:
+    if layer.is_compressed_tensors:
+        return layer.expert_facts.compressed_tensors_biases
+    return layer.profile.layout.is_gptq and layer.expert_facts.gptq_marlin_biases
+
+
+def _has_bias(layer: VllmLayer) -> bool:
+    profile = layer.profile
+    return f"{layer.name}.bias" in profile.model.tensors and layer.name in profile.summary.nonzero_biases()
+
+
+# Triton, for GPTQ and AWQ
+
+
+def _check_triton_takes(layer: VllmLayer) -> Iterator[Objection]:
+    spec = layer.spec
+    facts = layer.expert_facts
+    target = layer.profile.target
+    check = SpecCheck(spec).bits(4, 8).whole_groups()
+    check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE)
+    if _triton_reads_zeros(layer):
+        if spec.bits == 8 and not facts.triton_eight_bit_zeros:
+            check.symmetric()
+        if target.expert_parallel and target.tp > 1:
+            check.require(False, "it cuts zero points by rank even under expert parallelism", Limit.ASYMMETRIC)
+    yield from refused_for(check.reasons, "its Triton expert kernel fails here", _TRITON)
+
+    if not check.reasons and not _halving_fits(layer):
+        sizes = f"{layer.hidden_size} x {layer.expert_channels}"
+        reason = f"a rank's experts are {sizes}, which it cannot cut into groups of {_SMALLEST_TRITON_GROUP} or more"
+        rule = TP_MISALIGNED if target.tp > 1 else SCHEME_UNSUPPORTED
+        yield refused(rule, reason, _TRITON, limit=Limit.CUT_BY_RANKS)
+    if not facts.triton_any_activation and not layer.has_silu:
+        yield refused(ENGINE_TOO_OLD, "its Triton expert kernel has only SiLU before 0.23", _TRITON).unseen_by_load()
+
+
+def _halving_fits(layer: VllmLayer) -> bool:
+    """Whether the groups fit a rank's sizes as they are, or once they have been halved often enough."""
+    size = layer.spec.group_size
+    while layer.expert_channels % size or layer.hidden_size % size:
+        size //= 2
+        if size < _SMALLEST_TRITON_GROUP:
+            return False
+    return True
+
+
+def _triton_reads_zeros(layer: VllmLayer) -> bool:
+    if layer.profile.layout is AWQ:
+        return True
+    return not layer.spec.symmetric and layer.is_auto_round
+
+
+def _check_triton_reads(layer: VllmLayer) -> Iterator[Objection]:
+    """Find the values that the method passes over."""
+    spec = layer.spec
+    layout = layer.profile.layout
+    if spec.act_order:
+        reason = "its Triton expert kernel has no act-order, and skips the experts' g_idx"
+        yield wrong(ACT_ORDER_UNSUPPORTED, reason, _TRITON, limit=Limit.ACT_ORDER)
+    if spec.symmetric:
+        return
+    if not _triton_reads_zeros(layer):
+        reason = "it takes GPTQ experts to be symmetric, and skips their zero points"
+        yield wrong(SCHEME_UNSUPPORTED, reason, "gptq.py", limit=Limit.ASYMMETRIC)
+    elif layout is GPTQ_V2:
+        yield wrong(SCHEME_UNSUPPORTED, "it reads the experts' zero points as v1", _TRITON)
+    elif layout is GPTQ:
+        yield from check_unwrapped_zeros(spec, _TRITON)

@@ -1,0 +1,19 @@
+"""Humming, the kernel that vLLM falls back on. It is a package of its own, which accepts nearly any layer."""
+
+from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
+from gptqkit.validators.engines.objections import Objection, caution, refused, unknown
+from gptqkit.validators.engines.rules import ENGINE_SUSPECT, SCHEME_UNSUPPORTED
+from gptqkit.validators.engines.vllm.layer import VllmLayer
+
+_SOURCE = "humming.py"
+
+
+def only_humming(layer: VllmLayer) -> Objection:
+    """The doubt about a layer that no other kernel takes. What Humming does after loading has not been read."""
+    spec = layer.spec
+    reason = f"only its Humming kernel takes a layer of {spec.bits} bits with group size {spec.group_size}"
+    if layer.profile.is_plan:
+        return refused(SCHEME_UNSUPPORTED, f"{reason}, and no output is written for that kernel alone", _SOURCE)
+    if spec.group_size in MARLIN_GROUP_SIZES:
+        return caution(ENGINE_SUSPECT, f"{reason}, and that kernel's own limits have not been checked", _SOURCE)
+    return unknown(f"{reason}, and only a run on a GPU shows whether that kernel has such groups", _SOURCE)
