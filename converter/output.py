@@ -10,7 +10,7 @@ from gptqkit.converter.shards import Shard, lay_out
 from gptqkit.converter.unchanged import encode_as_stored, form_files, header_metadata
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Model
-from gptqkit.formats.sources.folder import File
+from gptqkit.formats.sources.folder import File, HeldFile
 from gptqkit.formats.sources.suffixes import SAFETENSORS_SUFFIX
 
 
@@ -47,7 +47,9 @@ def lay_out_output(source: Model, plan: Plan, request: Request) -> Output:
     # Without an index, engines load every safetensors file at the top as part of the model.
     has_neighbours = any("/" not in name and name.endswith(SAFETENSORS_SUFFIX) for name in carried.copies)
     shards, index = lay_out(encoding, request.max_shard_bytes, always_index=has_neighbours, metadata=metadata)
-    documents = encoding.documents | index
+    files = plan.draft.model.folder.files
+    rewritten = {name: file.content for name, file in files.items() if isinstance(file, HeldFile)}
+    documents = rewritten | encoding.documents | index
     copies = {name: file for name, file in carried.copies.items() if name not in documents}
     if plan.unchanged:
         copies |= form_files(source)

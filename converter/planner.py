@@ -10,6 +10,7 @@ from gptqkit.converter.rewrites.absorb import absorb_activation_scales
 from gptqkit.converter.rewrites.cast import cast_tensors
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.drop_inert import drop_inert
+from gptqkit.converter.rewrites.readable import relabel_tokenizer, retype_settings
 from gptqkit.converter.rewrites.relabel import relabel
 from gptqkit.converter.rewrites.rename import restore_prefixes
 from gptqkit.converter.rewrites.rescale import rescale
@@ -18,7 +19,9 @@ from gptqkit.converter.stranded import applies_activation_scales, stranded_tenso
 from gptqkit.converter.unchanged import unchanged_or_rewritten
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.verdict import PROFILES
 
 
 def make_plan(source: AuditedSource, request: Request) -> Plan:
@@ -60,6 +63,9 @@ def _first_draft(source: AuditedSource, request: Request) -> Draft:
     is_workspace = layout is not None and layout.is_workspace
     draft = restore_prefixes(Draft.of(source.model))
     draft = drop_inert(draft, headers_only=source.audit.options.headers_only, rotary_buffers=is_workspace)
+    if isinstance(request.goal, Target):
+        profile = PROFILES[request.goal.engine](ModelSummary(draft.model, draft.blueprint), request.goal)
+        draft = relabel_tokenizer(retype_settings(draft, profile), profile)
     draft = rescale(draft, request.exponents)
     if not applies_activation_scales(request.goal):
         is_dense = layout is not None and not layout.is_packed

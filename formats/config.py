@@ -63,10 +63,18 @@ class ModelConfig:
     @property
     def architecture(self) -> str | None:
         """The model's class, by which engines choose their code."""
+        return next(iter(self.architectures), None)
+
+    @property
+    def architectures(self) -> list[str]:
+        """Every class that the config names. An engine takes the first that it has."""
         names = self._stated.get("architectures")
-        if isinstance(names, list) and names:
-            return str(names[0])
-        return None
+        return [str(name) for name in names] if isinstance(names, list) else []
+
+    def remote_class(self, auto_class: str) -> str | None:
+        """The `module.Class` that `auto_map` gives for the first auto class whose name begins so."""
+        references = as_object(self._stated.get("auto_map"))
+        return next((str(references[name]) for name in references if name.startswith(auto_class)), None)
 
     @property
     def has_remote_code(self) -> bool:
@@ -98,7 +106,12 @@ class ModelConfig:
     @cached_property
     def dtype(self) -> DType:
         """The float type that the config asks engines to compute in."""
-        return FLOATS.get(self._dtype_name or self.text._dtype_name, FLOAT16)
+        return self.stated_dtype or FLOAT16
+
+    @property
+    def stated_dtype(self) -> DType | None:
+        """The float type that the config or its decoder's names, if any."""
+        return FLOATS.get(self._dtype_name or self.text._dtype_name)
 
     @property
     def _dtype_name(self) -> str:
@@ -132,6 +145,11 @@ class ModelConfig:
             return as_int(settings.get("multi_query_group_num"))
         counts = (as_int(settings.get(key)) for key in _KV_HEAD_KEYS)
         return next((count for count in counts if count), self.heads)
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether this level counts any experts, under whatever name."""
+        return any("experts" in key and as_int(value) for key, value in _every_setting(self.effective))
 
     @property
     def ties_embeddings(self) -> bool:

@@ -48,6 +48,18 @@ class File(ABC):
         return data
 
 
+class HeldFile(File):
+    """A file in memory, which takes the place of one of a checkpoint's own."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name = name
+        self.content = content
+        self.size = len(content)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.content[offset : offset + len(buffer)]
+
+
 class Stamp(NamedTuple):
     """What changes when a file is written or replaced."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from packaging.specifiers import SpecifierSet
 
 from gptqkit.formats.architectures.setting_types import MistypedSetting
-from gptqkit.formats.config import ModelConfig
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD
@@ -25,14 +25,15 @@ def check_config_types(
         yield from _check_setting(setting, strict_versions)
 
 
-def cured_config(model: Model, transformers_versions: SpecifierSet | None) -> ModelConfig:
-    """The config with each value that these releases may refuse in its right type, where it has one."""
-    config = model.config
-    for setting in config.mistyped_settings:
-        stops_serving = any(objection.stops_serving for objection in _check_setting(setting, transformers_versions))
+def cured_settings(model: Model, transformers_versions: SpecifierSet | None, *, own_config: bool = False) -> Json:
+    """The settings that stop the engine and that a right type can hold, each in that type. Nested keys have dots."""
+    strict_versions = None if own_config else transformers_versions
+    cured = {}
+    for setting in model.config.mistyped_settings:
+        stops_serving = any(objection.stops_serving for objection in _check_setting(setting, strict_versions))
         if stops_serving and setting.meant is not None:
-            config = config.with_setting(setting.key, setting.meant)
-    return config
+            cured[setting.key] = setting.meant
+    return cured
 
 
 def _check_setting(setting: MistypedSetting, transformers_versions: SpecifierSet | None) -> list[Objection]:

@@ -104,6 +104,11 @@ class Profile(ABC):
         return None
 
     @property
+    def has_own_config(self) -> bool:
+        """Whether it reads this model's config with a class of its own, in place of transformers'."""
+        return False
+
+    @property
     def knows_gptqmodel_names(self) -> bool:
         """Whether it finds this model's MLP under the names that GPTQModel saves."""
         return False

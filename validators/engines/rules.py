@@ -68,6 +68,13 @@ ENGINE_VERDICT_UNKNOWN = Rule(
     explanation="gptqkit knows of no objection, but lacks a fact that it needs before it can say served.",
     fix="Start the engine on it, and compare the two with `gptqkit probe SRC --endpoint URL`.",
 )
+ENGINE_LIBRARY_RELEASE = Rule(
+    "engine-library-release",
+    "warning",
+    Topic.ENGINES,
+    explanation="The engine allows several releases of a library, and only some of them read this checkpoint.",
+    fix="Beside the engine, install a release of that library which reads it. The message says which.",
+)
 FP16_OVERFLOW = Rule(
     "fp16-overflow",
     "warning",

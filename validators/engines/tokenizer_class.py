@@ -11,27 +11,9 @@ from gptqkit.formats.model import Model
 from gptqkit.formats.tokenizer.stored import TOKENIZER_CONFIG, TOKENIZER_JSON, StoredTokenizer
 from gptqkit.validators.engines.objections import Objection, refused
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD
+from gptqkit.validators.engines.transformers_releases import first_with, oldest_has
 from gptqkit.validators.engines.version_ranges import in_releases
 
-# The tokenizer classes of transformers 4, without the word Tokenizer. Each of the first has a Fast class.
-_FAST_STEMS = """
-    Albert Bart Barthez Bert BigBird Blenderbot BlenderbotSmall Bloom CLIP Camembert CodeGen CodeLlama Cohere
-    ConvBert Cpm DPRContextEncoder DPRQuestionEncoder DPRReader Deberta DebertaV2 DistilBert Electra FNet Funnel
-    GPT2 GPTNeoX Gemma Herbert LED LayoutLM LayoutLMv2 LayoutLMv3 LayoutXLM Llama Longformer Lxmert MBart MBart50
-    MPNet MT5 MarkupLM MobileBert Mvp Nllb Nougat OpenAIGPT Parakeet Pegasus PreTrained Qwen2 Reformer RemBert
-    RoFormer Roberta SeamlessM4T Splinter SqueezeBert T5 Udop Whisper XGLM XLMRoberta XLNet
-"""
-_SLOW_STEMS = """
-    Auto Bartpho Basic BertGeneration BertJapanese Bertweet BioGpt ByT5 CTRL Canine Character Clvp CpmAnt Dia Esm
-    FSMT FastSpeech2Conformer Flaubert GPTNeoXJapanese GPTSw3 JiebaPre Jumanpp Luke M2M100 MLuke Marian Mecab Mgpstr
-    MistralCommon MyT5 PLBart Perceiver Phobert Pop2Piano ProphetNet Rag RoCBert RoCBertBasic RoCBertWordpiece SPM
-    Sentencepiece Siglip Speech2Text SpeechT5 SubWordJapanese Sudachi TFBert TFGPT2 Tapas Tweet Vits Wav2Vec2
-    Wav2Vec2CTC Wav2Vec2PhonemeCTC Wordpiece XLM
-"""
-_CLASSES_OF_VERSION_4 = frozenset(
-    [f"{stem}Tokenizer" for stem in (_FAST_STEMS + _SLOW_STEMS).split()]
-    + [f"{stem}TokenizerFast" for stem in _FAST_STEMS.split()]
-)
 # It reads tokenizer.json as it is, in either version. Version 5 takes it in place of any class that it lacks.
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 _VERSION_4 = SpecifierSet("<5")
@@ -63,15 +45,16 @@ def tokenizer_settings(model: Model) -> Json:
         return {}
 
 
-def has_remote_tokenizer(settings: Json) -> bool:
-    """Whether these tokenizer settings name a class in the checkpoint's own code."""
-    auto_map = settings.get("auto_map")
-    return isinstance(auto_map, list) or "AutoTokenizer" in as_object(auto_map)
-
-
-def version_4_has_class(settings: Json) -> bool:
-    """Whether transformers 4 has the class that these tokenizer settings name."""
-    return str(settings.get("tokenizer_class")) in _CLASSES_OF_VERSION_4
+def tokenizer_needs_remote_code(model: Model, transformers_versions: SpecifierSet) -> bool:
+    """Whether the tokenizer's class is in the checkpoint's own code, and not in the oldest of these releases too."""
+    settings = tokenizer_settings(model)
+    if not has_remote_tokenizer(settings):
+        return False
+    name = settings.get("tokenizer_class")
+    if name is None:
+        return not oldest_has("model types", model.model_type, transformers_versions)
+    spellings = (str(name).removesuffix("Fast"), f"{name}Fast", str(name))
+    return not any(oldest_has("tokenizers", spelling, transformers_versions) for spelling in spellings)
 
 
 def cured_tokenizer_settings(model: Model, transformers_versions: SpecifierSet | None) -> Json | None:
@@ -92,9 +75,19 @@ def cured_tokenizer_settings(model: Model, transformers_versions: SpecifierSet |
 
 def _obstacles(settings: Json) -> Iterator[_Obstacle]:
     name = settings.get("tokenizer_class")
-    if name is not None and not version_4_has_class(settings) and not has_remote_tokenizer(settings):
+    if name is not None and not _is_in_version_4(str(name)) and not has_remote_tokenizer(settings):
         reason = f"transformers 4 has no tokenizer class {name!r}, which {TOKENIZER_CONFIG} names"
         yield _Obstacle("tokenizer_class", _VERSION_4, reason, "tokenization_auto.py")
     if isinstance(settings.get(_EXTRA_TOKENS, {}), list | None):
         reason = f"transformers 4 fails on a tokenizer whose `{_EXTRA_TOKENS}` is not an object"
         yield _Obstacle(_EXTRA_TOKENS, _WITH_NAMED_EXTRA_TOKENS, reason, "tokenization_utils_base.py")
+
+
+def has_remote_tokenizer(settings: Json) -> bool:
+    """Whether these tokenizer settings name a class in the checkpoint's own code."""
+    auto_map = settings.get("auto_map")
+    return isinstance(auto_map, list) or "AutoTokenizer" in as_object(auto_map)
+
+
+def _is_in_version_4(name: str) -> bool:
+    return any(first_with("tokenizers", spelling, _VERSION_4) for spelling in (name, f"{name}Fast"))

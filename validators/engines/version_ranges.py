@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from gptqkit.validators.engines.objections import Objection
+from gptqkit.validators.engines.objections import Objection, caution
+from gptqkit.validators.engines.rules import ENGINE_LIBRARY_RELEASE
 
 
 def in_releases(objection: Objection, affected: SpecifierSet, allowed: SpecifierSet | None) -> Iterator[Objection]:
@@ -16,7 +17,7 @@ def in_releases(objection: Objection, affected: SpecifierSet, allowed: Specifier
     if verdicts == {True}:
         yield objection
     elif True in verdicts:
-        yield objection._replace(status="served", reason=f"it depends on the release installed: {objection.reason}")
+        yield caution(ENGINE_LIBRARY_RELEASE, f"it depends on what is installed: {objection.reason}", objection.source)
 
 
 def _around_bounds(ranges: SpecifierSet) -> list[Version]:

@@ -37,6 +37,8 @@ _SKIPPED_OPTIONS = frozenset(
         *("added_tokens_decoder", "chat_template"),
     }
 )
+# Names of the one class that runs tokenizer.json as it stands. GPTQModel adds `Fast` to the name that version 5 saves.
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend", "TokenizersBackendFast")
 _SHOWN_CHARACTERS = 40
 
 
@@ -173,6 +175,10 @@ def _compare_options(pair: TokenizerPair) -> Iterator[Fault]:
 
 def _option_fault(difference: Difference) -> Fault | None:
     if difference.key in _SKIPPED_OPTIONS:
+        return None
+    if difference.key == "tokenizer_class" and all(
+        name in _GENERIC_CLASSES for name in (difference.left, difference.right)
+    ):
         return None
     if difference.key in _USAGE_OPTIONS:
         # Saving writes their defaults out.

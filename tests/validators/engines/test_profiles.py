@@ -19,6 +19,12 @@ WRONG = "silently wrong"
 EXPERT = "model.layers.0.block_sparse_moe.experts.0.w1"
 NEW_ROPE = LLAMA | {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
 QWEN3 = LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
+# No table forbids its experts a bias, and engines run it with Mixtral's code.
+NOVEL_ON_MIXTRAL = {
+    "model_type": "novel",
+    "architectures": ["Novel", "MixtralForCausalLM"],
+    "auto_map": {"AutoConfig": "configuration_novel.NovelConfig"},
+}
 # The settings of each model, and the damage then done to it.
 MODELS = {
     "plain": ({}, None),
@@ -38,9 +44,7 @@ MODELS = {
     "renamed mixtral": ({"config": MIXTRAL}, d.GPTQMODEL_NAMES),
     "expert bias": (
         {"config": MIXTRAL},
-        d.together(
-            d.add(f"{EXPERT}.bias", np.ones(512, np.float16)), d.config(model_type="novel", architectures=["Novel"])
-        ),
+        d.together(d.add(f"{EXPERT}.bias", np.ones(512, np.float16)), d.config(**NOVEL_ON_MIXTRAL)),
     ),
     "gpt-oss": ({"config": MIXTRAL}, d.config(model_type="gpt_oss", architectures=["GptOssForCausalLM"])),
     "qwen3": ({"config": QWEN3}, None),

@@ -185,6 +185,7 @@ COMMANDS = {
     "engine-cannot-load": validated("vllm@0.35", "v100"),
     "engine-defect": validated("transformers@5.25", config=MIXTRAL),
     "engine-suspect": validated("vllm@0.35", "gfx1201"),
+    "engine-library-release": validated("vllm@0.22", config=LLAMA | {"rms_norm_eps": 0}),
     "engine-too-old": validated("transformers@4.50", config=QWEN3),
     "engine-version-unknown": validated("vllm@99"),
     # Between the last release that took act-order and the first that did not.

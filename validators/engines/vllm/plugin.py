@@ -80,14 +80,11 @@ class VllmWithPlugin(Vllm):
             return super().objection_to_key(key)
         return refused(QUANTIZATION_KEY_LOST, f"it does not apply the quantization key `{key.name}`", _SOURCE)
 
-    def check_model_type(self) -> Iterator[Objection]:
-        """The oldest vLLM that the plugin runs on knows every model_type whose first release is listed."""
-        yield from ()
-
     def check_model(self) -> Iterator[Objection]:
         if not self.claimed:
             yield from super().check_model()
             return
+        yield from self.check_start()
         yield from self.check_heads()
         yield from self.check_common()
         for name in self.disagreeing_orders():
@@ -174,14 +171,11 @@ class VllmWithPlugin(Vllm):
     def needs_float16(self) -> bool:
         if not self.claimed:
             return super().needs_float16()
-        return self.model.dtype == BFLOAT16 and self._computes_in_float16
-
-    @cached_property
-    def _computes_in_float16(self) -> bool:
-        """Whether it computes in float16 when started by `command`."""
-        if self.model.dtype != BFLOAT16:
-            return True
         return any(_needs_exllama(linear.name, linear.spec) for linear in self.summary.samples)
+
+    @property
+    def _computes_in_float16(self) -> bool:
+        return self.float_type != BFLOAT16
 
 
 def _needs_exllama(name: str, spec: Spec) -> bool:

@@ -1,23 +1,33 @@
-"""vLLM: what changed in which release. docs/engines.md says which were run and which were read."""
+"""vLLM as released: how it starts, before and around the loading of the weights."""
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
-from gptqkit.validators.engines.objections import Objection, check_first_release, refused
+from packaging.specifiers import SpecifierSet
+
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, name_of
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.base import QuantMethod
+from gptqkit.validators.engines.config_types import check_config_types
+from gptqkit.validators.engines.objections import Objection, caution, refused
 from gptqkit.validators.engines.profile import quoted
-from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD
+from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_TOO_OLD, SCHEME_UNSUPPORTED
+from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class, tokenizer_needs_remote_code
+from gptqkit.validators.engines.vllm.architecture import Architecture
 from gptqkit.validators.engines.vllm.features import Features, features_of
+from gptqkit.validators.engines.vllm.float_types import FloatTypes
 from gptqkit.validators.engines.vllm.loader import VllmLoader
+from gptqkit.validators.engines.vllm.methods import check_method
+from gptqkit.validators.rules.groups import DTYPE_MISMATCH
 
 PLUGIN_ENGINE = "vllm+gptqkit"
-_FIRST_RELEASE = {
-    "deepseek_v3": "0.6.6",
-    "gemma3": "0.8",
-    "gemma3_text": "0.8",
-    "qwen3": "0.8.4",
-    "qwen3_moe": "0.8.4",
-}
+_EXPERT_PARALLEL = "--enable-expert-parallel"
+_TRANSFORMERS_5_SINCE = "0.12"  # until then it reads a tokenizer's `all_special_tokens_extended`, which 5 lacks
+_AWQ_IN_BFLOAT16_SINCE = "0.24"  # until then, the `awq` method has only float16
+_FLOAT_TYPE_SOURCE = "config/model.py"
 
 
 class Vllm(VllmLoader):
@@ -36,10 +46,123 @@ class Vllm(VllmLoader):
             return refused(ENGINE_CANNOT_LOAD, "it dropped Marlin's `B` and `s` checkpoints in 0.10.2", "PR 23204")
         return None
 
-    def check_model_type(self) -> Iterator[Objection]:
-        model_type = self.model.model_type
-        if model_type in _FIRST_RELEASE:
-            yield from check_first_release(self.target, model_type, _FIRST_RELEASE[model_type], "registry")
+    # The config and the tokenizer
+
+    @cached_property
+    def transformers_versions(self) -> SpecifierSet:
+        required = SpecifierSet(self.release.get("requires", "transformers"))
+        return required if self.target.since(_TRANSFORMERS_5_SINCE) else required & "<5"
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture(self.model, self.target, self.release, self.transformers_versions)
+
+    @property
+    def has_own_config(self) -> bool:
+        return self.architecture.has_own_config
+
+    def check_model(self) -> Iterator[Objection]:
+        yield from check_method(self)
+        yield from self.check_start()
+        yield from super().check_model()
+
+    def check_start(self) -> Iterator[Objection]:
+        """Judge what it does before it reads a weight, whatever the quantization method."""
+        yield from self.architecture.check()
+        yield from check_config_types(self.model, self.transformers_versions, own_config=self.has_own_config)
+        yield from self._check_float_type()
+        yield from self._check_expert_parallel()
+        yield from check_tokenizer_class(self.model, self.transformers_versions)
+
+    def _check_expert_parallel(self) -> Iterator[Objection]:
+        if not self.target.expert_parallel:
+            return
+        if not self.release.has("flags", _EXPERT_PARALLEL):
+            first = self.release.table.releases_with("flags", _EXPERT_PARALLEL)[0]
+            reason = f"it has `{_EXPERT_PARALLEL}` from {first.version}"
+            yield refused(ENGINE_TOO_OLD, reason, "arg_utils.py").from_table()
+        elif not (self.summary.has_experts or self.model.config.text.has_experts):
+            yield refused(ENGINE_CANNOT_LOAD, "expert parallelism needs a model with experts", _FLOAT_TYPE_SOURCE)
+
+    # The float type
+
+    @cached_property
+    def float_types(self) -> FloatTypes:
+        return FloatTypes(self.model, self.target, self.release)
+
+    @cached_property
+    def float_type(self) -> DType:
+        """The type that it takes by itself, unless the model starts only in float16."""
+        automatic = self.float_types.automatic
+        if automatic != BFLOAT16 or self.float_types.forbids_float16:
+            return automatic
+        if BFLOAT16 not in self.float_types.allowed:
+            return FLOAT16
+        in_bfloat16 = self._in_float_type(BFLOAT16)
+        if in_bfloat16.needs_float16():
+            return FLOAT16
+        if in_bfloat16._lacks_a_kernel() and self._in_float_type(FLOAT16)._serves_every_layer():
+            return FLOAT16
+        return BFLOAT16
+
+    def _in_float_type(self, float_type: DType) -> "Vllm":
+        """The same profile, as if the command named this type."""
+        started = copy.copy(self)
+        started.float_type = float_type
+        return started
+
+    def needs_float16(self) -> bool:
+        """Whether the quantization method that it chooses has no other type."""
+        return any(self._method_needs_float16(linear.name, linear.spec) for linear in self.summary.samples)
+
+    def _method_needs_float16(self, name: str, spec: Spec) -> bool:
+        if self.layout.method is QuantMethod.MARLIN:
+            return True
+        layer = self.layer(name, spec)
+        if layer.goes_to_gptq_method:
+            return True
+        is_plain_awq = layer.kernel is Kernel.AWQ and not layer.marlin_takes_scheme
+        return is_plain_awq and not self.target.since(_AWQ_IN_BFLOAT16_SINCE)
+
+    def _lacks_a_kernel(self) -> bool:
+        return any(self.kernel(linear.name, linear.spec) is None for linear in self.summary.samples)
+
+    def _serves_every_layer(self) -> bool:
+        for linear in self.summary.samples:
+            if any(objection.stops_serving for objection in self.check_layer(linear.name, linear.spec)):
+                return False
+        return True
+
+    def _check_float_type(self) -> Iterator[Objection]:
+        if self.float_type == FLOAT32 and self.model.linears:
+            lacks = f"{self.target.gpu.name} has no bfloat16, it forbids float16 for {self.model.model_type}"
+            reason = f"no float type is left: {lacks}, and its kernels for packed weights take no float32"
+            yield refused(ENGINE_CANNOT_LOAD, reason, _FLOAT_TYPE_SOURCE).from_table()
+        elif self.float_type != self.float_types.automatic:
+            reason = f"it starts only with `--dtype {name_of(self.float_type)}`"
+            yield caution(DTYPE_MISMATCH, reason, _FLOAT_TYPE_SOURCE)
+
+    def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
+        yield from super().check_layer(name, spec)
+        if self.float_type == BFLOAT16 and self.float_types.forbids_float16 and self._method_needs_float16(name, spec):
+            reason = f"its method for this layer has only float16, which it forbids for {self.model.model_type}"
+            yield refused(SCHEME_UNSUPPORTED, reason, _FLOAT_TYPE_SOURCE).from_table()
+
+    # The command
+
+    @property
+    def needs_remote_code(self) -> bool:
+        """Whether it starts only with `--trust-remote-code`."""
+        if self.architecture.needs_remote_code:
+            return True
+        return tokenizer_needs_remote_code(self.model, self.transformers_versions)
 
     def command(self, path: str) -> str:
-        return f"vllm serve {quoted(path)}{self.tp_flag('--tensor-parallel-size')}{self.dtype_flag()}"
+        command = f"vllm serve {quoted(path)}{self.tp_flag('--tensor-parallel-size')}"
+        if self.target.expert_parallel:
+            command += f" {_EXPERT_PARALLEL}"
+        if self.float_type != self.float_types.automatic:
+            command += f" --dtype {name_of(self.float_type)}"
+        if self.needs_remote_code:
+            command += " --trust-remote-code"
+        return command
