@@ -27,6 +27,8 @@ def describe(model_type):
     shapes = {name: list(values.shape) for name, values in revert_weight_conversion(model, untied).items()}
     if _has_inner_vision_model(config):
         shapes = {name.replace("vision_tower.", "vision_tower.vision_model."): shape for name, shape in shapes.items()}
+    if model_type == "qwen3_vl_moe":
+        shapes = _with_inputs_first(shapes)
     return json.loads(model.config.to_json_string()), shapes
 
 
@@ -37,6 +39,16 @@ def _has_inner_vision_model(config):
     """
     tower = getattr(config, "vision_config", None)
     return tower is not None and tower.model_type in ("clip_vision_model", "siglip_vision_model")
+
+
+def _with_inputs_first(shapes):
+    """Stacked experts in the order of the published checkpoints, which is the only one that vLLM takes."""
+    turned = dict(shapes)
+    for name, shape in shapes.items():
+        if ".experts." in name:
+            experts, outputs, inputs = shape
+            turned[name] = [experts, inputs, outputs]
+    return turned
 
 
 def _tiny_settings(default, sizes, own_settings):
