@@ -15,7 +15,7 @@ EARLY_METHOD = "intel/auto-round"  # its `quant_method` before 0.5
 METHODS = ("auto-round", "auto_round", EARLY_METHOD)
 
 # A key with one of these is a pattern, which may match anywhere in a module's name.
-_PATTERN_SIGN = re.compile(r"[*+?^$()\[\]{}|\\]")
+PATTERN_SIGN = re.compile(r"[*+?^$()\[\]{}|\\]")
 # What AutoRound makes of a plain part of a name. There may be hundreds, which are too many to run on every expert.
 _PLAIN_PART = re.compile(r"\.\*((?:\w|\\\.)+)\.\*")
 
@@ -34,7 +34,7 @@ class ExtraConfig:
 
         self._parts: dict[str, str] = {}
         self._pattern_keys: list[str] = []
-        for key in filter(_PATTERN_SIGN.search, self._entries):
+        for key in filter(PATTERN_SIGN.search, self._entries):
             if plain := _PLAIN_PART.fullmatch(key):
                 self._parts[key] = plain[1].replace("\\", "")
             else:

@@ -15,7 +15,7 @@ _EXCLUSION = "-:"
 _SIGN = re.compile(r"^[-+]:")
 
 # A compressed-tensors target is a module's name, a pattern after "re:", or a class of modules.
-_PATTERN_TARGET = "re:"
+PATTERN_TARGET = "re:"
 _EVERY_LINEAR = "Linear"
 _ORDERS_WITH_G_IDX = ("group", "dynamic", True)
 
@@ -78,17 +78,12 @@ class ConfigGroups:
     """compressed-tensors' `config_groups` and `ignore`: each gives a scheme, or none, to a list of targets."""
 
     def __init__(self, settings: Json, file: str | None) -> None:
-        self._by_target: dict[str, Scheme | None] = {}
-        for name, stated in as_object(settings.get("config_groups")).items():
-            group = as_object(stated)
-            scheme = _group_scheme(name, group, file)
-            for target in names_in(group.get("targets")):
-                self._by_target[target] = scheme
+        self._by_target: dict[str, Scheme | None] = dict(schemes_by_target(settings, file))
         for target in names_in(settings.get("ignore")):
             self._by_target[target] = None
 
-        self._pattern_targets = [target for target in self._by_target if target.startswith(_PATTERN_TARGET)]
-        self._patterns = Patterns([target.removeprefix(_PATTERN_TARGET) for target in self._pattern_targets], file)
+        self._pattern_targets = [target for target in self._by_target if target.startswith(PATTERN_TARGET)]
+        self._patterns = Patterns([target.removeprefix(PATTERN_TARGET) for target in self._pattern_targets], file)
 
     def scheme(self, module: str) -> Scheme | None:
         """A module's scheme, or None if it stays dense. A name outranks a pattern, and a pattern a class."""
@@ -101,6 +96,17 @@ class ConfigGroups:
         if by_pattern:
             return by_pattern[0]
         return self._by_target.get(_EVERY_LINEAR)
+
+
+def schemes_by_target(settings: Json, file: str | None) -> dict[str, Scheme]:
+    """Each target of compressed-tensors' `config_groups` with its scheme, in the config's order."""
+    schemes = {}
+    for name, stated in as_object(settings.get("config_groups")).items():
+        group = as_object(stated)
+        scheme = _group_scheme(name, group, file)
+        for target in names_in(group.get("targets")):
+            schemes[target] = scheme
+    return schemes
 
 
 def _group_scheme(name: str, group: Json, file: str | None) -> Scheme:

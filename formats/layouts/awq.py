@@ -8,7 +8,6 @@ from functools import cache
 
 import numpy as np
 
-from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, INT32, Array
 from gptqkit.formats.faults import CheckpointError, Fault
@@ -17,9 +16,10 @@ from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, none_if_symmetric
 from gptqkit.formats.layouts import gptq
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
+from gptqkit.formats.layouts.awq_config import modules_to_not_convert
 from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.codec import Codec, Outline
-from gptqkit.formats.layouts.gptq_config import dense_modules, provenance, unpacked_weights
+from gptqkit.formats.layouts.gptq_config import provenance
 from gptqkit.formats.layouts.quark import FieldFormat, check_fields, field_format
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, LAYOUT_UNSUPPORTED
@@ -173,10 +173,7 @@ class Awq(Layout):
             "zero_point": True,
             "version": "gemm",
         }
-        routers = [module for module in unpacked_weights(model) if roles.is_router(module)]
-        # Loaders match these as substrings, and "mlp.gate" is the start of "mlp.gate_proj".
-        dense = dense_modules(model) + [router for router in routers if f"{router}_proj" not in model.linears]
-        if dense:
+        if dense := modules_to_not_convert(model):
             quantization["modules_to_not_convert"] = dense
         quantization["meta"] = provenance(model)
         return quantization

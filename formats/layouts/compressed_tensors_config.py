@@ -7,7 +7,9 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, unreadable
 from gptqkit.formats.layer import ONE_GROUP
-from gptqkit.formats.layouts.gptq_config import dense_modules, name_patterns, unpacked_weights
+from gptqkit.formats.layouts.dense_modules import dense_expert_blocks, dense_heads, dense_linears, dense_routers
+from gptqkit.formats.layouts.name_patterns import Spellings
+from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.model import Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 
@@ -57,40 +59,40 @@ def compressed_tensors_config(model: Model) -> Json:
         members[_GroupSettings(spec.bits, spec.group_size, spec.symmetric, spec.act_order)].append(name)
     ignored = _ignored_modules(model)
     everything = [*model.linears, *ignored]
+    spellings = Spellings(model)
     largest_first = sorted(members, key=lambda settings: len(members[settings]), reverse=True)
     groups: Json = {}
     for number, settings in enumerate(largest_first):
         names = members[settings]
         if number == 0:
-            # "Linear" takes whatever no other group names. vLLM's head is not a Linear, so it is named.
-            heads = [name for name in names if roles.is_head(name)]
-            targets = ["Linear", *_targets(heads, everything)]
+            # "Linear" takes whatever no other group names. In vLLM the head and the embedding are no Linear.
+            named = [name for name in names if roles.is_head(name) or is_embedding(name)]
+            targets = ["Linear", *_targets(spellings, named, everything)]
         else:
-            targets = _targets(names, everything)
+            targets = _targets(spellings, names, everything)
         groups[f"group_{number}"] = _config_group(settings, targets)
+    # A whole name matches only as it is spelled, so patterns follow for the modules that loaders spell otherwise.
+    respelled = [name for name in ignored if spellings.vary or ".experts" in name]
     return {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": ignored,
+        "ignore": ignored + _targets(spellings, respelled, everything),
     }
 
 
 def _ignored_modules(model: Model) -> list[str]:
     """The unpacked modules that the target "Linear" would otherwise take."""
-    ignored = dense_modules(model)
-    for module, dimensions in unpacked_weights(model).items():
-        if dimensions > 1 and (roles.is_router(module) or roles.is_head(module)):
-            ignored.append(module)
+    ignored = dense_linears(model) + dense_expert_blocks(model) + dense_routers(model) + dense_heads(model)
     # A tied head has no tensor, but is a Linear all the same.
     if not any(map(roles.is_head, [*ignored, *model.linears])):
         ignored.append("lm_head")
     return ignored
 
 
-def _targets(names: list[str], everything: list[str]) -> list[str]:
-    return [f"re:{pattern}" for pattern in name_patterns(names, everything)]
+def _targets(spellings: Spellings, names: list[str], everything: list[str]) -> list[str]:
+    return [f"re:{pattern}" for pattern in spellings.patterns(names, everything)]
 
 
 def _config_group(settings: _GroupSettings, targets: list[str]) -> Json:

@@ -9,7 +9,8 @@ from gptqkit.formats.layer import ONE_GROUP, Spec
 from gptqkit.formats.layouts import marlin_codec
 from gptqkit.formats.layouts.base import Encoding, Layout, QuantMethod
 from gptqkit.formats.layouts.codec import Codec
-from gptqkit.formats.layouts.gptq_config import dense_modules, provenance
+from gptqkit.formats.layouts.dense_modules import dense_modules
+from gptqkit.formats.layouts.gptq_config import provenance
 from gptqkit.formats.layouts.marlin_codec import TILE_INPUTS, TILE_OUTPUTS, MarlinCodec
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules

@@ -15,7 +15,8 @@ from gptqkit.formats.kernels.reasons import joined
 from gptqkit.formats.layer import BIT_WIDTHS, ONE_GROUP, Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod, refusals_of
 from gptqkit.formats.layouts.codec import Codec, KernelCodec
-from gptqkit.formats.layouts.gptq_config import provenance, unpacked_weights
+from gptqkit.formats.layouts.dense_modules import unpacked_weights
+from gptqkit.formats.layouts.gptq_config import provenance
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.layouts.shapes import checked_linear

@@ -1,19 +1,21 @@
 """A checkpoint reduced to what engines judge it by. Ten thousand experts become a few sets of like modules."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dtypes import all_zero
-from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.dense_modules import dense_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.rules.fused_layers import fused_layers, orders_disagree
+
+Result = TypeVar("Result")
 
 
 class LikeModules(NamedTuple):
@@ -32,6 +34,14 @@ class ModelSummary:
         self.model = model
         self.blueprint = blueprint
         self._headers_only = headers_only
+        self._remembered: dict[Hashable, Any] = {}
+
+    def remembered(self, key: Hashable, work_out: Callable[[], Result]) -> Result:
+        """Something costly that an engine's profile needs at every TP size, worked out once for this key."""
+        if key not in self._remembered:
+            self._remembered[key] = work_out()
+        result: Result = self._remembered[key]
+        return result
 
     # The config
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.dense_modules import dense_modules
 from gptqkit.formats.layouts.rules import G_IDX_INVALID
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.rule import FIX_FOR_ENGINE, Cure, Rule, Topic

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import QuantMethod
-from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.dense_modules import dense_modules
 from gptqkit.formats.layouts.prepacked import entry_for
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
@@ -63,6 +63,9 @@ def check_packed_module(model: Model, linear: Linear, scheme: Scheme | None) -> 
     elif model.layout.method is QuantMethod.COMPRESSED_TENSORS:
         excluded_by = "`ignore` or `targets`"
         cause = "excluded by ignore or targets"
+    elif quantization.dynamic_rule(linear.name, exclusions_first=True) is None:
+        excluded_by = "`extra_config`"
+        cause = "excluded by extra_config"
     else:
         excluded_by = "`dynamic`"
         cause = "excluded by dynamic"
@@ -117,6 +120,8 @@ def check_dynamic_rules(model: Model, schemes: Mapping[str, Scheme | None]) -> I
         return
     for served, members in roles.group_by_served_name(model.linears).items():
         first = members[0]
+        if roles.stays_apart(model.config.text.model_type, served):
+            continue
         in_vllm = _scheme_in_vllm(quantization, served)
         in_producer = schemes[first]
         if in_producer is not None and not _packed_alike(in_producer, in_vllm):

@@ -9,7 +9,7 @@ from family_cases.llama_like import DEEPSEEK, decoder
 from support import audit_of, edit_tensors, make_checkpoint, quantize, read_json, rules, set_config, set_label
 
 import gptqkit
-from gptqkit.formats.layouts.gptq_config import name_patterns
+from gptqkit.formats.layouts.name_patterns import name_patterns
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.verdict import PROFILES, parse_target
 

@@ -16,10 +16,11 @@ from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import Objection, refused, wrong
-from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.profile import KEPT_DENSE, Profile
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT
 from gptqkit.validators.engines.summary import LikeModules
 from gptqkit.validators.engines.vllm import checks, misreads, ranks
+from gptqkit.validators.engines.vllm.built_model import BuiltModel, has_label, packable_in
 from gptqkit.validators.engines.vllm.features import Features
 from gptqkit.validators.engines.vllm.layer import VllmLayer
 
@@ -89,7 +90,13 @@ class VllmLoader(Profile):
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         is_bloom_qkv = self.model.model_type == "bloom" and roles.leaf(name) == "query_key_value"
-        return super().must_be_dense(name, spec) or (is_bloom_qkv and self.features.reorders_bloom_qkv)
+        if is_bloom_qkv and self.features.reorders_bloom_qkv:
+            return True
+        # A plan stores even the routers dense that the release could build packed: few kernels take one so narrow.
+        return super().must_be_dense(name, spec) or self._has_no_packed_form(name)
+
+    def _has_no_packed_form(self, name: str) -> bool:
+        return packable_in(self.model, self.target, self.layout.method).takes_label(name) is False
 
     # The config
 
@@ -113,21 +120,34 @@ class VllmLoader(Profile):
             del required["sym"]
         return [key for key, json_type in required.items() if not isinstance(written.get(key), json_type)]
 
+    @property
+    def built(self) -> BuiltModel:
+        """The layers that the release builds from the checkpoint's label."""
+        key = (BuiltModel, self.target.engine, self.target.version)
+        return self.summary.remembered(key, lambda: BuiltModel(self.summary, self.target, self.joins))
+
     def declared(self, modules: LikeModules) -> Scheme | None:
-        if self.layout is COMPRESSED_TENSORS:
-            return modules.stored_scheme
-        if not self.layout.is_gptq:
+        if not has_label(self.model):
             return Scheme()
-        if not self.features.dynamic_rules:
-            return self.model.quantization.base
         first = modules.first
-        if not self.makes(roles.fusion_of(roles.served_name(first.name))):
-            return modules.stored_scheme
-        # Outside Marlin, a rule can exclude a block of experts but cannot change its settings.
-        outside_marlin = roles.expert_of(first.name) and self.kernel(first.name, first.spec) is not Kernel.MARLIN_MOE
-        if outside_marlin and modules.fused_scheme:
+        scheme = self.built.scheme(first.name)
+        # Outside Marlin, a GPTQ rule can exclude a block of experts but cannot change its settings.
+        is_ruled_expert = scheme and self.model.quantization.method == "gptq" and roles.expert_of(first.name)
+        if is_ruled_expert and self.kernel(first.name, first.spec) is not Kernel.MARLIN_MOE:
             return self.model.quantization.base
-        return modules.fused_scheme
+        return scheme
+
+    def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
+        """Judge the modules as they are built. Those that the label does not fit are refused with the whole model."""
+        name = modules.first.name
+        spec = modules.first.spec
+        is_packable_router = roles.is_router(name) and not self._has_no_packed_form(name)
+        if is_packable_router:
+            yield from self.check_layer(name, spec)
+        elif self.must_be_dense(name, spec):
+            yield KEPT_DENSE
+        elif self.declared(modules) is not None:
+            yield from super().check_modules(modules)
 
     def as_declared(self, spec: Spec, scheme: Scheme) -> Spec:
         believed = super().as_declared(spec, scheme)
@@ -144,10 +164,10 @@ class VllmLoader(Profile):
         yield from self.check_common()
         yield from self.check_model_type()
         yield from self._check_spare_biases()
+        if has_label(self.model):
+            yield from self.built.objections
         if self.layout.is_gptq:
-            yield from self._check_dense_modules()
             yield from self._check_fused_orders()
-            yield from self._check_gate_up_is_listed()
         yield from self._check_stacked_experts()
         for name in self.biased_triton_experts():
             yield wrong(ENGINE_DEFECT, "its Triton expert kernel drops the experts' biases", "moe_wna16.py", name)
@@ -174,26 +194,6 @@ class VllmLoader(Profile):
         for name in self.summary.zero_biases(in_architecture=False):
             reason = "it fails with a KeyError on a bias that the model lacks"
             yield refused(ENGINE_CANNOT_LOAD, reason, "issue 3980", name)
-
-    def _check_dense_modules(self) -> Iterator[Objection]:
-        """Refuse a dense projection among packed layers, unless the engine can learn that it is dense."""
-        if self.features.finds_dense_modules:
-            return
-        stacks = tuple({linear.name.partition(".0.")[0] for linear in self.summary.samples})
-        for name in self.summary.dense_modules:
-            excluded = self.features.dynamic_rules and self.summary.fused_scheme(name) is None
-            if not excluded and name.startswith(stacks) and roles.split_of(name) != "none":
-                yield refused(ENGINE_CANNOT_LOAD, "it expects this dense module to be packed", "gptq.py", name)
-
-    def _check_gate_up_is_listed(self) -> Iterator[Objection]:
-        """Refuse a packed gate_up_proj that it takes for dense, since nothing names its parts."""
-        if not self._expects_gate_up_apart:
-            return
-        for linear in self.summary.samples:
-            gate = roles.sibling(linear.name, "gate_proj")
-            if roles.leaf(linear.name) == "gate_up_proj" and not self.model.quantization.listed(gate):
-                reason = "it takes gate_up_proj for dense unless the config's module list has gate_proj and up_proj"
-                yield refused(ENGINE_CANNOT_LOAD, reason, "gptq_utils.py", linear.name)
 
     def _check_fused_orders(self) -> Iterator[Objection]:
         if not self.features.act_order:
