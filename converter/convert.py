@@ -22,6 +22,7 @@ from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import system_errors
+from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.target import EngineOptions
 
 
@@ -56,7 +57,7 @@ def convert(
     Raises CannotRunError for a bad argument, a missing path or a full disk, and if `overwrite` would delete
     anything but a checkpoint.
     """
-    with system_errors():
+    with system_errors(), shared_dry_loaders():
         request = parse_request(
             destination,
             to=to,

@@ -18,7 +18,9 @@ NO_REWRITE = "No exact rewrite avoids this. Try another engine, version, GPU or 
 def with_verdict(plan: Plan, target: Target) -> Plan:
     """The plan with the engine's verdict on its whole output."""
     summary = ModelSummary(as_written(plan.draft.model, plan.layout), plan.draft.blueprint)
-    verdict, found = judge(summary, target)
+    # Only a dry load looks at the files, and outlining a large model's takes time.
+    planned = plan.layout.encode(plan.draft.model, target.tp) if target.python else None
+    verdict, found = judge(summary, target, planned=planned)
     faults = list(plan.faults)
     for fault in found:
         if fault.is_error:

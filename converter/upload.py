@@ -13,6 +13,7 @@ from gptqkit.formats.sources.hub_upload import CommittedFile, Push, check_repo_i
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.target import EngineOptions
 from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.findings import Report, to_findings
@@ -77,7 +78,7 @@ def upload(
     options = read_options(zero_rule, zero_format)
     engine_options = EngineOptions(engine_python, dry_load, expert_parallel)
     workers = Workers(jobs, progress)
-    with system_errors():
+    with system_errors(), shared_dry_loaders():
         check_repo_id(repo_id)
         path = Path(source)
         if not path.is_dir():

@@ -77,7 +77,7 @@ def _how_to_load(report: ConvertReport) -> Iterator[Block]:
     if report.verdict:
         yield BLANK_LINE
         yield VerdictTable(verdict_rows([report.verdict]))
-        if report.already_served:
+        if report.already_served and report.verdict.status == "served":
             yield f"Nothing needed rewriting: {report.verdict.engine} already serves the source as it is."
         lead = "Try it with" if report.verdict.status == "unknown" else "Serve it with"
         yield f"{lead}: {report.command}"

@@ -12,6 +12,7 @@ from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import audit_folder
+from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.target import EngineOptions
 from gptqkit.validators.engines.verdict import Verdict, judge_all
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
@@ -74,7 +75,7 @@ def validate(
     options = read_options(zero_rule, zero_format, headers_only)
     engine_options = EngineOptions(engine_python, dry_load, expert_parallel)
     workers = Workers(jobs, progress)
-    with system_errors():
+    with system_errors(), shared_dry_loaders():
         requirements = gather_requirements(engine, gpu, tp, engine_options, strict, select, ignore, settings)
         folders = [resolve(each, revision, headers_only) for each in sources]
         results = [validate_folder(folder, options, requirements, workers, statistics) for folder in folders]

@@ -3,22 +3,29 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from gptqkit.validators.engines.objections import CountedObjection, Objection, status_of, unknown
+from gptqkit.validators.engines.loads import NOT_ASKED, Load
+from gptqkit.validators.engines.objections import CountedObjection, Objection, Status, status_of, unknown
 from gptqkit.validators.engines.rules import ENGINE_VERSION_UNKNOWN
 from gptqkit.validators.engines.tables import Release, Table
 from gptqkit.validators.engines.target import Target
 
 Ask = Callable[[Target], list[CountedObjection]]
 _SOURCE = "its releases"
+_DEEDS: dict[Status, str] = {
+    "served": "takes it",
+    "refused": "refuses it",
+    "silently wrong": "misreads it",
+    "unknown": "has no verdict",
+}
 
 
-def objections_of_release(ask: Ask, table: Table, target: Target) -> list[CountedObjection]:
+def objections_of_release(ask: Ask, table: Table, target: Target, load: Load = NOT_ASKED) -> list[CountedObjection]:
     """What stands against the checkpoint in the target's release. `ask` gives that by the engine's profile."""
     if table.release(target.version):
         return ask(target)
     before, after = table.neighbours(target.version)
     if before and after:
-        return _between(ask, target, before, after)
+        return _between(ask, target, before, after, load)
     found = ask(target)
     nearest = table.nearest(target.version)
     if _is_patch_of(target, nearest):
@@ -29,21 +36,26 @@ def objections_of_release(ask: Ask, table: Table, target: Target) -> list[Counte
         reason = f"it is newer than {nearest.version}, the newest known"
     else:
         reason = f"it is older than {nearest.version}, the oldest known"
-    return [*found, CountedObjection(Objection("unknown", ENGINE_VERSION_UNKNOWN, reason, _SOURCE), 1)]
+    # A dry load settles whether it loads. The warning stays, since its silent misreads are not known.
+    status: Status = "served" if load.decided else "unknown"
+    return [*found, CountedObjection(Objection(status, ENGINE_VERSION_UNKNOWN, reason, _SOURCE), 1)]
 
 
-def _between(ask: Ask, target: Target, before: Release, after: Release) -> list[CountedObjection]:
+def _between(ask: Ask, target: Target, before: Release, after: Release, load: Load) -> list[CountedObjection]:
     """The earlier neighbour's objections if both neighbours come to one verdict, and else a doubt."""
     earlier = ask(replace(target, version=before.version))
     later = ask(replace(target, version=after.version))
-    earlier_status = status_of(counted.objection for counted in earlier)
-    later_status = status_of(counted.objection for counted in later)
+    earlier_standing = [objection for objection, _ in earlier if not load.overrules(objection)]
+    later_standing = [objection for objection, _ in later if not load.overrules(objection)]
+    earlier_status = status_of(earlier_standing)
+    later_status = status_of(later_standing)
     if earlier_status == later_status:
         return earlier
-    verdicts = f'{before.version} gives "{earlier_status}" and {after.version} gives "{later_status}"'
-    reasons = [counted.objection.reason for counted in earlier + later if not counted.objection.is_caution]
+    verdicts = f"{before.version} {_DEEDS[earlier_status]} and {after.version} {_DEEDS[later_status]}"
+    reasons = [objection.reason for objection in earlier_standing + later_standing if not objection.is_caution]
     doubt = unknown(f"this release was not checked, while {verdicts}: {reasons[0]}", _SOURCE)
-    return [CountedObjection(doubt, 1)]
+    # Whatever a dry load could settle was left out above.
+    return [CountedObjection(doubt.unseen_by_load(), 1)]
 
 
 def _is_patch_of(target: Target, release: Release) -> bool:

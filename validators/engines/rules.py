@@ -75,6 +75,23 @@ ENGINE_LIBRARY_RELEASE = Rule(
     explanation="The engine allows several releases of a library, and only some of them read this checkpoint.",
     fix="Beside the engine, install a release of that library which reads it. The message says which.",
 )
+DRY_LOAD_FAILED = Rule(
+    "dry-load-failed",
+    "warning",
+    Topic.ENGINES,
+    explanation=(
+        "The installed engine could not be asked: the dry load crashed, timed out, or needs a package, remote code or"
+        " a real GPU. That is no fault of the checkpoint, and the verdict comes from the tables."
+    ),
+    fix="Name a Python with a whole vLLM in --engine-python, or give --no-dry-load.",
+)
+DRAFT_CANNOT_LOAD = Rule(
+    "draft-cannot-load",
+    "warning",
+    Topic.ENGINES,
+    explanation="The config declares draft layers for multi-token prediction, and the engine does not load them whole.",
+    fix="Start the engine without speculative decoding. The model itself does not need these layers.",
+)
 FP16_OVERFLOW = Rule(
     "fp16-overflow",
     "warning",

@@ -9,15 +9,19 @@ from gptqkit.formats.config import CONFIG
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
 from gptqkit.formats.kernels.gpu import parse_gpu
 from gptqkit.formats.kernels.reasons import Limit
+from gptqkit.formats.layouts.base import Encoding
 from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines, Rule
+from gptqkit.validators.engines.dry_loads import DRY_LOADERS, dry_load
 from gptqkit.validators.engines.exllamav2.profile import Exllamav2
 from gptqkit.validators.engines.installed import Installation, installed_here, installed_in
 from gptqkit.validators.engines.lmdeploy.profile import Lmdeploy
+from gptqkit.validators.engines.loads import NOT_ASKED, Load
 from gptqkit.validators.engines.objections import CountedObjection, Evidence, Objection, Status, deciding
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.releases import objections_of_release
 from gptqkit.validators.engines.rules import (
+    DRY_LOAD_FAILED,
     ENGINE_CANNOT_LOAD,
     ENGINE_DEFECT,
     SCHEME_UNSUPPORTED,
@@ -35,7 +39,6 @@ from gptqkit.validators.rules.subject import Subject
 PROFILES: dict[str, type[Profile]] = {
     profile.name: profile for profile in (Vllm, VllmWithPlugin, Lmdeploy, Exllamav2, Transformers, Sglang)
 }
-_DRY_LOADS = (Vllm.package,)
 _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 _VERBS: dict[Status, str] = {
     "refused": " refuses it",
@@ -52,6 +55,8 @@ class Verdict:
     `version_from` is "named", "installed" or "newest known".
 
     `evidence` is the best source that decided whether it loads: "engine", "table" or "source".
+
+    Only the engine itself gives `float_type`, and `draft_loads` for a model that declares draft layers.
     """
 
     engine: str
@@ -65,6 +70,8 @@ class Verdict:
     working_tp: tuple[int, ...]
     evidence: Evidence = "source"
     expert_parallel: bool = False
+    float_type: str | None = None
+    draft_loads: bool | None = None
 
 
 # Targets
@@ -91,7 +98,7 @@ def parse_target(
         version = table_of(package).releases[-1].version
         version_from = "newest known"
     python = None
-    if options.dry_load and package in _DRY_LOADS and installed and installed.is_release(version):
+    if options.dry_load and package in DRY_LOADERS and installed and installed.is_release(version):
         python = installed.python
     return Target(name, version, version_from, parse_gpu(gpu), tp or 1, options.expert_parallel, python)
 
@@ -106,7 +113,7 @@ def with_plugin(target: Target) -> Target | None:
 
 def _installation(package: str, options: EngineOptions) -> Installation | None:
     """Where the engine is installed. --engine-python speaks only for the engines that can be dry-loaded."""
-    if options.python is not None and package in _DRY_LOADS:
+    if options.python is not None and package in DRY_LOADERS:
         return installed_in(os.fspath(options.python), package)
     return installed_here(package)
 
@@ -132,11 +139,22 @@ def judge_all(
     return tuple(verdicts), added
 
 
-def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -> tuple[Verdict, list[Fault]]:
-    """One target's verdict and the faults behind it. `errors` are those that the checkpoint has in any engine."""
-    found = objections_to(summary, target)
+def judge(
+    summary: ModelSummary, target: Target, errors: Iterable[Fault] = (), planned: Encoding | None = None
+) -> tuple[Verdict, list[Fault]]:
+    """One target's verdict and the faults behind it.
+
+    `errors` are those that the checkpoint has in any engine. For a dry load of a model that is not written yet,
+    `planned` gives its files.
+    """
+    load = _load(summary, target, planned)
+    found = load.before(objections_to(summary, target, load))
     damage = [fault for fault in errors if _stops_every_engine(fault)]
-    worst = deciding([*map(_as_objection, damage), *(counted.objection for counted in found)])
+    objections = [counted.objection for counted in found]
+    # An engine that has met the damage itself knows best what comes of it.
+    if load.objection is None:
+        objections = [*map(_as_objection, damage), *objections]
+    worst = deciding(objections)
     status = worst.status if worst else "served"
     verdict = Verdict(
         engine=target.engine,
@@ -146,29 +164,45 @@ def judge(summary: ModelSummary, target: Target, errors: Iterable[Fault] = ()) -
         tp=target.tp,
         status=status,
         reason=worst.reason if worst else None,
-        kernels=() if status == "refused" else _kernels(summary, target),
-        working_tp=() if damage else _working_tp(summary, target),
-        evidence=_evidence(worst, target),
+        kernels=() if status == "refused" else load.kernels or _kernels(summary, target),
+        working_tp=() if damage else _working_tp(summary, target, load, planned),
+        evidence=_evidence(worst, target, load),
         expert_parallel=target.expert_parallel,
+        float_type=load.float_type,
+        draft_loads=load.draft_loads,
     )
     faults = []
     for counted in _merged(found):
         # The risks of serving do not matter where nothing is served.
-        if not (counted.objection.is_caution and status == "refused"):
+        is_risk = counted.objection.is_caution and counted.objection.rule is not DRY_LOAD_FAILED
+        if not (is_risk and status == "refused"):
             faults.append(_as_fault(counted, summary.model, target, verdict.working_tp))
     return verdict, faults
 
 
-def objections_to(summary: ModelSummary, target: Target) -> list[CountedObjection]:
-    """Everything that stands against the checkpoint in the target's release."""
-    return objections_of_release(lambda checked: list(_ask_profile(summary, checked)), _table(target), target)
+def objections_to(summary: ModelSummary, target: Target, load: Load = NOT_ASKED) -> list[CountedObjection]:
+    """Everything that the tables hold against the checkpoint in the target's release."""
+
+    def ask(checked: Target) -> list[CountedObjection]:
+        return list(_ask_profile(summary, checked, load))
+
+    return objections_of_release(ask, _table(target), target, load)
 
 
-def _ask_profile(summary: ModelSummary, target: Target) -> Iterator[CountedObjection]:
+def _load(summary: ModelSummary, target: Target, planned: Encoding | None) -> Load:
+    """The engine's own word. With a weights file unread, there is nothing whole to show it."""
+    if not summary.model.complete:
+        return NOT_ASKED
+    return dry_load(PROFILES[target.engine](summary, target), planned)
+
+
+def _ask_profile(summary: ModelSummary, target: Target, load: Load) -> Iterator[CountedObjection]:
     profile = PROFILES[target.engine](summary, target)
     if objection := profile.cannot_open():
         yield CountedObjection(objection, 1)
-        return
+        # If the engine opens it after all, it may still misread the layers.
+        if not load.overrules(objection):
+            return
     for objection in (*profile.check_quantization_keys(), *profile.check_model()):
         yield CountedObjection(objection, 1)
     for modules in summary.like_modules:
@@ -189,10 +223,12 @@ def _as_objection(damage: Fault) -> Objection:
     return Objection(status, damage.rule, f"the checkpoint has an error ({damage.rule})", "checkpoint")
 
 
-def _evidence(worst: Objection | None, target: Target) -> Evidence:
+def _evidence(worst: Objection | None, target: Target, load: Load) -> Evidence:
     """What decided whether the checkpoint loads."""
     if worst and worst.status == "refused":
         return worst.evidence
+    if load.decided:
+        return "engine"
     return "table" if _table(target).release(target.version) else "source"
 
 
@@ -207,14 +243,22 @@ def _kernels(summary: ModelSummary, target: Target) -> tuple[str, ...]:
     return tuple(kernel.value for kernel in dict.fromkeys(kernels) if kernel)
 
 
-def _working_tp(summary: ModelSummary, target: Target) -> tuple[int, ...]:
+def _working_tp(summary: ModelSummary, target: Target, load: Load, planned: Encoding | None) -> tuple[int, ...]:
     """Those of the usual TP sizes, and the target's own, at which nothing is known to stop it."""
-    working = []
-    for size in sorted({*_TP_SIZES, target.tp}):
-        found = objections_to(summary, replace(target, tp=size))
-        if not any(counted.objection.stops_serving for counted in found):
-            working.append(size)
-    return tuple(working)
+    sizes = sorted({*_TP_SIZES, target.tp})
+    obstacles = {size: _obstacles(summary, replace(target, tp=size), load) for size in sizes}
+    # What the engine has shown to be untrue at this size is no truer at another.
+    overruled = {objection for objection in obstacles[target.tp] if load.overrules(objection)}
+    working = [size for size in sizes if obstacles[size] <= overruled]
+    if load.objection is None or target.tp not in working:
+        return tuple(working)
+    # The tables missed what stops it here, so they cannot vouch for the other sizes.
+    loads = {size: _load(summary, replace(target, tp=size), planned) for size in working}
+    return tuple(size for size in working if loads[size].decided and loads[size].objection is None)
+
+
+def _obstacles(summary: ModelSummary, target: Target, load: Load) -> set[Objection]:
+    return {objection for objection, _ in objections_to(summary, target, load) if objection.stops_serving}
 
 
 # Faults

@@ -24,16 +24,18 @@ class VerdictRow(NamedTuple):
     gpu: str
     tp: str
     status: str
+    evidence: str
     kernels: str
     working_tp: str
     reason: str
 
     @property
-    def is_served(self) -> bool:
-        return self.status == "served"
+    def tone(self) -> str:
+        """How a format with colours shows the status."""
+        return {"served": "good", "unknown": "neutral"}.get(self.status, "error")
 
 
-VERDICT_HEADER = VerdictRow("engine", "GPU", "TP", "verdict", "kernel", "TP sizes that work", "reason")
+VERDICT_HEADER = VerdictRow("engine", "GPU", "TP", "verdict", "evidence", "kernel", "TP sizes that work", "reason")
 
 
 @dataclass(frozen=True)

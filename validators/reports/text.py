@@ -60,4 +60,4 @@ def _verdict_lines(verdicts: VerdictTable) -> Iterator[str]:
 
 def _without_reason(row: VerdictRow) -> list[str]:
     """The cells that fit a terminal. A reason is a whole sentence."""
-    return [row.engine, row.gpu, row.tp, row.status, row.kernels, row.working_tp]
+    return [row.engine, row.gpu, row.tp, row.status, row.evidence, row.kernels, row.working_tp]

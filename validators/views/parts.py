@@ -19,12 +19,23 @@ def _verdict_row(verdict: Verdict) -> VerdictRow:
     return VerdictRow(
         engine=f"{verdict.engine} {verdict.version} ({verdict.version_from})",
         gpu=verdict.gpu,
-        tp=str(verdict.tp),
+        tp=f"{verdict.tp}, expert parallel" if verdict.expert_parallel else str(verdict.tp),
         status=verdict.status,
+        evidence=_evidence(verdict),
         kernels=", ".join(verdict.kernels) or "-",
         working_tp=", ".join(str(tp) for tp in verdict.working_tp) or "none",
         reason=verdict.reason or "",
     )
+
+
+def _evidence(verdict: Verdict) -> str:
+    """What the verdict rests on, with what only the engine itself can tell."""
+    facts: list[str] = [verdict.evidence]
+    if verdict.float_type:
+        facts.append(f"in {verdict.float_type}")
+    if verdict.draft_loads:
+        facts.append("with its draft")
+    return ", ".join(facts)
 
 
 def layout_as_read(layout: str | None, zero_rule: str | None) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.validators.engines import verdict
+from gptqkit.validators.engines.installed import Installation
 from gptqkit.validators.engines.verdict import parse_target, with_plugin
 
 
@@ -55,7 +56,8 @@ def test_since(version, first, reached):
     ],
 )
 def test_version_is_named_installed_or_newest(monkeypatch, engine, installed, version, version_from):
-    monkeypatch.setattr(verdict, "_installed_version", lambda package: installed)
+    installation = installed and Installation("python", installed)
+    monkeypatch.setattr(verdict, "installed_here", lambda package: installation)
     target = parse_target(engine)
     assert (str(target.version), target.version_from) == (version, version_from)
 

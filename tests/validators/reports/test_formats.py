@@ -157,7 +157,7 @@ def test_markdown_keeps_its_tables_whole(hostile):
     text = render(hostile, "markdown")
     rows = [line for line in text.splitlines() if line.startswith("|")]
     column_counts = {len(re.findall(r"(?<!\\)\|", row)) - 1 for row in rows}
-    assert column_counts == {5, 7}  # findings and verdicts
+    assert column_counts == {5, 8}  # findings and verdicts
     assert not re.search(r"<|://|(?<!\\)\[", text)
 
 

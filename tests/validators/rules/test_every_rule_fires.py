@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import damage as d
 import numpy as np
 import pytest
+from fake_engine import FakeEngine
 from mock_hub import running_hub
 from rule_cases import publishing
 from rule_cases.every_topic import DAMAGE
@@ -38,6 +39,14 @@ def checkpoint(tmp_path, edit=d.unchanged, **settings):
 def validated(engine, gpu=None, tp=None, **settings):
     def run(tmp_path):
         return gptqkit.validate(checkpoint(tmp_path, **settings), engine=engine, gpu=gpu, tp=tp).to_json()
+
+    return run
+
+
+def validated_by_an_engine(answer):
+    def run(tmp_path):
+        python = FakeEngine(tmp_path, repr(answer)).python
+        return gptqkit.validate(checkpoint(tmp_path), engine="vllm", engine_python=python).to_json()
 
     return run
 
@@ -190,6 +199,8 @@ COMMANDS = {
     "engine-version-unknown": validated("vllm@99"),
     # Between the last release that took act-order and the first that did not.
     "engine-verdict-unknown": validated("vllm@0.29.5", act_order=True),
+    "dry-load-failed": validated_by_an_engine({"failure": "no torch"}),
+    "draft-cannot-load": validated_by_an_engine({"draft_loads": False, "draft_problem": "it stops"}),
     "fp16-overflow": validated(**OLD_VLLM),
     "probe-untrained": probed(),
     "probe-perplexity": probed(max_perplexity=2),
