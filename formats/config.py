@@ -253,7 +253,11 @@ class ModelConfig:
 
     def as_written(self) -> Json:
         """The stated settings that may bear on the model's function, with nested configs still nested."""
-        return settings.as_written(self._stated, self.model_type)
+        config = self
+        for setting in self.mistyped_settings:
+            if setting.is_null_switch:
+                config = config.with_setting(setting.key, False)
+        return settings.as_written(config._stated, self.model_type)
 
     @cached_property
     def mistyped_settings(self) -> list[MistypedSetting]:

@@ -16,6 +16,7 @@ TYPES_TABLE = Path(__file__).with_suffix(".json")
 TYPE_LETTERS = {int: "i", float: "f", bool: "b", str: "s", list: "l", dict: "d", type(None): "n"}
 # The settings that any family computes with as this one does, if it has them.
 _TYPICAL_FAMILY = "llama"
+_READ_BY_SHARED_CODE = ("tie_word_embeddings", "max_position_embeddings")
 _EXACT_INTEGERS = 2**53  # a float holds every integer below this
 
 
@@ -33,6 +34,11 @@ class MistypedSetting(NamedTuple):
         """Whether it is a number or a switch that was saved as a string."""
         return isinstance(self.stated, str) and self.meant is not None
 
+    @property
+    def is_null_switch(self) -> bool:
+        """Whether it is a null where only on or off has a meaning. It is then off."""
+        return self.stated is None and self.meant is False
+
 
 @cache
 def _table() -> dict[str, dict[str, str]]:
@@ -48,12 +54,11 @@ def mistyped_settings(config: Json, model_type: str, prefix: str = "") -> Iterat
         name = facts.aliases.get(key, key)
         if settings.is_part(key, value, facts):
             yield from mistyped_settings(value, part_type(model_type, key, value), f"{prefix}{key}.")
-        elif name in declared:
-            if TYPE_LETTERS[type(value)] not in declared[name]:
-                is_read = name in facts.reads or name in facts.inputs
-                meant = _in_type(value, declared[name])
-                yield MistypedSetting(prefix + key, value, meant, is_declared=True, is_computed_with=is_read)
-        elif key in ROPE_KEYS or not declared and _is_typical_number(key):
+        elif name in declared and TYPE_LETTERS[type(value)] not in declared[name]:
+            is_read = name in (*facts.reads, *facts.inputs, *_READ_BY_SHARED_CODE)
+            meant = _in_type(value, declared[name])
+            yield MistypedSetting(prefix + key, value, meant, is_declared=True, is_computed_with=is_read)
+        elif key in ROPE_KEYS or (not declared and _is_typical_number(key)):
             yield from _quoted_numbers(prefix + key, value)
 
 
@@ -74,6 +79,8 @@ def _quoted_numbers(key: str, value: Any) -> Iterator[MistypedSetting]:
 
 def _in_type(value: Any, letters: str) -> Any:
     """The value in one of these types. None if none of them can hold it exactly."""
+    if value is None and TYPE_LETTERS[bool] in letters:
+        return False  # as every loader that takes a null switch reads it
     plain = settings.unquoted(value)
     if not isinstance(plain, int | float):
         return None

@@ -31,6 +31,9 @@ def converted(tmp_path, edit, engine):
     [
         ("hidden_size", "256", "vllm@0.35", LLAMA["hidden_size"]),
         ("tie_word_embeddings", "false", "vllm@0.19.0", False),
+        ("attention_bias", None, "vllm@0.35", False),
+        ("use_cache", None, "vllm@0.35", False),
+        ("rope_theta", "10000", "vllm@0.35", 10000),
         ("rms_norm_eps", 1, "vllm@0.35", 1.0),
         ("rms_norm_eps", 1, "vllm@0.19.0", 1),
     ],

@@ -68,6 +68,7 @@ def test_types_are_refused_where_transformers_refuses_them(key, value):
     [
         ({"hidden_size": "256"}, ["refused"]),
         ({"rope_scaling": {"rope_type": "linear", "factor": "2"}}, ["refused"]),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, ["refused"]),
         ({"attention_bias": "false"}, ["silently wrong"]),
         ({"use_cache": None}, []),
     ],

@@ -17,6 +17,7 @@ from gptqkit.validators.engines.transformers_releases import first_with, oldest_
 _REGISTRY = "registry.py"
 _CONFIG_READER = "transformers_utils/config.py"
 _TRANSFORMERS_BACKEND_SINCE = "0.7.2"
+_BACKEND_BY_MODEL_TYPE_SINCE = "0.35"
 _SUFFIXES_SINCE = "0.10.1"
 _DEFAULT_ARCHITECTURE_SINCE = "0.11.1"
 # An architecture that it lacks stands for one that differs only in this suffix. The order is vLLM's.
@@ -50,7 +51,16 @@ class Architecture:
             for name in names:
                 if not (name.endswith(_GENERATING_SUFFIXES) and self._is_in_transformers):
                     candidates += _with_other_suffixes(name)
+        if usual := self._usual_class_on_backend():
+            candidates.append(usual)
         return next((name for name in candidates if self.release.has("architectures", name)), None)
+
+    def _usual_class_on_backend(self) -> str | None:
+        """The family's usual class, where the backend runs that and would build the same under any other name."""
+        if not self.target.since(_BACKEND_BY_MODEL_TYPE_SINCE) or not self._is_in_transformers:
+            return None
+        usual = f"{self.model.config.family.class_prefix}ForCausalLM"
+        return usual if self.release.get("architectures", usual) == "transformers" else None
 
     @property
     def has_own_config(self) -> bool:

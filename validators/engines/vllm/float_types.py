@@ -12,8 +12,8 @@ _BFLOAT16_CAPABILITY = 80
 _FALLS_BACK_SINCE = "0.9"  # until then, a type that the card lacks is an error
 _PREFERS_BFLOAT16_SINCE = "0.9.1"  # in place of float32
 _READS_HEADERS_SINCE = "0.18"  # for a config that names no type
-# Before it could forbid float16 for a family, it gave these bfloat16 in place of float32, up to this release.
-_BFLOAT16_FAMILIES_UNTIL = {"gemma2": "0.8.1"}
+_GEMMA_LOSES_BFLOAT16 = "0.8.1"  # until then, a Gemma gets bfloat16 in place of float32
+_GEMMAS = ("gemma2", "gemma3", "gemma3_text")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,6 @@ class FloatTypes:
     def _in_place_of_float32(self) -> DType:
         if self.target.since(_PREFERS_BFLOAT16_SINCE):
             return self.allowed[0]
-        until = _BFLOAT16_FAMILIES_UNTIL.get(self.model.model_type)
-        if until and not self.target.since(until):
+        if self.model.model_type in _GEMMAS and not self.target.since(_GEMMA_LOSES_BFLOAT16):
             return BFLOAT16
         return FLOAT16

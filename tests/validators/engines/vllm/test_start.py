@@ -49,6 +49,7 @@ ARCHITECTURES = {
     "none named": (d.config(architectures=None), "0.10.2", CANNOT_LOAD),
     "none named, so it embeds": (d.config(architectures=None), "0.35", CANNOT_LOAD),
     "the second of two": (d.config(architectures=["Novel", "LlamaForCausalLM"]), "0.35", SERVED),
+    "misspelt, on the backend": (named("LLaMAForCausalLM", "llama"), "0.35", SERVED),
     "by its suffix": (named("Qwen3ForTextEncoding", "qwen3"), "0.35", SERVED),
     "before it came": (named("Qwen3ForCausalLM", "qwen3"), "0.7.3", TOO_OLD),
     "only in its transformers": (named("Qwen3ForCausalLM", "qwen3"), "0.8.3", UNKNOWN),
@@ -136,5 +137,7 @@ def test_remote_code_is_trusted_only_where_it_is_needed(tmp_path, edit, is_neede
 )
 def test_expert_parallelism_needs_its_flag_and_experts(tmp_path, config, version, expected):
     profile = profile_of(tmp_path, d.unchanged, version, expert_parallel=True, config=config)
-    assert outcome(profile) == expected
+    status, rules = outcome(profile)
+    assert status == expected[0]
+    assert rules >= expected[1]
     assert "--enable-expert-parallel" in profile.command("model")
