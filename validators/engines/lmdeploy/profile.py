@@ -1,71 +1,46 @@
-"""lmdeploy's TurboMind engine. Its Python loaders were run in 0.7.3 and 0.18; the engine itself was only read."""
+"""`lmdeploy serve api_server`, which runs TurboMind where that has the model, or else its PyTorch engine."""
 
 from collections.abc import Iterator
+from functools import cached_property
+
+from packaging.specifiers import SpecifierSet
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.containers.json_file import as_object
+from gptqkit.formats.dtypes import FLOAT16, DType
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
-from gptqkit.formats.layouts.dense import DENSE
-from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.layouts.turbomind.reader import stated_tp
 from gptqkit.formats.quantization_schemes import Scheme
-from gptqkit.validators.engines.objections import (
-    Objection,
-    check_unwrapped_zeros,
-    check_words,
-    refused,
-    refused_for,
-    wrong,
-)
+from gptqkit.validators.engines.config_types import check_config_types
+from gptqkit.validators.engines.drafts import is_draft
+from gptqkit.validators.engines.lmdeploy.backend import Backend, is_in_tower
+from gptqkit.validators.engines.lmdeploy.fallback import runs_in_turbomind
+from gptqkit.validators.engines.lmdeploy.pytorch import PyTorchEngine
+from gptqkit.validators.engines.lmdeploy.turbomind import TurboMind
+from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.profile import Profile, quoted
-from gptqkit.validators.engines.rules import (
-    ACT_ORDER_UNSUPPORTED,
-    ENGINE_CANNOT_LOAD,
-    ENGINE_DEFECT,
-    SCHEME_UNSUPPORTED,
-    TP_MISALIGNED,
-)
+from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_DEFECT, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
-
-_OLDEST_CAPABILITY = 70
-# The architectures that TurboMind has, without their endings.
-_EVERY_RELEASE = (
-    "Llama",
-    "Qwen2",
-    "Qwen2Moe",
-    "Qwen3",
-    "Qwen3Moe",
-    "Mixtral",
-    "InternLM2",
-    "InternLM3",
-    "InternVLChat",
-)
-_OLD_ONLY = ("Mistral", "Baichuan", "BaiChuan", "InternLM", "QWen", "DeepseekV2", "ChatGLM", "Llava", "Molmo")
-_NEW_ONLY = ("Glm4MoeLite", "GptOss", "Qwen3_5", "Qwen3_5Moe", "Qwen2VL", "Qwen2_5_VL", "InternVL", "InternS1")
-_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Model")
+from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class, has_remote_tokenizer, tokenizer_settings
 
 
 class Lmdeploy(Profile):
-    """lmdeploy, with `--backend turbomind`."""
+    """What holds for both of lmdeploy's engines. The rest is asked of the one that the model lands on."""
 
     name = "lmdeploy"
     package = "lmdeploy"
 
-    @property
-    def _has_new_loader(self) -> bool:
-        """Whether the facts of 0.18 apply, or those of 0.7.3."""
-        return self.target.since("0.10")
+    @cached_property
+    def _backend(self) -> Backend:
+        if self.layout.is_workspace or runs_in_turbomind(self.model.config, self.release, self.target):
+            return TurboMind(self)
+        return PyTorchEngine(self)
 
     @property
     def output_layouts(self) -> tuple[Layout, ...]:
-        if self._has_new_loader:
-            return (GPTQ, AWQ, COMPRESSED_TENSORS)
-        return (GPTQ, AWQ)
+        return self._backend.output_layouts
 
     @property
     def uniform(self) -> bool:
@@ -73,20 +48,22 @@ class Lmdeploy(Profile):
 
     @property
     def knows_rope_parameters(self) -> bool:
-        return self.target.since("0.12.3") or self.layout.is_workspace
+        return self.target.since(self._backend.first_with_rope_parameters) or self.layout.is_workspace
+
+    @property
+    def transformers_versions(self) -> SpecifierSet:
+        return SpecifierSet(self.release.get("requires", "transformers"))
+
+    @property
+    def float_type(self) -> DType:
+        return self._backend.float_type if self.model.linears else self.model.dtype
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
-        return roles.is_router(name) or roles.is_head(name)
+        is_outside_layers = roles.is_head(name) or is_embedding(name) or is_in_tower(name)
+        return is_outside_layers or roles.is_router(name) or self._backend.must_be_dense(name)
 
     def declared(self, modules: LikeModules) -> Scheme | None:
-        """It has no per-module settings, and never looks at `bits`."""
-        if self.layout.is_workspace:
-            return Scheme()
-        if self.layout is COMPRESSED_TENSORS:
-            groups = as_object(self.summary.written_settings.get("config_groups"))
-            weights = as_object(as_object(groups.get("group_0")).get("weights"))
-            return Scheme(group_size=weights.get("group_size") or -1)
-        return self.model.quantization.base._replace(bits=None)
+        return self._backend.declared(modules)
 
     def as_declared(self, spec: Spec, scheme: Scheme) -> Spec:
         """It believes `desc_act` even of a layer with one group."""
@@ -99,28 +76,12 @@ class Lmdeploy(Profile):
         return True
 
     def cannot_open(self) -> Objection | None:
-        if self.target.gpu.capability < _OLDEST_CAPABILITY:
-            return refused(ENGINE_CANNOT_LOAD, "TurboMind needs an NVIDIA GPU of sm70 or later", "gemm kernels")
-        architecture = self.model.config.architecture or "unnamed"
-        if architecture not in self._architectures():
-            return refused(ENGINE_CANNOT_LOAD, f"TurboMind has no {architecture} model", "supported_models.py")
         if self.layout.is_workspace:
-            return self._cannot_open_workspace()
-        if self.layout not in (*self.output_layouts, GPTQ_V2, DENSE):
-            return self.unknown_layout()
-        return self.lacks_quantization_config()
-
-    def _architectures(self) -> set[str]:
-        """The model classes that this release has."""
-        families = list(_EVERY_RELEASE)
-        if not self.target.since("0.14"):
-            families += _OLD_ONLY
-        if self._has_new_loader:
-            families += _NEW_ONLY
-        return {family + ending for family in families for ending in _ENDINGS}
+            return self._backend.cannot_open() or self._cannot_open_workspace()
+        return self._backend.cannot_open()
 
     def _cannot_open_workspace(self) -> Objection | None:
-        if self._has_new_loader:
+        if self.target.since("0.10"):
             return refused(ENGINE_CANNOT_LOAD, "it has read no workspace since 0.10", "turbomind.py")
         if self.target.since("0.8"):
             return wrong(ENGINE_DEFECT, "0.8 and 0.9 accept a workspace and never load its weights", "commit c6e7fd579")
@@ -132,62 +93,38 @@ class Lmdeploy(Profile):
     def check_model(self) -> Iterator[Objection]:
         if self.layout.is_workspace:
             return
+        yield from self._backend.check_model()
         yield from self.check_heads()
         yield from self.check_common()
-        yield from self._check_repeated_kv_heads()
-        if self.layout.is_packed and not self._has_new_loader:
-            for name in self.summary.dense_modules:
-                yield refused(ENGINE_CANNOT_LOAD, "it expects every projection to be packed", "policy.py", name)
-        for name in self.summary.nonzero_biases():
-            if not self._adds_bias(name):
-                yield wrong(ENGINE_DEFECT, "it never adds this bias", "the engine's layers", name)
+        yield from check_tokenizer_class(self.model, self.transformers_versions)
+        yield from check_config_types(self.model, self.transformers_versions)
 
-    def _check_repeated_kv_heads(self) -> Iterator[Objection]:
-        kv_heads = self.model.config.text.kv_heads
-        cannot_repeat = self.target.since("0.7") and not self.target.since("0.9.2")
-        if cannot_repeat and kv_heads and self.target.tp > kv_heads:
-            yield refused(TP_MISALIGNED, "before 0.9.2 it cannot repeat quantized kv heads across ranks", "module.py")
-
-    def _adds_bias(self, module: str) -> bool:
-        """It has biases in attention, though not in the old loader's Llama, and everywhere in GPT-OSS."""
-        if self.model.model_type == "llama" and not self._has_new_loader:
-            return False
-        return ".self_attn." in module or self.model.model_type == "gpt_oss"
+    def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
+        linear = modules.first
+        if self.layout.is_workspace or is_draft(self.model, linear.name):
+            return
+        if doubt := self._backend.doubt_of_packed(linear.name):
+            yield doubt
+            yield from self.check_layer(linear.name, linear.spec)
+        else:
+            yield from super().check_modules(modules)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         if self.layout.is_workspace:
             return
-        yield from check_words(spec)
-        if spec.act_order:
-            yield refused(ACT_ORDER_UNSUPPORTED, "TurboMind has no act-order (`desc_act`)", "converter.py")
-        yield from refused_for(self._scheme_refusals(spec), "it does not take this layer", "converter.py")
-        if self.layout.is_gptq:
-            yield from self._check_gptq_unpacking(spec)
-        # It pads the MLP for itself, so the ranks can cut a group only in attention.
-        is_attention_output = roles.leaf(name) in ("o_proj", "wo")
-        cut = self.refuse_partial_group(name, spec, "attention.py")
-        if is_attention_output and cut and not spec.short_last_group:
-            yield cut
-
-    def _scheme_refusals(self, spec: Spec) -> list[Reason]:
-        sizes = (32, 128) if self.layout is COMPRESSED_TENSORS else (128,)
-        check = SpecCheck(spec).group_size(*sizes).whole_groups()
-        if self.layout.is_gptq:
-            return check.symmetric().reasons
-        return check.bits(4).reasons
-
-    def _check_gptq_unpacking(self, spec: Spec) -> Iterator[Objection]:
-        """It unpacks every GPTQ layer as 4-bit v1, without checking."""
-        source = "weight_format.py"
-        if spec.bits != 4:
-            yield wrong(SCHEME_UNSUPPORTED, f"it unpacks these {spec.bits}-bit codes as 4-bit ones", source)
-        if self.layout is GPTQ_V2:
-            yield wrong(SCHEME_UNSUPPORTED, "it reads v2 zero points as v1, so every weight is one step off", source)
-        else:
-            yield from check_unwrapped_zeros(spec, source)
+        yield from self._backend.check_layer(name, spec)
+        if self.float_type == FLOAT16:
+            yield from self.check_float16(spec)
 
     def kernel(self, name: str, spec: Spec) -> Kernel | None:
-        return Kernel.TURBOMIND
+        return self._backend.kernel
 
     def command(self, path: str) -> str:
-        return f"lmdeploy serve api_server {quoted(path)} --backend turbomind{self.tp_flag('--tp')}"
+        command = f"lmdeploy serve api_server {quoted(path)} --backend {self._backend.name}{self.tp_flag('--tp')}"
+        if self.target.expert_parallel:
+            command += self.tp_flag("--ep")
+        # Releases without the flag always run a checkpoint's own code.
+        brings_code = self.model.config.has_remote_code or has_remote_tokenizer(tokenizer_settings(self.model))
+        if brings_code and self.release.has("flags", "--trust-remote-code"):
+            command += " --trust-remote-code"
+        return command

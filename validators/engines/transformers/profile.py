@@ -1,176 +1,200 @@
-"""transformers, which hands GPTQ layers to GPTQModel's kernels. Run in 5.25 with GPTQModel 7.7."""
+"""transformers' `from_pretrained`. It only warns of a tensor that it misses, and starts that one from random values."""
 
+import shlex
 from collections.abc import Iterator
+from functools import cached_property
+
+from packaging.specifiers import SpecifierSet
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.architectures.meta_model import installed_transformers_knows
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.reasons import SpecCheck
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
+from gptqkit.formats.layouts.dense_modules import unpacked_weights
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.formats.quantization_unknown import UnknownKey
-from gptqkit.validators.engines.objections import (
-    Objection,
-    check_first_release,
-    check_words,
-    has_all_ones_zeros,
-    refused,
-    refused_for,
-    wrong,
-)
+from gptqkit.validators.engines.config_types import check_config_types
+from gptqkit.validators.engines.drafts import is_draft
+from gptqkit.validators.engines.objections import Objection, refused, unknown, wrong
 from gptqkit.validators.engines.profile import Profile, quoted
-from gptqkit.validators.engines.rules import (
-    ENGINE_CANNOT_LOAD,
-    ENGINE_DEFECT,
-    ENGINE_TOO_OLD,
-    SCHEME_UNSUPPORTED,
-    TP_MISALIGNED,
-)
+from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_DEFECT, ENGINE_TOO_OLD, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
+from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class
+from gptqkit.validators.engines.transformers.quantizer import Quantizer
+from gptqkit.validators.engines.transformers.quantizers import AutoRound, Awq, CompressedTensors, Optimum
 from gptqkit.validators.rules.files import has_standard_names
 
-_GROUP_SIZES = (-1, 16, 32, 64, 128, 256, 512, 1024)
+_QUANTIZERS: dict[Layout, type[Quantizer]] = {AWQ: Awq, COMPRESSED_TENSORS: CompressedTensors}
 _AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config")  # its inference/convert_model.py sets them up
-_FIRST_RELEASE = {
-    "llama": "4.28",
-    "mistral": "4.34",
-    "mixtral": "4.36",
-    "phi": "4.36",
-    "qwen2": "4.37",
-    "gemma": "4.38",
-    "cohere": "4.39",
-    "qwen2_moe": "4.40",
-    "phi3": "4.41",
-    "gemma2": "4.42",
-    "cohere2": "4.48",
-    "gemma3": "4.50",
-    "gemma3_text": "4.50",
-    "qwen3": "4.51",
-    "qwen3_moe": "4.51",
-    "deepseek_v3": "4.51",
-    "deepseek_v2": "4.54",
-}
+# In version 4, these families' routers are linear modules, which a quantizer takes like any other.
+_WITH_LINEAR_ROUTERS = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "phimoe")
+_STACKS_EXPERTS = "it stacks each layer's experts in one dense tensor, finds none, and initialises them at random"
 
 
 class Transformers(Profile):
-    """transformers' `from_pretrained`, with optimum and GPTQModel installed."""
+    """What holds under every quantizer. The rest is asked of the one that the label names."""
 
     name = "transformers"
     package = "transformers"
     fuses = False
     dense_by_kind = True
 
+    @cached_property
+    def _quantizer(self) -> Quantizer:
+        """A plan writes its layout's own label, and never AutoRound's."""
+        if self.model.quantization.method == "auto-round" and not self.is_plan:
+            return AutoRound(self)
+        return _QUANTIZERS.get(self.layout, Optimum)(self)
+
     @property
     def output_layouts(self) -> tuple[Layout, ...]:
+        """compressed-tensors is for the models that optimum cannot build: it needs one more package."""
+        if self.summary.has_experts or not Optimum(self).can_be_told_the_modules:
+            return (GPTQ, GPTQ_V2, COMPRESSED_TENSORS)
         return (GPTQ, GPTQ_V2)
 
     @property
     def uniform(self) -> bool:
-        """It builds every layer from the top-level settings, and passes no `dynamic` rule on."""
+        """optimum builds every layer from the top-level settings, and stacked experts share one scheme."""
         return True
 
     @property
     def knows_rope_parameters(self) -> bool:
         return self.target.since("5")
 
+    @property
+    def knows_gptqmodel_names(self) -> bool:
+        """They are the names under which auto-round takes Mixtral's stacks apart."""
+        return isinstance(self._quantizer, AutoRound) and self.target.since("5") and self.model.model_type == "mixtral"
+
+    @property
+    def transformers_versions(self) -> SpecifierSet:
+        return SpecifierSet(f"=={self.release.version}")
+
     def applies(self, key: UnknownKey) -> bool:
         """AutoRound's own loader gets the whole config. Under GPTQ, only `GPTQModel.load` applies keys, not optimum."""
         return self.model.quantization.method == "auto-round" and key.name in _AUTO_ROUND_ROTATIONS
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
-        return self.layout is not COMPRESSED_TENSORS and (roles.is_router(name) or roles.is_head(name))
+        return self._quantizer.has_no_form_for(name)
+
+    # The whole model
 
     def cannot_open(self) -> Objection | None:
-        if self.layout not in (*self.output_layouts, AWQ, COMPRESSED_TENSORS, DENSE):
+        if self.layout not in (GPTQ, GPTQ_V2, AWQ, COMPRESSED_TENSORS, DENSE):
             return self.unknown_layout()
         if not has_standard_names(self.model):
             reason = "it finds no model.safetensors, pytorch_model.bin or index"
             return refused(ENGINE_CANNOT_LOAD, reason, "modeling_utils.py")
+        if not self._has_model_type and not self.model.config.has_remote_code:
+            return self._lacks_model_type()
         if self.lacks_quantization_config():
             reason = "config.json has no `quantization_config`, so it starts from random weights"
             return wrong(ENGINE_CANNOT_LOAD, reason, "loader")
+        return self._lacks_method() if self.model.linears else None
+
+    @property
+    def _has_model_type(self) -> bool:
+        return self.release.has("model types", self.model.model_type)
+
+    def _lacks_model_type(self) -> Objection:
+        model_type = self.model.model_type
+        reason = f"it does not know the model_type {model_type!r}"
+        having = self.release.table.releases_with("model types", model_type)
+        if having:
+            reason += f", which {having[0].name} to {having[-1].name} have"
+        return refused(ENGINE_TOO_OLD, reason, "AutoConfig").from_table()
+
+    def _lacks_method(self) -> Objection | None:
+        method = self.summary.written_settings.get("quant_method")
+        if method is None:
+            return refused(ENGINE_CANNOT_LOAD, "`quantization_config` has no `quant_method`", "quantizers/auto.py")
+        if not self.release.has("methods", str(method)):
+            reason = f"it passes over the `quant_method` {method!r}, and starts from random weights"
+            return wrong(ENGINE_CANNOT_LOAD, reason, "quantizers/auto.py").from_table()
         return None
 
     def check_model(self) -> Iterator[Objection]:
-        yield from self._check_model_type()
-        if self._loses_experts():
-            reason = "it stacks each layer's experts in one dense tensor, finds none, and initialises them at random"
-            yield wrong(ENGINE_DEFECT, reason, "conversion_mapping.py")
+        if not self._has_model_type and self.target.since("5"):
+            yield unknown("it runs the checkpoint's own code, which may be written for transformers 4", "auto_map")
+        if any(self._is_lost_expert(linear.name) for linear in self.summary.samples) or self._has_dense_experts_apart():
+            yield wrong(ENGINE_DEFECT, _STACKS_EXPERTS, "conversion_mapping.py")
         else:
             yield from self.check_common()
-        if self.layout.is_gptq:
+        if self.model.linears:
+            yield from self._quantizer.check_model()
             yield from self._check_dense_modules()
         if self.target.tp > 1 and self.model.linears:
             yield refused(TP_MISALIGNED, "it has no tensor parallelism for quantized layers", "tensor_parallel.py")
-        if self.layout.is_gptq:
-            yield from self._check_zero_format()
+        yield from check_tokenizer_class(self.model, self.transformers_versions)
+        yield from check_config_types(self.model, self.transformers_versions)
 
-    def _check_model_type(self) -> Iterator[Objection]:
-        """Refuse a model_type that it does not know, unless the checkpoint brings its own code."""
-        if self.model.config.has_remote_code:
-            return
-        model_type = self.model.model_type
-        if model_type in _FIRST_RELEASE:
-            yield from check_first_release(self.target, model_type, _FIRST_RELEASE[model_type], "AutoConfig")
-        elif not installed_transformers_knows(model_type):
-            reason = f"the installed release does not know the model_type {model_type!r}"
-            yield refused(ENGINE_TOO_OLD, reason, "AutoConfig")
+    def _is_lost_expert(self, module: str) -> bool:
+        return roles.expert_of(module) is not None and self._quantizer.has_no_form_for(module)
 
-    def _loses_experts(self) -> bool:
-        """Whether it looks for stacked experts where the checkpoint has packed ones."""
-        stacks_experts = self.target.since("5") and not self.model.config.has_remote_code
-        return self.summary.has_experts and stacks_experts and self.layout is not COMPRESSED_TENSORS
+    def _has_dense_experts_apart(self) -> bool:
+        """Whether dense experts are stored one by one, in a family that it reads only from stacks."""
+        if self.model.config.decoder_family.naming.stacking is None or self.summary.has_experts:
+            return False
+        return any(roles.expert_of(name) for name in self.summary.dense_modules)
 
     def _check_dense_modules(self) -> Iterator[Objection]:
-        """Find dense projections among packed layers, which the config's module list does not leave out."""
-        stacks = tuple({roles.wildcard(linear.name).partition("*")[0] for linear in self.summary.samples})
-        for name in self.summary.dense_modules:
-            is_projection = name.startswith(stacks) and roles.split_of(name) != "none"
-            if is_projection and self.model.quantization.listed(name) is not False:
+        """Find the dense modules in whose place the quantizer builds packed ones."""
+        for name, dimensions in unpacked_weights(self.model).items():
+            if dimensions == 2 and self._is_linear(name) and self._quantizer.replaces(name):
                 reason = "it expects this dense module to be packed, and leaves it uninitialised"
-                yield wrong(ENGINE_DEFECT, reason, "optimum's quantizer.py", name)
+                yield wrong(ENGINE_DEFECT, reason, self._quantizer.source, name)
 
-    def _check_zero_format(self) -> Iterator[Objection]:
-        stored_v2 = self.layout is GPTQ_V2
-        declared_v2 = self.model.quantization.format == "gptq_v2"
-        if stored_v2 != declared_v2:
-            reason = "it trusts `checkpoint_format`, so every weight is one step off"
-            yield wrong(SCHEME_UNSUPPORTED, reason, "GPTQConfig")
+    def _is_linear(self, module: str) -> bool:
+        """Whether the model that it builds has a linear module for this stored matrix."""
+        if is_draft(self.model, module):
+            return False
+        if roles.expert_of(module):
+            return not self.target.since("5")
+        if roles.leaf(module) == "shared_expert_gate" or roles.is_head_gate(module):
+            return True
+        if roles.is_router(module):
+            return not self.target.since("5") and self.model.decoder_type in _WITH_LINEAR_ROUTERS
+        blueprint = self.summary.blueprint
+        return roles.split_of(module) != "none" or (blueprint is not None and module in blueprint.projections)
+
+    # One module
 
     def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
-        linear = modules.first
-        if roles.is_head(linear.name) and self.must_be_dense(linear.name, linear.spec):
-            reason = "it skips a packed head, and initialises one at random"
-            yield wrong(ENGINE_DEFECT, reason, "optimum's quantizer.py")
+        name = modules.first.name
+        spec = modules.first.spec
+        if self._is_lost_expert(name) or is_draft(self.model, name):
+            return
+        if isinstance(self._quantizer, Optimum) and not self._quantizer.finds_layers:
+            return  # check_model refuses the whole
+        if self.must_be_dense(name, spec) or not self._quantizer.replaces(name):
+            reason = "it takes this packed module to be dense, and initialises it at random"
+            yield wrong(ENGINE_DEFECT, reason, self._quantizer.source)
         else:
             yield from super().check_modules(modules)
 
+    def _is_undeclared_head(self, name: str) -> bool:
+        return False  # each quantizer says for itself whether it replaces the head
+
     def declared(self, modules: LikeModules) -> Scheme | None:
-        if not self.layout.is_gptq:
-            return modules.stored_scheme
-        if self.model.quantization.listed(modules.first.name) is False:
-            return None
-        return self.model.quantization.base
+        return self._quantizer.declared(modules)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
-        if not self.layout.is_gptq:
-            return
-        yield from check_words(spec)
-        check = SpecCheck(spec).group_size(*_GROUP_SIZES)
-        yield from refused_for(check.reasons, "GPTQModel has no kernel for this layer", "qlinear/torch.py")
-        zero_rule = "wrap" if spec.bits == 3 else "carry"
-        if self.layout is GPTQ and has_all_ones_zeros(spec) and self.model.zero_rule != zero_rule:
-            reason = f"it reads all-ones zero points by the rule `{zero_rule}`"
-            yield wrong(SCHEME_UNSUPPORTED, reason, "utils/model.py")
+        return self._quantizer.check_layer(name, spec)
 
     def kernel(self, name: str, spec: Spec) -> Kernel | None:
-        return Kernel.COMPRESSED_TENSORS if self.layout is COMPRESSED_TENSORS else Kernel.GPTQMODEL
+        return self._quantizer.kernel
 
     def command(self, path: str) -> str:
-        in_python = "or AutoModelForCausalLM.from_pretrained, with gptqmodel and optimum"
-        return f"transformers chat {quoted(path)}  # {in_python}"
+        """A line of Python, since its own commands differ from release to release."""
+        auto_class = self.release.get("generators", self.model.model_type) or "CausalLM"
+        arguments = 'sys.argv[1], device_map="auto"'
+        if self.model.config.has_remote_code:
+            arguments += ", trust_remote_code=True"
+        code = f"import sys, transformers; model = transformers.AutoModelFor{auto_class}.from_pretrained({arguments})"
+        command = f"python -i -c {shlex.quote(code)} {quoted(path)}"
+        return f"{command}  # needs {self._quantizer.packages}" if self.model.linears else command

@@ -1,0 +1,223 @@
+"""transformers' quantizers for packed integers.
+
+Each was run on a CPU in transformers 5.25: optimum 2.3, GPTQModel 7.7, auto-round 0.16, compressed-tensors 0.20.
+"""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from packaging.specifiers import SpecifierSet
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.kernels.kernel import Kernel
+from gptqkit.formats.kernels.reasons import SpecCheck
+from gptqkit.formats.layer import Spec
+from gptqkit.formats.layouts.dialects import declared_format
+from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.layouts.packed_embedding import is_embedding
+from gptqkit.formats.quantization_schemes import Scheme, names_in
+from gptqkit.validators.engines.compressed_tensors_parser import check_config_groups
+from gptqkit.validators.engines.objections import (
+    Objection,
+    check_words,
+    has_all_ones_zeros,
+    refused,
+    refused_for,
+    unknown,
+    wrong,
+)
+from gptqkit.validators.engines.rules import (
+    ACT_ORDER_UNSUPPORTED,
+    ENGINE_CANNOT_LOAD,
+    ENGINE_DEFECT,
+    SCHEME_UNSUPPORTED,
+)
+from gptqkit.validators.engines.summary import LikeModules
+from gptqkit.validators.engines.towers import is_in_tower
+from gptqkit.validators.engines.transformers.quantizer import Quantizer
+
+_GPTQMODEL_GROUP_SIZES = (-1, 16, 32, 64, 128, 256, 512, 1024)
+# The stacks of layers that optimum finds for itself (gptq/constants.py).
+_KNOWN_STACKS = (
+    *("transformer.h.", "model.decoder.layers.", "gpt_neox.layers.", "model.layers."),
+    *("model.language_model.layers.", "h.", "decoder.layers.", "layers."),
+)
+# From 4.52, this stored name becomes model.language_model.layers, except in Llama 4.
+_RENAMED_STACK = "language_model.model.layers."
+
+
+class Optimum(Quantizer):
+    """`gptq`: optimum chooses the modules, and GPTQModel has their kernels. It passes no `dynamic` rule on."""
+
+    packages = "optimum and gptqmodel"
+    source = "optimum's quantizer.py"
+    kernel = Kernel.GPTQMODEL
+
+    @cached_property
+    def stacks(self) -> tuple[str, ...]:
+        """How the stored names of the modules that it may replace begin."""
+        stacks = [*_KNOWN_STACKS, *names_in(self.quantization.settings.get("block_name_to_quantize"))]
+        if self.target.since("4.52") and not self.runs_remote_code and self.model.model_type != "llama4":
+            stacks.append(_RENAMED_STACK)
+        return tuple(stacks)
+
+    @property
+    def finds_layers(self) -> bool:
+        return any(linear.name.startswith(self.stacks) for linear in self.summary.samples)
+
+    @property
+    def can_be_told_the_modules(self) -> bool:
+        """Whether a GPTQ label can make it replace just the packed modules."""
+        if not any(name.startswith(self.stacks) for name in self.summary.dense_modules):
+            return self.finds_layers
+        return self.finds_layers and "modules_in_block_to_quantize" in GPTQ.quantization_config(self.model)
+
+    def replaces(self, module: str) -> bool:
+        endings = names_in(self.summary.written_settings.get("modules_in_block_to_quantize"))
+        return module.startswith(self.stacks) and (not endings or module.endswith(tuple(endings)))
+
+    def has_no_form_for(self, module: str) -> bool:
+        is_beside_decoder = not module.startswith(self.stacks) and self.finds_layers
+        return is_beside_decoder or super().has_no_form_for(module)
+
+    def declared(self, modules: LikeModules) -> Scheme | None:
+        return self.quantization.base
+
+    def check_model(self) -> Iterator[Objection]:
+        if not self.finds_layers:
+            reason = "optimum does not find this model's layers, and the label has no `block_name_to_quantize`"
+            yield refused(ENGINE_CANNOT_LOAD, reason, "optimum's utils.py")
+        yield from _check_zero_format(self)
+        # A plan's modules still point at the source's tensors, and every GPTQ output has g_idx.
+        if self.target.since("5") and not self.quantization.written_by_us:
+            for linear in self.summary.samples:
+                if linear.places("g_idx") is None:
+                    reason = "it leaves an absent g_idx uninitialised"
+                    yield wrong(ENGINE_DEFECT, reason, "modeling_utils.py", linear.name)
+
+    def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
+        yield from check_words(spec)
+        check = SpecCheck(spec).group_size(*_GPTQMODEL_GROUP_SIZES)
+        yield from refused_for(check.reasons, "GPTQModel has no kernel for this layer", "qlinear/torch.py")
+        zero_rule = "wrap" if spec.bits == 3 else "carry"
+        if self.layout is GPTQ and has_all_ones_zeros(spec) and self.model.zero_rule != zero_rule:
+            reason = f"it reads all-ones zero points by the rule `{zero_rule}`"
+            yield wrong(SCHEME_UNSUPPORTED, reason, "utils/model.py")
+
+
+class Awq(Quantizer):
+    """`awq`: every linear module but the head is packed, unless `modules_to_not_convert` names it."""
+
+    packages = "gptqmodel, or autoawq before transformers 5"
+    source = "integrations/awq.py"
+    kernel = Kernel.GPTQMODEL
+
+    def replaces(self, module: str) -> bool:
+        left_out = names_in(self.summary.written_settings.get("modules_to_not_convert"))
+        if roles.is_head(module):
+            return False
+        if not self.target.since("5"):
+            return not any(part in module for part in left_out)
+        # Version 5 matches the start or the end of the name in memory, and no longer any part of it.
+        name = module if self.runs_remote_code else _name_in_memory(module)
+        return not any(_starts_with_entry(name, entry) or name.endswith(entry) for entry in left_out)
+
+    def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
+        check = SpecCheck(spec).bits(4).whole_groups()
+        yield from refused_for(check.reasons, "it has no AWQ kernel for this layer", "qlinear/torch_awq.py")
+
+
+class AutoRound(Quantizer):
+    """`auto-round`: it follows `extra_config`, and takes a model's stacked experts apart."""
+
+    packages = "auto-round"
+    source = "auto-round's convert_model.py"
+    kernel = None
+
+    def replaces(self, module: str) -> bool:
+        if roles.is_head(module):
+            return self.quantization.head_is_in_extra_config
+        is_declared = self.quantization.listed(module) is not False and self.quantization.scheme(module) is not None
+        return is_declared and (module in self.model.linears or self._is_beside_packed(module))
+
+    def _is_beside_packed(self, module: str) -> bool:
+        """Whether the module is in a stack of layers that has packed ones."""
+        stack, star, _ = roles.wildcard(module).partition("*")
+        return bool(star) and any(linear.name.startswith(stack) for linear in self.summary.samples)
+
+    def has_no_form_for(self, module: str) -> bool:
+        return is_embedding(module)
+
+    def check_model(self) -> Iterator[Objection]:
+        yield from _check_zero_format(self)
+        if self.quantization.base.desc_act and not self.quantization.static_groups:
+            yield refused(ACT_ORDER_UNSUPPORTED, "auto-round has no act-order (`desc_act`)", self.source)
+
+    def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
+        yield from check_words(spec)
+        if spec.act_order:
+            yield wrong(ACT_ORDER_UNSUPPORTED, "auto-round never reads g_idx", self.source)
+        if self.layout is GPTQ and has_all_ones_zeros(spec):
+            yield unknown("it is not known how each of auto-round's kernels reads all-ones zero points", self.source)
+        if self.target.since("5") and roles.expert_of(name) and roles.leaf(name) == "w1" and not self.runs_remote_code:
+            yield unknown("it is not known whether auto-round finds experts named w1, w2 and w3", self.source)
+
+
+class CompressedTensors(Quantizer):
+    """`compressed-tensors`: it follows the config groups. From 5.13, it dequantizes experts into their stacks."""
+
+    packages = "compressed-tensors"
+    source = "quantizer_compressed_tensors.py"
+    kernel = Kernel.COMPRESSED_TENSORS
+
+    def replaces(self, module: str) -> bool:
+        return self.quantization.scheme(module) is not None
+
+    def has_no_form_for(self, module: str) -> bool:
+        return self.loses_expert(module)
+
+    def loses_expert(self, module: str) -> bool:
+        if self.model.decoder_type == "llama4_text":
+            return False  # quantizers/base.py gives it a module for each expert
+        if self.target.since("5.13") and self.model.config.decoder_family.naming.stacking is None:
+            return False
+        return super().loses_expert(module)
+
+    def check_model(self) -> Iterator[Objection]:
+        """transformers allows any release of compressed-tensors, but version 5 is installed beside a recent one."""
+        versions = SpecifierSet(">=0.19" if self.target.since("5") else ">=0.9")
+        return check_config_groups(self.summary.written_settings, versions)
+
+    def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
+        if spec.act_order and self.is_plan:
+            yield refused(ACT_ORDER_UNSUPPORTED, "compressed-tensors 0.19 removed `actorder: group`", "quant_args.py")
+        if is_embedding(name):
+            yield unknown("it is not known whether compressed-tensors fills a packed embedding", self.source)
+        if spec.symmetric:
+            return
+        if self.target.since("5.23"):
+            reason = "it checks zero points against the unpacked shape that compressed-tensors 0.20 makes for them"
+            yield refused(SCHEME_UNSUPPORTED, reason, "core_model_loading.py")
+        elif self.target.since("5.13") and roles.expert_of(name) and not self.runs_remote_code:
+            yield refused(SCHEME_UNSUPPORTED, "it dequantizes experts without their zero points", self.source)
+
+
+def _name_in_memory(module: str) -> str:
+    """Version 5 keeps a multimodal model's tower and decoder under `model`, wherever they are stored."""
+    if is_in_tower(module):
+        return f"model.{module.removeprefix('model.')}"
+    return module.replace(_RENAMED_STACK, "model.language_model.layers.", 1)
+
+
+def _starts_with_entry(name: str, entry: str) -> bool:
+    """Entries are patterns, of which only `.*` is in use."""
+    return fnmatchcase(f"{name}.", entry.replace(".*", "*").removesuffix(".") + ".*")
+
+
+def _check_zero_format(quantizer: Quantizer) -> Iterator[Objection]:
+    stored_v2 = quantizer.layout is GPTQ_V2
+    declared_v2 = declared_format(quantizer.quantization).format == "gptq_v2"
+    if stored_v2 != declared_v2:
+        reason = "it trusts the label's format of zero points, so every weight is one step off"
+        yield wrong(SCHEME_UNSUPPORTED, reason, quantizer.source)
