@@ -22,6 +22,7 @@ from gptqkit.validators.engines.vllm.layer import VllmLayer
 
 _TRITON = "moe_wna16.py"
 _COMPRESSED_TENSORS = "compressed_tensors_moe"
+_USUAL_TRITON_GROUPS = (32, 64, 128)  # it loads larger groups too, but no plan should choose them
 _SMALLEST_TRITON_GROUP = 32  # to which the method halves groups that do not fit
 
 
@@ -31,6 +32,8 @@ def check_expert(layer: VllmLayer) -> Iterator[Objection]:
     if kernel is None:
         yield refused(SCHEME_UNSUPPORTED, "it has no kernel for these experts", "get_quant_method")
         return
+    yield from _check_rules_are_read(layer)
+    yield from _check_unstacked_bias(layer)
     if layer.is_compressed_tensors:
         yield from _check_compressed_tensors(layer)
     elif not layer.expert_facts.ungated and _has_no_gate(layer):
@@ -42,6 +45,27 @@ def check_expert(layer: VllmLayer) -> Iterator[Objection]:
         yield from list(_check_marlin_takes(layer)) or _check_marlin_reads(layer)
     elif not layer.is_compressed_tensors:
         yield from list(_check_triton_takes(layer)) or _check_triton_reads(layer)
+
+
+def _check_rules_are_read(layer: VllmLayer) -> Iterator[Objection]:
+    """Refuse GPTQ experts whose settings only a rule states, in a release that builds them from the top level."""
+    profile = layer.profile
+    if layer.expert_facts.reads_rules or profile.is_plan or layer.is_auto_round or not profile.layout.is_gptq:
+        return
+    base = profile.model.quantization.base
+    if base.bits not in (None, layer.spec.bits) or base.group_size not in (None, layer.spec.group_size):
+        reason = "before 0.9.2 it builds all experts from the top-level settings, whatever a rule says"
+        yield refused(ENGINE_TOO_OLD, reason, "gptq_marlin.py, PR 19395")
+
+
+def _check_unstacked_bias(layer: VllmLayer) -> Iterator[Objection]:
+    """Refuse the bias of one of GPT-OSS's experts, where the method has no place for it."""
+    model = layer.profile.model
+    if _has_place_for_biases(layer):
+        return
+    is_unstacked = roles.is_unstacked_expert(model.decoder_type, layer.name)
+    if is_unstacked and layer.is_down and f"{layer.name}.bias" in model.tensors and layer.expert_facts.renames_biases:
+        yield refused(ENGINE_CANNOT_LOAD, "it expects this family's experts stacked, and fails on a bias", "gpt_oss.py")
 
 
 def _has_no_gate(layer: VllmLayer) -> bool:
@@ -121,7 +145,7 @@ def _check_marlin_reads(layer: VllmLayer) -> Iterator[Objection]:
         size = layer.spec.group_size
         reason = f"with {channels} expert channels a rank in groups of {size}, it permutes the scales wrongly"
         yield wrong(ENGINE_DEFECT, reason, "int_wna16.py, PRs 13750 and 50196", limit=Limit.GROUP_SIZE)
-    if not _marlin_has_biases(layer) and _has_bias(layer):
+    if not _has_place_for_biases(layer) and _has_bias(layer):
         yield wrong(ENGINE_DEFECT, "its Marlin expert method has no place for the experts' biases", "create_weights")
 
 
@@ -142,10 +166,11 @@ def _permutes_scales_wrongly(layer: VllmLayer) -> bool:
     return groups * codes_per_word <= spec.group_size
 
 
-def _marlin_has_biases(layer: VllmLayer) -> bool:
+def _has_place_for_biases(layer: VllmLayer) -> bool:
     if layer.is_compressed_tensors:
         return layer.expert_facts.compressed_tensors_biases
-    return layer.profile.layout.is_gptq and layer.expert_facts.gptq_marlin_biases
+    on_marlin = layer.kernel is Kernel.MARLIN_MOE
+    return on_marlin and layer.profile.layout.is_gptq and layer.expert_facts.gptq_marlin_biases
 
 
 def _has_bias(layer: VllmLayer) -> bool:
@@ -162,6 +187,8 @@ def _check_triton_takes(layer: VllmLayer) -> Iterator[Objection]:
     target = layer.profile.target
     check = SpecCheck(spec).bits(4, 8).whole_groups()
     check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE)
+    if _is_regrouped_by_plan(layer):
+        check.group_size(*_USUAL_TRITON_GROUPS)
     if _triton_reads_zeros(layer):
         if spec.bits == 8 and not facts.triton_eight_bit_zeros:
             check.symmetric()
@@ -176,6 +203,12 @@ def _check_triton_takes(layer: VllmLayer) -> Iterator[Objection]:
         yield refused(rule, reason, _TRITON, limit=Limit.CUT_BY_RANKS)
     if not facts.triton_any_activation and not layer.has_silu:
         yield refused(ENGINE_TOO_OLD, "its Triton expert kernel has only SiLU before 0.23", _TRITON).unseen_by_load()
+
+
+def _is_regrouped_by_plan(layer: VllmLayer) -> bool:
+    """Whether a plan asks about another group size than the stored one."""
+    stored = layer.profile.model.linears.get(layer.name)
+    return layer.profile.is_plan and stored is not None and stored.spec.group_size != layer.spec.group_size
 
 
 def _halving_fits(layer: VllmLayer) -> bool:

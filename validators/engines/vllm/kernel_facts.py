@@ -54,9 +54,11 @@ class ExpertFacts:
     prefers_humming: bool  # humming/priority.py
 
     # Limits of the methods
+    reads_rules: bool  # a `dynamic` rule can change the settings of Marlin's experts (PR 19395)
     humming: bool
     triton_any_activation: bool
     triton_eight_bit_zeros: bool
+    renames_biases: bool  # gpt_oss.py renames any `down_proj.bias`, even that of a single expert
     ungated: bool  # GPTQ's and AWQ's methods make room for experts without a gate
     marlin_whole_experts: bool  # expert parallelism
     marlin_counts_down_groups: bool  # rightly, as it permutes the down projection's scales (PR 13750)
@@ -111,9 +113,11 @@ def expert_facts(target: Target) -> ExpertFacts:
         marlin_any_activation=not between("0.8", "0.15"),
         marlin_weights_inputs=since("0.27"),
         prefers_humming=_prefers_humming(target),
+        reads_rules=since("0.9.2"),
         humming=since("0.27") and not target.gpu.rocm,
         triton_any_activation=not between("0.8", "0.23"),
         triton_eight_bit_zeros=since("0.32"),
+        renames_biases=since("0.17"),
         ungated=since("0.28"),
         marlin_whole_experts=since("0.8.5"),
         marlin_counts_down_groups=since("0.8"),

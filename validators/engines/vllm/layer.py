@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.dtypes import BFLOAT16, DType
+from gptqkit.formats.dtypes import BFLOAT16
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import (
     MARLIN_GROUP_SIZES,
@@ -38,12 +38,11 @@ class VllmLayer:
     features: Features
     name: str
     spec: Spec
-    float_type: DType | None = None  # to ask about another type than the one in which the profile runs the model
     split: roles.Split | None = None  # to ask about another split than the one that the module's name implies
 
     @property
     def runs_in_float16(self) -> bool:
-        return (self.float_type or self.profile.float_type) != BFLOAT16
+        return self.profile.float_type != BFLOAT16
 
     @property
     def linear_facts(self) -> LinearFacts:
