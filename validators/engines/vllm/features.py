@@ -29,9 +29,9 @@ class Features:
     fuses_latent_attention: bool  # q_a_proj with kv_a_proj_with_mqa
     replicates_head_gates: bool  # on CUDA, each rank has all of Qwen3.5's in_proj_b and in_proj_a, for Marlin's sake
     phimoe_on_transformers: bool  # whose names for the MLP are those that GPTQModel saves
-    glm4_on_llama: bool  # whose loader takes gate_proj and up_proj, and looks a packed gate_up_proj up by those names
-    reorders_bloom_qkv: bool  # along its first dimension, as if that held a dense weight's outputs
-    drops_qwen3_output_bias: bool
+    glm4_on_llama: bool  # whose loader takes gate_proj and up_proj
+    reorders_bloom_qkv: bool = False  # TRANSITIONAL: unread, misreads.py has it
+    drops_qwen3_output_bias: bool = False  # TRANSITIONAL: unread, misreads.py has it
 
 
 def features_of(target: Target) -> Features:
@@ -53,7 +53,5 @@ def features_of(target: Target) -> Features:
         replicates_head_gates=since("0.22"),
         hands_hybrid_kernel_zeros=since("0.26"),
         phimoe_on_transformers=since("0.24"),  # the first release that requires transformers 5
-        glm4_on_llama=since("0.11"),  # before, it takes a packed gate_up_proj without looking it up
-        reorders_bloom_qkv=since("0.26"),
-        drops_qwen3_output_bias=False,  # TRANSITIONAL: misreads.py has it
+        glm4_on_llama=since("0.8.4"),
     )

@@ -89,9 +89,6 @@ class VllmLoader(Profile):
         return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
-        is_bloom_qkv = self.model.model_type == "bloom" and roles.leaf(name) == "query_key_value"
-        if is_bloom_qkv and self.features.reorders_bloom_qkv:
-            return True
         # A plan stores even the routers dense that the release could build packed: few kernels take one so narrow.
         return super().must_be_dense(name, spec) or self._has_no_packed_form(name)
 
@@ -145,7 +142,7 @@ class VllmLoader(Profile):
         if is_packable_router:
             yield from self.check_layer(name, spec)
         elif self.must_be_dense(name, spec):
-            yield KEPT_DENSE
+            yield self.objection_to_packing(name) or KEPT_DENSE
         elif self.declared(modules) is not None:
             yield from super().check_modules(modules)
 

@@ -42,7 +42,7 @@ _READ_MISTRAL_FORMAT = ("llama", "mistral")
 
 def check_misreads(profile: Profile) -> Iterator[Objection]:
     """Find the biases that it loads no parameter for."""
-    without_bias = _BUILT_WITHOUT_BIAS.get(profile.model.decoder_type)
+    without_bias = _BUILT_WITHOUT_BIAS.get(profile.model.config.text.model_type)
     if not without_bias or runs_on_transformers(profile):
         return
     for name in profile.summary.nonzero_biases():
@@ -58,7 +58,7 @@ def runs_on_transformers(profile: Profile) -> bool:
 
 def objection_to_packing(profile: Profile, name: str) -> Objection | None:
     """What goes wrong where it rearranges a module as it loads it, in a way that suits only a dense weight."""
-    decoder = profile.model.decoder_type
+    decoder = profile.model.config.text.model_type
     if _is_llama4_rotary(profile, name) and not _permutes_packed_weight(profile):
         return _misses_permutation("llama4.py")
     if decoder in _READ_MISTRAL_FORMAT and roles.leaf(name) in _MISTRAL_ROTARY and not is_in_tower(name):
@@ -77,7 +77,11 @@ def check_permuted_zeros(profile: Profile, name: str, spec: Spec) -> Iterator[Ob
 
 
 def _is_llama4_rotary(profile: Profile, name: str) -> bool:
-    return profile.model.decoder_type == "llama4_text" and roles.leaf(name) in _LLAMA4_ROTARY and not is_in_tower(name)
+    return (
+        profile.model.config.text.model_type == "llama4_text"
+        and roles.leaf(name) in _LLAMA4_ROTARY
+        and not is_in_tower(name)
+    )
 
 
 def _permutes_packed_weight(profile: Profile) -> bool:

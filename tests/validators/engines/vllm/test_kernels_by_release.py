@@ -23,11 +23,14 @@ WRONG = "silently wrong"
 USUAL = Spec(bits=4, inputs=768, outputs=256, group_size=128, scale_dtype=FLOAT16)
 EXPERT_DOWN = "model.layers.0.mlp.experts.0.down_proj"
 ASYMMETRIC = {"symmetric": False}
-CONFIGS = {
-    "llama": LLAMA,
-    "mixtral": MIXTRAL,
-    "moe": LLAMA | {"model_type": "qwen3_moe", "num_experts": 2, "moe_intermediate_size": 128},
+QWEN3_MOE = LLAMA | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
 }
+CONFIGS = {"llama": LLAMA, "mixtral": MIXTRAL, "moe": QWEN3_MOE}
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import json
 
 import damage as d
 import pytest
-from support import LLAMA, audit_of, edit_tensors, load, make_checkpoint, rules
+from support import LLAMA, Q_PROJ, audit_of, edit_tensors, load, make_checkpoint, rules
 
 import gptqkit
 from gptqkit.validators.engines.objections import status_of
@@ -84,3 +84,13 @@ def test_an_unknown_split_matters_only_where_it_could_cut_a_group(tmp_path, widt
     profile = Vllm(ModelSummary(audit.model, None), parse_target("vllm@0.35", tp=2))
     linear = audit.model.linears["model.layers.0.mlp.narrowing"]
     assert status_of(profile.check_layer(linear.name, linear.spec)) == expected
+
+
+@pytest.mark.parametrize(("release", "dense"), [("0.25", False), ("0.26", True)])
+def test_blooms_qkv_must_be_dense_once_it_is_reordered_as_a_dense_weight(tmp_path, release, dense):
+    folder = make_checkpoint(tmp_path / "model")
+    d.config(model_type="bloom")(folder)
+    model = audit_of(folder).model
+    profile = Vllm(ModelSummary(model, None), parse_target(f"vllm@{release}"))
+    spec = model.linears[Q_PROJ].spec
+    assert profile.must_be_dense("h.0.self_attention.query_key_value", spec) is dense
