@@ -79,7 +79,7 @@ _OTHER_FUSED_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
 # These have DeepSeek's latent attention, but engines build it from code of their own that fuses none of it.
 _LATENTS_STAY_APART = ("minicpm3",)
 # These store one gate_up_proj, but vLLM's code for them is Llama's, which expects gate_proj and up_proj.
-_GATE_UP_EXPECTED_APART = ("glm4",)
+_GATE_UP_EXPECTED_APART = ("glm4", "glm4v_text")
 
 
 class Expert(NamedTuple):

@@ -7,8 +7,8 @@ from gptqkit.formats.model import Model
 
 # Matrices that are looked up, or used in some other way than as an nn.Linear.
 _NOT_LINEAR = re.compile(r"emb|^w[pt]e$|norm|^ln|bias|token|query$|^shared$")
-# All of a block's experts in one tensor, as transformers 5 holds them.
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(?:gate_up_proj|up_proj|down_proj)(?:\.weight)?")
+# All of a block's experts in one tensor, as transformers 5 holds them and as Granite stores them.
+_STACKED_EXPERTS = re.compile(r"(.*)\.(?:experts\.(?:gate_up|up|down)_proj|(?:input|output)_linear)(?:\.weight)?")
 
 
 def unpacked_weights(model: Model) -> dict[str, int]:
@@ -35,14 +35,19 @@ def dense_linears(model: Model) -> list[str]:
 
 
 def _is_plain_linear(module: str) -> bool:
-    if roles.is_router(module) or roles.is_head(module):
+    if _is_router(module) or roles.is_head(module):
         return False
     leaf = roles.leaf(module)
     return "proj" in leaf or not _NOT_LINEAR.search(leaf)
 
 
 def dense_routers(model: Model) -> list[str]:
-    return [module for module in _matrices(model) if roles.is_router(module)]
+    return [module for module in _matrices(model) if _is_router(module)]
+
+
+def _is_router(module: str) -> bool:
+    """Some families hold a router's matrix one level down, as `router.layer`."""
+    return roles.is_router(module) or ".router." in module
 
 
 def dense_heads(model: Model) -> list[str]:
@@ -51,5 +56,5 @@ def dense_heads(model: Model) -> list[str]:
 
 def dense_expert_blocks(model: Model) -> list[str]:
     """The blocks whose experts are stored dense and stacked."""
-    matches = (_STACKED_EXPERTS.fullmatch(name) for name in model.tensors if ".experts." in name)
-    return list(dict.fromkeys(match[1] for match in matches if match))
+    matches = (_STACKED_EXPERTS.fullmatch(name) for name, tensor in model.tensors.items() if len(tensor.shape) == 3)
+    return list(dict.fromkeys(f"{match[1]}.experts" for match in matches if match))

@@ -83,7 +83,7 @@ def _dynamic_rules(model: Model, dense: list[str], usual: _Precision) -> Json:
 def _module_list(model: Model, dense: list[str]) -> list[str]:
     """`modules_in_block_to_quantize`, where some loader needs it. vLLM builds dense whatever a list leaves out."""
     heads = [roles.leaf(name) for name in model.linears if roles.is_head(name)]
-    if roles.vllm_expects_gate_up_apart(model.decoder_type):
+    if roles.vllm_expects_gate_up_apart(model.config.text.model_type):
         listed = _modules_in_block(model.linears, dense) or list(model.linears)
         fused = [name for name in listed if roles.leaf(name) == "gate_up_proj"]
         parts = [roles.sibling(name, part) for name in fused for part in ("gate_proj", "up_proj")]

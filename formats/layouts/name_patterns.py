@@ -40,8 +40,22 @@ class Spellings:
         """As `name_patterns`, but they match in any nesting if loaders may change it."""
         if not self.vary or not modules:
             return name_patterns(modules, everything)
-        patterns = name_patterns([self.core(name) for name in modules], [self.core(name) for name in everything])
+        chosen = {self.core(name) for name in modules}
+        cores = [self.core(name) for name in everything]
+        parts = _whole_parts(chosen, cores)
+        patterns = [rf"{re.escape(part)}\..*" for part in sorted(parts)]
+        patterns += name_patterns([core for core in chosen if _first_word(core) not in parts], cores)
         return [self._nesting + pattern for pattern in patterns]
+
+
+def _whole_parts(chosen: set[str], everything: Collection[str]) -> set[str]:
+    """The towers and the like whose modules are all chosen. One pattern takes them in, whatever a loader calls them."""
+    with_others = {_first_word(name) for name in everything if name not in chosen}
+    return {_first_word(name) for name in chosen if "." in name} - with_others - {"layers"}
+
+
+def _first_word(name: str) -> str:
+    return name.partition(".")[0]
 
 
 class _Around(NamedTuple):

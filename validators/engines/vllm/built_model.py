@@ -8,20 +8,19 @@ from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.layouts.dense_modules import dense_expert_blocks, dense_heads, dense_linears, dense_routers
 from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
-from gptqkit.formats.model import Model
+from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_auto_round import METHODS as AUTO_ROUND_METHODS
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import Objection, caution, refused, unknown
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.tables import table_of
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.vllm.labels.auto_round import AutoRoundLabel
 from gptqkit.validators.engines.vllm.labels.awq import AwqLabel
 from gptqkit.validators.engines.vllm.labels.compressed_tensors import CompressedTensorsLabel
 from gptqkit.validators.engines.vllm.labels.gptq import GptqLabel
 from gptqkit.validators.engines.vllm.labels.label import Label, UnbuildableError
-from gptqkit.validators.engines.vllm.names import Kind, possible_names, runs_on_backend
+from gptqkit.validators.engines.vllm.names import Kind, possible_names
 from gptqkit.validators.engines.vllm.packable import Packable, is_in_draft
 from gptqkit.validators.rules.module_lists import MODULE_UNLISTED
 
@@ -45,15 +44,13 @@ class BuiltModel:
     def __init__(self, summary: ModelSummary, target: Target, joins: Callable[[str], bool]) -> None:
         """`joins` tells whether the release builds a module as part of a fused layer."""
         model = summary.model
-        release = table_of("vllm").nearest(target.version)
-        architecture = model.config.architecture or ""
         self._summary = summary
         self._model = model
         self._joins = joins
-        self._packable = packable_in(model, target, model.layout.method)
+        self._packable = Packable(model, target, model.layout.method)
         self._packed_wildcards = {roles.wildcard(linear.name) for linear in summary.samples}
         label_class = _label_class(model)
-        self._labels = [label_class(model, target, names) for names in possible_names(release, architecture)]
+        self._labels = [label_class(model, target, names) for names in possible_names(model, target)]
         self._schemes: dict[str, Scheme | None] = {}
         self.objections = list(self._labels[0].check_settings())
         for served, members in self._stored_layers().items():
@@ -69,7 +66,7 @@ class BuiltModel:
         return self._summary.served_name(module) if self._joins(module) else module
 
     def _stored_layers(self) -> dict[str, list[str]]:
-        """The stored modules behind each layer. A block of experts that are all alike has one, to stand for them."""
+        """The stored modules behind each layer. For a block of experts, the first stands for all."""
         model = self._model
         layers: dict[str, list[str]] = {block: [block] for block in dense_expert_blocks(model)}
         for module in (*model.linears, *dense_linears(model), *dense_routers(model), *dense_heads(model)):
@@ -102,30 +99,18 @@ class BuiltModel:
         takes_label = self._packable.takes_label(first)
         if takes_label is False:
             return _Outcome(None, [])  # a packed one is refused with the modules that must be dense
-        layer = label.names.layer(served, members, _kind_of(served, first))
-        scheme = None
-        rule = ENGINE_CANNOT_LOAD
         try:
-            scheme = label.scheme(layer)
+            scheme = label.scheme(label.names.layer(served, members, _kind_of(served, first)))
+            misfit = _misfit(linear, scheme, label.source)
         except UnbuildableError as error:
-            reason = str(error)
-        else:
-            if linear is None and scheme is None:
-                return _Outcome(None, [])
-            if linear is None:
-                reason = "it builds this dense module packed, since the config does not exclude its name there"
-            elif scheme is None:
-                reason = "the config tells it that this packed module is dense"
-            elif scheme.bits in (None, linear.spec.bits) and scheme.group_size in (None, linear.spec.group_size):
-                return _Outcome(scheme, [])
-            else:
-                rule = SCHEME_UNSUPPORTED
-                claim = f"{scheme.bits} bits and group size {scheme.group_size}"
-                reason = f"it takes this module to have {claim}, and fails on the shapes"
+            scheme = None
+            misfit = refused(ENGINE_CANNOT_LOAD, str(error), label.source)
+        if misfit is None:
+            return _Outcome(scheme, [])
         if takes_label is None and roles.wildcard(first) not in self._packed_wildcards:
             reason = "the config does not exclude this dense module, and only a dry load can show whether it must"
             return _Outcome(None, [unknown(reason, "model code", first)])
-        return _Outcome(None, [refused(rule, reason, label.source, member) for member in members])
+        return _Outcome(None, [misfit._replace(module=member) for member in members])
 
     def _for_drafter(self, refusal: Objection) -> Objection:
         """The model is served all the same, since it leaves its draft layers unread."""
@@ -134,17 +119,22 @@ class BuiltModel:
         return caution(rule, reason, refusal.source)._replace(module=refusal.module)
 
 
+def _misfit(linear: Linear | None, scheme: Scheme | None, source: str) -> Objection | None:
+    """Why a module does not load into a layer that is built with this scheme. `linear` is None for a dense one."""
+    if linear is None:
+        reason = "it builds this dense module packed, since the config does not exclude it by the name it has there"
+        return refused(ENGINE_CANNOT_LOAD, reason, source) if scheme else None
+    if scheme is None:
+        return refused(ENGINE_CANNOT_LOAD, "the config tells it that this packed module is dense", source)
+    if scheme.bits in (None, linear.spec.bits) and scheme.group_size in (None, linear.spec.group_size):
+        return None
+    claim = f"{scheme.bits} bits and group size {scheme.group_size}"
+    return refused(SCHEME_UNSUPPORTED, f"it takes this module to have {claim}, and fails on the shapes", source)
+
+
 def has_label(model: Model) -> bool:
     """Whether the checkpoint is in a layout whose label singles modules out."""
     return model.layout.method in _LABELS
-
-
-def packable_in(model: Model, target: Target, method: QuantMethod) -> Packable:
-    """Which of the model's modules the target's release can build packed."""
-    release = table_of("vllm").nearest(target.version)
-    architecture = model.config.architecture or ""
-    is_registered = release.has("classes", architecture)
-    return Packable(model, target, method, is_registered and runs_on_backend(release, architecture))
 
 
 def _label_class(model: Model) -> type[Label]:

@@ -16,13 +16,15 @@ from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import Objection, refused, wrong
-from gptqkit.validators.engines.profile import KEPT_DENSE, Profile
+from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT
 from gptqkit.validators.engines.summary import LikeModules
 from gptqkit.validators.engines.vllm import checks, misreads, ranks
-from gptqkit.validators.engines.vllm.built_model import BuiltModel, has_label, packable_in
+from gptqkit.validators.engines.vllm.built_model import BuiltModel, has_label
 from gptqkit.validators.engines.vllm.features import Features
 from gptqkit.validators.engines.vllm.layer import VllmLayer
+from gptqkit.validators.engines.vllm.odd_names import check_tower_nesting
+from gptqkit.validators.engines.vllm.packable import Packable
 
 _REQUIRED_KEYS = {"bits": int, "group_size": int, "desc_act": bool, "sym": bool, "quant_method": str}
 
@@ -93,7 +95,7 @@ class VllmLoader(Profile):
         return super().must_be_dense(name, spec) or self._has_no_packed_form(name)
 
     def _has_no_packed_form(self, name: str) -> bool:
-        return packable_in(self.model, self.target, self.layout.method).takes_label(name) is False
+        return Packable(self.model, self.target, self.layout.method).takes_label(name) is False
 
     # The config
 
@@ -141,9 +143,7 @@ class VllmLoader(Profile):
         is_packable_router = roles.is_router(name) and not self._has_no_packed_form(name)
         if is_packable_router:
             yield from self.check_layer(name, spec)
-        elif self.must_be_dense(name, spec):
-            yield self.objection_to_packing(name) or KEPT_DENSE
-        elif self.declared(modules) is not None:
+        elif self.must_be_dense(name, spec) or self.declared(modules) is not None:
             yield from super().check_modules(modules)
 
     def as_declared(self, spec: Spec, scheme: Scheme) -> Spec:
@@ -161,6 +161,7 @@ class VllmLoader(Profile):
         yield from self.check_common()
         yield from self.check_model_type()
         yield from self._check_spare_biases()
+        yield from check_tower_nesting(self.model)
         if has_label(self.model):
             yield from self.built.objections
         if self.layout.is_gptq:

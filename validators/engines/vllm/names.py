@@ -6,13 +6,18 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gptqkit.formats.architectures import roles
-from gptqkit.validators.engines.tables import Release
+from gptqkit.formats.architectures.nesting import unnested
+from gptqkit.formats.model import Model
+from gptqkit.validators.engines.tables import Release, table_of
+from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.vllm.odd_names import odd_prefixes
 
 # By the kind of match, each old text with its new one. A new text of None means that the tensor is passed over.
 Renamings = Mapping[str, Mapping[str, str | None]]
 
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
+_TOWERS = ("vision_tower.", "visual.")
 _UNREAD = "unread"
 _BACKEND_MODULE = "transformers"
 # The transformers backend holds any base model as `model`, beside a head called `lm_head` (transformers/base.py).
@@ -52,12 +57,21 @@ class BuiltLayer(NamedTuple):
     parts: tuple[str, ...]  # the names by which it looks a fused layer or a block of experts up; or else its own
 
 
+class Fusions(NamedTuple):
+    """The parts by which a label is asked about each fused layer, as a model's classes state them."""
+
+    in_decoder: Mapping[str, Sequence[str]]
+    # A tower is built before the decoder has added its own. None where every fusion is known, or they are unread.
+    in_towers: Mapping[str, Sequence[str]] | None
+
+
 class VllmNames:
     """How one architecture renames stored modules, and which it looks up by their parts."""
 
-    def __init__(self, renamings: Renamings, fused: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, renamings: Renamings, fusions: Fusions, odd: Mapping[str, str]) -> None:
         self._renamings = renamings
-        self._fused = fused
+        self._fusions = fusions
+        self._odd_prefixes = odd
 
     def of_entry(self, entry: str) -> str:
         """What becomes of an entry of a label's list. It is renamed as a tensor would be, but never dropped."""
@@ -99,16 +113,26 @@ class VllmNames:
             return BuiltLayer(block, kind, self._expert_parts(block, members))
         name = self.of_module(served if len(members) > 1 else members[0])
         leaves = [roles.leaf(self.of_module(member)) for member in members]
-        if len(members) == 1:
-            # A module that is stored fused is still looked up by the parts that the model's class names.
-            leaves = list(self._fused.get(roles.leaf(name), leaves))
-        else:
+        if len(members) > 1:
             name = roles.sibling(name, self._fused_leaf(leaves) or roles.leaf(name))
-        return BuiltLayer(name, kind, tuple(roles.sibling(name, leaf) for leaf in leaves))
+        for pattern, new in self._odd_prefixes.items():
+            name = re.sub(pattern, new, name)
+        return BuiltLayer(name, kind, tuple(roles.sibling(name, leaf) for leaf in self._parts(name, leaves)))
+
+    def _parts(self, layer: str, stored_leaves: Sequence[str]) -> Sequence[str]:
+        """The last words of the names by which a layer is looked up."""
+        leaf = roles.leaf(layer)
+        if self._fusions.in_towers is not None and unnested(layer).startswith(_TOWERS):
+            return self._fusions.in_towers.get(leaf, [leaf])
+        if len(stored_leaves) > 1:
+            return stored_leaves
+        # A module that is stored fused is still looked up by the parts that the model's class names.
+        return self._fusions.in_decoder.get(leaf, [leaf])
 
     def _fused_leaf(self, leaves: Sequence[str]) -> str | None:
         """The class's own name for the layer that joins these."""
-        return next((fused for fused, parts in self._fused.items() if set(parts) == set(leaves)), None)
+        known = self._fusions.in_decoder
+        return next((fused for fused, parts in known.items() if set(parts) == set(leaves)), None)
 
     def _expert_parts(self, block: str, members: Sequence[str]) -> tuple[str, ...]:
         """The projections of the first expert, which stand for the block."""
@@ -124,22 +148,36 @@ def _as_spelled_in_patterns(text: str) -> str:
     return r"\\?\.".join(map(re.escape, text.split(".")))
 
 
-def runs_on_backend(release: Release, architecture: str) -> bool:
-    """Whether the release builds the architecture from transformers' code, having none of its own."""
-    served_by = release.get("classes", architecture)
-    return served_by is None or served_by.startswith(_BACKEND_MODULE)
+def _release_of(target: Target) -> Release:
+    return table_of("vllm").nearest(target.version)
 
 
-def possible_names(release: Release, architecture: str) -> list[VllmNames]:
-    """The architecture's names in this release. If the table could not read them, the likely alternatives."""
-    if runs_on_backend(release, architecture):
-        return [VllmNames(_BACKEND_RENAMINGS, {})]
-    fused = release.get("fused", architecture)
-    if not isinstance(fused, dict):
-        fused = {}
+def runs_on_backend(model: Model, target: Target) -> bool:
+    """Whether the release's registry hands the architecture to the transformers backend."""
+    served_by = _release_of(target).get("classes", model.config.architecture or "")
+    return served_by is not None and served_by.startswith(_BACKEND_MODULE)
+
+
+def possible_names(model: Model, target: Target) -> list[VllmNames]:
+    """The model's names in this release. If the table could not read them, the likely alternatives."""
+    release = _release_of(target)
+    architecture = model.config.architecture or ""
+    if runs_on_backend(model, target) or not release.has("classes", architecture):
+        return [VllmNames(_BACKEND_RENAMINGS, Fusions({}, None), {})]
     renamings = release.get("renamings", architecture) or {}
     if renamings != _UNREAD:
-        return [VllmNames(renamings, fused)]
-    if release.get("architectures", architecture) != "multimodal":
-        return [VllmNames({}, fused)]
-    return [VllmNames({}, fused), VllmNames(_WRAPPER_RENAMINGS, fused)]
+        candidates = [renamings]
+    elif release.get("architectures", architecture) == "multimodal":
+        candidates = [{}, _WRAPPER_RENAMINGS]
+    else:
+        candidates = [{}]
+    fusions = _fusions(model, release.get("fused", architecture) or {})
+    return [VllmNames(candidate, fusions, odd_prefixes(model, target)) for candidate in candidates]
+
+
+def _fusions(model: Model, tabled: Mapping[str, Sequence[str]] | str) -> Fusions:
+    if isinstance(tabled, str):  # unread
+        return Fusions({}, None)
+    if roles.vllm_expects_gate_up_apart(model.config.text.model_type):
+        return Fusions({**tabled, "gate_up_proj": ("gate_proj", "up_proj")}, tabled)
+    return Fusions(tabled, tabled)

@@ -8,6 +8,7 @@ from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.vllm.names import runs_on_backend
 
 
 class _Wrapper(NamedTuple):
@@ -20,17 +21,17 @@ class _Wrapper(NamedTuple):
 # Read in each model's file in 0.35. The methods below have the exceptions that depend on the release or the label.
 _QWEN = _Wrapper(packable=("visual",))
 _LLAVA = _Wrapper(packable=("vision_tower", "multi_modal_projector"))
-_GEMMA = _Wrapper(packable=("vision_tower",), dense=("multi_modal_projector",))
+_TOWER_ALONE = _Wrapper(packable=("vision_tower",), dense=("multi_modal_projector",))
 _WRAPPERS = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
     **dict.fromkeys(("glm4v", "glm4v_moe"), _QWEN),
-    **dict.fromkeys(("llava", "mistral3"), _LLAVA),
-    **dict.fromkeys(("gemma3", "paligemma"), _GEMMA),
+    **dict.fromkeys(("llava", "llava_next", "mistral3"), _LLAVA),
+    **dict.fromkeys(("gemma3", "paligemma", "llava_onevision"), _TOWER_ALONE),
     "idefics3": _Wrapper(packable=("vision_model", "connector")),
     "internvl_chat": _Wrapper(packable=("vision_model",), dense=("mlp1",)),
     "kimi_k25": _Wrapper(packable=("vision_tower", "mm_projector")),
     "llama4": _Wrapper(dense=("vision_model", "multi_modal_projector")),
-    "minicpmv4_6": _Wrapper(dense=("merger",)),
+    "minicpmv4_6": _Wrapper(packable=("vision_tower",), dense=("merger",)),
 }
 _TOWER_WORDS = ("vis", "audio", "image", "proj", "merger", "connector", "resampler", "vpm")
 # Projections of a decoder that tensor parallelism does not split, or not in every release.
@@ -53,15 +54,15 @@ def is_in_draft(model: Model, module: str) -> bool:
 class Packable:
     """Answers for one model in one release, under a label of this method."""
 
-    def __init__(self, model: Model, target: Target, method: QuantMethod, on_backend: bool) -> None:
+    def __init__(self, model: Model, target: Target, method: QuantMethod) -> None:
         self._model = model
         self._since = target.since
         self._method = method
-        self._on_backend = on_backend
+        self._on_backend = runs_on_backend(model, target)
 
     def takes_label(self, module: str) -> bool | None:
         """Whether the label decides how the module is built. None if that is not known."""
-        if roles.is_router(module):
+        if roles.is_router(module) or ".router." in module:
             return self._router_takes_label(module)
         if is_embedding(module):
             return self._method is QuantMethod.COMPRESSED_TENSORS and self._since("0.23")
@@ -74,6 +75,8 @@ class Packable:
             return self._tower_takes_label(module, root)
         is_projection = roles.split_of(module) != "none" or roles.leaf(module) in _UNSPLIT_PROJECTIONS
         if is_projection or roles.expert_of(module) or roles.leaf(module) == "experts":
+            return True
+        if module.endswith(".mamba.in_proj"):
             return True
         if module == f"{_DRAFT_ROOT}fc":
             return self._since("0.11")
@@ -112,9 +115,13 @@ class Packable:
             return self._method is not QuantMethod.COMPRESSED_TENSORS or not self._since("0.17")
         if model_type in ("qwen2_vl", "qwen2_5_vl") and self._model.quantization.method == "gptq":
             return self._since("0.11")
-        if wrapper is _GEMMA and roles.leaf(module) in ("fc1", "fc2"):
+        if self._has_siglip and roles.leaf(module) in ("fc1", "fc2"):
             return self._siglip_mlp_is_aligned(module)
         return True
+
+    @property
+    def _has_siglip(self) -> bool:
+        return self._model.config.part("vision_config").model_type == "siglip_vision_model"
 
     def _siglip_mlp_is_aligned(self, module: str) -> bool:
         """SigLIP builds its MLP dense unless both widths suit the kernels (siglip.py)."""
