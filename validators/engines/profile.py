@@ -46,7 +46,6 @@ class Profile(ABC):
     package: ClassVar[str]  # whose table holds its facts, and whose installed version is the default
     fuses: ClassVar[bool] = True  # joins q/k/v, gate/up and experts, which must then be alike
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
-    dense_by_kind: ClassVar[bool] = False  # a kind of module is packed in every layer or in none
     exllama_tokens: ClassVar[int] = 50  # its exllama kernel sums unscaled products for up to so many tokens
     exllama_sums_by_lane: ClassVar[bool] = False  # and keeps a float16 sum for each lane, which rounds in another order
     runs_every_expert: ClassVar[bool] = True  # on that kernel, each expert runs on every token and is then masked
@@ -92,6 +91,11 @@ class Profile(ABC):
     def uniform(self) -> bool:
         """Whether it takes one bit width and group size for the whole model."""
         return self.layout is AWQ
+
+    @property
+    def dense_by_kind(self) -> bool:
+        """Whether a kind of module must be packed in every layer or in none."""
+        return False
 
     @property
     def knows_rope_parameters(self) -> bool:

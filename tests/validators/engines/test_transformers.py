@@ -2,7 +2,7 @@
 
 import damage as d
 import pytest
-from support import DOWN, LLAMA, MIXTRAL, make_checkpoint
+from support import DOWN, LLAMA, MIXTRAL, load, make_checkpoint
 
 import gptqkit
 
@@ -77,3 +77,16 @@ def test_a_real_checkpoint_that_it_misreads_is_rescued(shared, tmp_path, family)
     assert status_of(source, "5.25") == "silently wrong"
     assert gptqkit.convert(source, tmp_path / "out", engine="transformers@5.25").ok
     assert status_of(tmp_path / "out", "5.25") == "served"
+
+
+@pytest.mark.parametrize(("entry", "status"), [("visual", "silently wrong"), ("model.visual", "served")])
+def test_version_5_matches_awq_entries_from_the_start_of_a_name(shared, tmp_path, entry, status):
+    assert gptqkit.convert(shared / "families" / "gptqmodel-qwen3_vl", tmp_path / "awq", to="awq").ok
+    d.label(modules_to_not_convert=[entry])(tmp_path / "awq")
+    assert status_of(tmp_path / "awq", "5.25") == status
+
+
+def test_dense_draft_experts_leave_the_decoders_packed(shared, tmp_path):
+    source = shared / "families" / "rounded-glm4_moe-mtp"
+    assert gptqkit.convert(source, tmp_path / "out", engine="transformers@5.25").ok
+    assert "model.layers.1.mlp.experts.0.down_proj.weight_packed" in load(tmp_path / "out")

@@ -41,7 +41,6 @@ class Transformers(Profile):
     name = "transformers"
     package = "transformers"
     fuses = False
-    dense_by_kind = True
 
     @cached_property
     def _quantizer(self) -> Quantizer:
@@ -61,6 +60,11 @@ class Transformers(Profile):
     def uniform(self) -> bool:
         """optimum builds every layer from the top-level settings, and stacked experts share one scheme."""
         return True
+
+    @property
+    def dense_by_kind(self) -> bool:
+        """optimum's list names a module in every layer at once."""
+        return isinstance(self._quantizer, Optimum)
 
     @property
     def knows_rope_parameters(self) -> bool:

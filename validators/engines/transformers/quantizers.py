@@ -18,6 +18,7 @@ from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.quantization_schemes import Scheme, names_in
 from gptqkit.validators.engines.compressed_tensors_parser import check_config_groups
+from gptqkit.validators.engines.drafts import is_draft
 from gptqkit.validators.engines.objections import (
     Objection,
     check_words,
@@ -187,7 +188,12 @@ class CompressedTensors(Quantizer):
     def check_model(self) -> Iterator[Objection]:
         """transformers allows any release of compressed-tensors, but version 5 is installed beside a recent one."""
         versions = SpecifierSet(">=0.19" if self.target.since("5") else ">=0.9")
-        return check_config_groups(self.summary.written_settings, versions)
+        yield from check_config_groups(self.summary.written_settings, versions)
+        if self.target.since("5.13") and not self.runs_remote_code and self.model.decoder_type != "llama4_text":
+            for name in self.summary.dense_modules:
+                if roles.expert_of(name) and not is_draft(self.model, name):
+                    reason = "under this label it takes every expert to be packed, and cannot stack dense ones"
+                    yield refused(ENGINE_CANNOT_LOAD, reason, self.source, name)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         if spec.act_order and self.is_plan:
