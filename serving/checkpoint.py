@@ -13,11 +13,12 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts import gptq, marlin, prepacked
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.formats.layouts.codec import KernelCodec
+from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.layouts.registry import KERNEL_CODECS
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_keys import normalise, stated_format
 from gptqkit.formats.quantization_unknown import find_unknown_keys
-from gptqkit.serving.errors import Errors
+from gptqkit.serving.errors import FOR_PLUGIN, TO_DENSE, Errors
 from gptqkit.serving.loaded import LoadedModule, ModuleLoader
 
 SECOND_COPY = "quantize_config.json"
@@ -74,6 +75,16 @@ class Checkpoint:
             if suffix == "weight" or suffix in _PACKED_CODES:
                 self._is_packed[module] = suffix in _PACKED_CODES
         self.rename(self.standard_name)
+        self._refuse_modules_without_a_place()
+
+    def _refuse_modules_without_a_place(self) -> None:
+        """Stop at a packed module that vLLM builds no layer for, or would not ask the plugin about."""
+        in_table = [module for module, entry in self._table.items() if entry]
+        for module in sorted({*self._packed_wildcards, *in_table}):
+            if is_embedding(module):
+                raise self.errors.refusal(module, "The plugin has no kernel for a packed embedding.", FOR_PLUGIN)
+            if roles.is_unstacked_expert(self.model_type, module.replace("*", _ANY_NUMBER)):
+                raise self.errors.refusal(module, "vLLM reads this family's experts only stacked and dense.", TO_DENSE)
 
     def _refuse_unknown_keys(self, file: str, settings: Json) -> None:
         """The plugin applies no rotation, adapter or other key that it does not read."""

@@ -20,6 +20,7 @@ from gptqkit.serving.checkpoint import Checkpoint
 from gptqkit.serving.errors import FOR_PLUGIN, TO_DENSE, tp_flag
 from gptqkit.serving.expert_share import ExpertForm
 from gptqkit.serving.kernels import marlin_bias
+from gptqkit.serving.reloading import forbid_reloading
 from gptqkit.serving.stack import Stack
 
 LAYERS = RoutedExperts
@@ -152,6 +153,7 @@ class GptqExperts(_OrderedInputs, AutoGPTQMoEMethod):  # type: ignore[misc]
             self._install_for_marlin(layer, weights, biases)
         else:
             self._hand_to_backend(layer, weights, biases)
+        forbid_reloading(layer)
 
     def _install_for_marlin(self, layer: Any, weights: dict[str, Any], biases: dict[str, Any]) -> None:
         """Leave the layer as vLLM's own repack would have."""
@@ -189,3 +191,4 @@ class TritonExperts(_OrderedInputs, MoeWNA16Method):  # type: ignore[misc]
             self.stack.receiver.install(name, tensor)
         self.keep_input_orders(layer)
         super().process_weights_after_loading(layer)
+        forbid_reloading(layer)

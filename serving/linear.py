@@ -16,6 +16,7 @@ from gptqkit.serving.fusing import Fuser, Piece, StagedLayer
 from gptqkit.serving.kernels import KernelFinder
 from gptqkit.serving.packed import Window
 from gptqkit.serving.receiver import TensorReceiver
+from gptqkit.serving.reloading import forbid_reloading
 
 _USUAL_MEMBERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _KNOWN_LAYERS = (
@@ -46,7 +47,7 @@ def method_for(checkpoint: Checkpoint, layer: Any, prefix: str, fused: Mapping[s
         return None if isinstance(layer, ParallelLMHead) else layers.UnquantizedLinearMethod()
     if plugin.must_stay_dense(checkpoint.model_type, prefix):
         cause = "vLLM reorders this module's outputs wrongly if it is packed."
-        raise checkpoint.errors.refusal(prefix, cause, TO_DENSE)
+        raise checkpoint.errors.refusal(prefix, cause, FOR_PLUGIN, TO_DENSE)
     if not any(type(layer).weight_loader is known.weight_loader for known in _KNOWN_LAYERS):
         raise checkpoint.errors.refusal(prefix, f"The plugin cannot shard a {type(layer).__name__}.", WITHOUT_PLUGIN)
     return GptqkitLinearMethod(checkpoint, prefix, modules)
@@ -212,6 +213,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
             layer.bias = bias
         else:
             staged.install(layer)
+        forbid_reloading(layer)
 
     def apply(self, layer: Any, x: Any, bias: Any = None) -> Any:
         """Run the kernel, on inputs in the order of its rows."""

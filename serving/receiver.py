@@ -13,6 +13,7 @@ import torch
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layouts import rocm
 from gptqkit.serving.errors import FOR_PLUGIN, Errors
+from gptqkit.serving.reloading import refuse_reload
 
 
 class _Placeholder(torch.nn.Parameter):  # type: ignore[misc]
@@ -47,7 +48,12 @@ class TensorReceiver:
         """Give the layer placeholders. `receive` then gets each suffix, its tensor and the loader's arguments."""
 
         def loader_for(suffix: str) -> Callable[..., Any]:
-            return lambda param, loaded_weight, *args, **kwargs: receive(suffix, loaded_weight, *args, **kwargs)
+            def load(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+                if not self._placeholders:  # a weight update has put back the ones that `close` took off
+                    refuse_reload()
+                return receive(suffix, loaded_weight, *args, **kwargs)
+
+            return load
 
         for suffix, part in parts_by_suffix.items():
             placeholder = _Placeholder(torch.empty(0, dtype=self._stored_dtype(suffix, part)), requires_grad=False)

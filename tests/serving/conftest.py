@@ -50,7 +50,8 @@ def stubbed(vllm_python, lab, tmp_path_factory):
         lab("vllm", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", f"{folder}.part", TRITON)
         Path(f"{folder}.part").rename(folder)
     # With no device visible, vLLM keeps Triton although it finds no driver.
-    triton = {"PYTHONPATH": str(folder), "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    triton = {"PYTHONPATH": path, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     worker = Worker(vllm_python, ["plugin_stubs"], tmp_path_factory.mktemp("stubbed") / "log", _IN_PROCESS | triton)
     yield worker
     worker.close()

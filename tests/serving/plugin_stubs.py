@@ -7,11 +7,13 @@ arguments as arrays, and `inputs`: for each column of its activations, the layer
 import json
 import sys
 import tempfile
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest import mock
 
 import plugin_engine  # noqa: F401 (for its warm-up)
 import torch
+import vllm.config.model
 from safetensors.torch import load_file
 from vllm import EngineArgs, _custom_ops, distributed
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -22,6 +24,9 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.plugins import load_general_plugins
@@ -61,6 +66,8 @@ def _number(high, low):
 
 
 def _record(kernel, x, outputs, **arguments):
+    if len(x) != 2:  # latent attention reads a layer's weight by running it, as it loads
+        return x.new_zeros(len(x), outputs)
     inputs = _array(_number(*x))
     calls.append({"kernel": kernel, "inputs": inputs} | {name: _array(value) for name, value in arguments.items()})
     return x.new_zeros(len(x), outputs)
@@ -201,9 +208,8 @@ def _call(layer, dtype):
     return calls.pop()
 
 
-def _models(path, gpu, tp, interpret=False, **options):
-    """Each rank's packed layers in turn, through vLLM's model and loader."""
-    config = EngineArgs(
+def _engine_config(path, tp, **options):
+    return EngineArgs(
         str(path),
         tensor_parallel_size=tp,
         enforce_eager=True,
@@ -212,6 +218,11 @@ def _models(path, gpu, tp, interpret=False, **options):
         compilation_config={"custom_ops": ["none"]},
         **options,
     ).create_engine_config()
+
+
+def _models(path, gpu, tp, interpret=False, **options):
+    """Each rank's packed layers in turn, through vLLM's model and loader."""
+    config = _engine_config(path, tp, **options)
     for rank in _ranks(config, tp):
         if not rank:
             _pretend(gpu, interpret)
@@ -227,6 +238,52 @@ def model_calls(path, gpu, tp=1, dtype="float16", **options):
     """Also returns what was repacked on the way."""
     models = _models(path, gpu, tp, dtype=dtype, **options)
     return [{name: _call(x, getattr(torch, dtype)) for name, x in layers.items()} for layers in models], repacks
+
+
+def _without_torchvision():
+    """The wrappers' code imports it for their image processors, which no test runs."""
+    for name in ("", ".transforms", ".transforms.functional", ".transforms.v2", ".transforms.v2.functional"):
+        module = mock.MagicMock(__path__=[], __spec__=ModuleSpec(f"torchvision{name}", None))
+        sys.modules.setdefault(f"torchvision{name}", module)
+    vllm.config.model.processor_has_attr = lambda *_, **__: False  # it asks whether the model transcribes speech
+
+
+def family_calls(path, gpu, tp):
+    """As `model_calls`, for an architecture that the warm-up has not imported."""
+    _without_torchvision()
+    torch.ops._C.gelu_tanh_and_mul = torch.ops._C.gelu_and_mul = mock.Mock()
+    registry._run_in_subprocess = lambda inspect: inspect()
+    return model_calls(path, gpu, tp, dtype="bfloat16")[0]
+
+
+def reloading_errors(path, gpu):
+    """What each of vLLM's ways to reload weights raises."""
+    config = _engine_config(path, 1, dtype="float16")
+    tensors = sorted(load_file(path / "model.safetensors").items())
+    experts = [(name, tensor) for name, tensor in tensors if ".experts." in name]
+
+    def update(model):
+        start_reload(model)
+        model.load_weights(iter(tensors))
+        finish_reload(model, config.model_config, torch.device("cpu"))
+
+    ways = {
+        "reload_weights": lambda model: reload_weights(config, model, iter(tensors), None, True),
+        "load_weights": lambda model: model.load_weights(iter(tensors)),
+        "load_weights of experts": lambda model: model.load_weights(iter(experts)),
+        "weight update": update,
+    }
+    errors = {}
+    for _ in _ranks(config, 1):
+        _pretend(gpu)
+        model = get_model(vllm_config=config)
+        for name, reload in ways.items():
+            try:
+                reload(model)
+                errors[name] = None
+            except Exception as error:
+                errors[name] = f"{type(error).__name__}: {error}"
+    return errors
 
 
 def expert_outputs(path, gpu, tp, block, routing):

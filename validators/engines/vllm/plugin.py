@@ -11,6 +11,7 @@ from gptqkit.formats.kernels.linear import EXLLAMA_CAPABILITY
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.objections import Objection, check_exllama_overflow, has_all_ones_zeros, refused
 from gptqkit.validators.engines.profile import KEPT_DENSE
@@ -65,6 +66,14 @@ class VllmWithPlugin(Vllm):
         # vLLM replicates the head gates only for quantization methods of its own.
         return super().splits_outputs(module) or (self.claimed and roles.is_head_gate(module))
 
+    def must_be_dense(self, name: str, spec: Spec) -> bool:
+        if self.claimed and (is_embedding(name) or self._is_reordered_wrongly(name)):
+            return True
+        return super().must_be_dense(name, spec)
+
+    def _is_reordered_wrongly(self, name: str) -> bool:
+        return plugin.must_stay_dense(self.model.model_type, roles.fused_name(name))
+
     def cannot_open(self) -> Objection | None:
         if not self.claimed:
             return super().cannot_open()
@@ -87,6 +96,10 @@ class VllmWithPlugin(Vllm):
         yield from self.check_start()
         yield from self.check_heads()
         yield from self.check_common()
+        for linear in self.summary.samples:
+            if roles.is_unstacked_expert(self.model.decoder_type, linear.name):
+                reason = "it reads this family's experts only stacked and dense"
+                yield refused(ENGINE_CANNOT_LOAD, reason, _SOURCE, linear.name)
         for name in self.disagreeing_orders():
             reason = "it keeps one input order for a fused layer, and the parts disagree"
             yield refused(ACT_ORDER_UNSUPPORTED, reason, _SOURCE, name)
@@ -98,6 +111,8 @@ class VllmWithPlugin(Vllm):
         linear = modules.first
         if not self.claimed:
             yield from super().check_modules(modules)
+        elif self._is_reordered_wrongly(linear.name):
+            yield refused(ENGINE_CANNOT_LOAD, "it reorders this module's outputs wrongly if packed", "model code")
         elif self.must_be_dense(linear.name, linear.spec):
             yield KEPT_DENSE
         else:
@@ -123,10 +138,8 @@ class VllmWithPlugin(Vllm):
             yield from super().check_layer(name, spec)
             return
         yield from self._check_values(spec)
-        model_type = self.model.model_type
-        if plugin.must_stay_dense(model_type, roles.fused_name(name)):
-            yield refused(ENGINE_CANNOT_LOAD, "it reorders this module's outputs wrongly if packed", "model code")
-        elif model_type == "falcon" and roles.leaf(name) == "query_key_value" and not self.layout.is_gptq:
+        is_falcon_qkv = self.model.model_type == "falcon" and roles.leaf(name) == "query_key_value"
+        if is_falcon_qkv and not self.layout.is_gptq:
             yield refused(ENGINE_CANNOT_LOAD, "it rearranges this module, which needs plain GPTQ", "model code")
         elif not spec.full_groups:
             yield refused(SCHEME_UNSUPPORTED, "its g_idx makes groups of unequal size", _SOURCE)
