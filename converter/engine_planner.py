@@ -9,13 +9,16 @@ from gptqkit.converter.plan import Choice, Plan
 from gptqkit.converter.plan_verdict import as_written, with_verdict
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
-from gptqkit.converter.rewrites.rename import restore_names
+from gptqkit.converter.rewrites.rename import nest_tower, restore_names
 from gptqkit.converter.rewrites.requantize import requantize
 from gptqkit.converter.rewrites.store_dense import store_dense, with_fused_parts
+from gptqkit.formats.architectures.tower_nesting import nested_tower_names
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
+from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.validators.engines.objections import Objection
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
@@ -25,6 +28,8 @@ from gptqkit.validators.engines.verdict import objections_to, with_plugin
 def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:
     """Find the best output that the engine serves. `mode` is the user's choice for act-order that it refuses."""
     draft = restore_names(draft)
+    if _minds_flat_tower(draft, target):
+        draft = nest_tower(draft)
     if refusal := refusal_to_open(draft, target):
         return refusal
     if mode == "plugin":
@@ -51,12 +56,24 @@ def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | N
     return replace(plan, faults=(_choice_needed(target, choices, draft.size),), choices=choices)
 
 
+def _minds_flat_tower(draft: Draft, target: Target) -> bool:
+    """Whether the vision tower lacks the level `vision_model`, and the engine objects to one of its names."""
+    flat = nested_tower_names(draft.model)
+    return bool(flat) and any(objection.module in flat for objection in _objections_as_gptq(draft, target))
+
+
+def _objections_as_gptq(draft: Draft, target: Target) -> list[Objection]:
+    """What stands against the draft in the plainest layout, by the profile alone."""
+    layout = GPTQ if draft.model.linears else DENSE
+    summary = ModelSummary(as_written(draft.model, layout), draft.blueprint)
+    return [counted.objection for counted in objections_to(summary, target)]
+
+
 def _minds_act_order(draft: Draft, target: Target) -> bool:
     """Whether the model has act-order, and the engine objects to that."""
     if not any(linear.spec.act_order for linear in draft.model.linears.values()):
         return False
-    summary = ModelSummary(as_written(draft.model, GPTQ), draft.blueprint)
-    return any(objection.rule is ACT_ORDER_UNSUPPORTED for objection, _ in objections_to(summary, target))
+    return any(objection.rule is ACT_ORDER_UNSUPPORTED for objection in _objections_as_gptq(draft, target))
 
 
 def _modes_for(target: Target) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.architectures.tower_nesting import nested_name
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.config_files import completed
 from gptqkit.formats.containers.json_file import Json, as_object
@@ -43,6 +44,7 @@ class Checkpoint:
     def __init__(self, settings: Json) -> None:
         self.errors = Errors()
         self.model_type = ""
+        self._tower_type = ""
         self._is_packed: dict[str, bool] = {}  # by module, from the safetensors headers if there are any
         self._packed_wildcards: set[str] = set()
         self._refuse_unknown_keys(CONFIG, settings)
@@ -60,13 +62,17 @@ class Checkpoint:
                 prepacked.check_version(self._quantization.settings, CONFIG)
         self._loader = ModuleLoader(self._quantization)
 
-    def locate(self, path: str, model_type: str, tensors: Iterable[str], second_copy: Json) -> None:
+    def locate(
+        self, path: str, model_type: str, tensors: Iterable[str], second_copy: Json, tower_type: str = ""
+    ) -> None:
         """Learn where the checkpoint is and which tensors it has.
 
         `second_copy` is the settings in quantize_config.json, which may say more than config.json does.
+        `tower_type` is the model_type of the vision tower, if there is one.
         """
         self.errors = Errors(path)
         self.model_type = model_type
+        self._tower_type = tower_type
         if second_copy:
             self._refuse_unknown_keys(SECOND_COPY, second_copy)
             self._read_settings(self._merged_with(second_copy))
@@ -104,8 +110,8 @@ class Checkpoint:
         return other | own
 
     def standard_name(self, tensor: str) -> str:
-        """A tensor's name without GPTQModel's renaming."""
-        return roles.standard_name(self.model_type, tensor)
+        """A tensor's name without GPTQModel's renaming, and with the tower nested as vLLM has it."""
+        return nested_name(self._tower_type, roles.standard_name(self.model_type, tensor))
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Follow a rule that renames tensors."""

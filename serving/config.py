@@ -91,7 +91,9 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
             names = get_safetensors_params_metadata(model_name, revision=revision)
             second_copy = get_hf_file_to_dict(*self.get_config_filenames(), model_name, revision)
         settings = second_copy if isinstance(second_copy, dict) else {}
-        self.checkpoint.locate(model_name, getattr(hf_config, "model_type", ""), names, settings)
+        model_type = getattr(hf_config, "model_type", "")
+        tower_type = getattr(getattr(hf_config, "vision_config", None), "model_type", "")
+        self.checkpoint.locate(model_name, model_type, names, settings, tower_type)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         """Follow the model's own renaming of its tensors."""

@@ -9,6 +9,7 @@ import numpy as np
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.standard_names import placed_names, standard_names, with_names, wrong_prefixes
+from gptqkit.formats.architectures.tower_nesting import nested_tower_names
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rewrite_kinds import RewriteKind
@@ -34,6 +35,14 @@ def restore_names(draft: Draft) -> Draft:
         return draft
     detail = "Mixtral's experts and router to block_sparse_moe"
     return _renamed(draft, standard).noting(RewriteKind.RENAME, detail, len(standard))
+
+
+def nest_tower(draft: Draft) -> Draft:
+    """Give a CLIP or SigLIP tower the level `vision_model`, which it had before transformers 5."""
+    nested = nested_tower_names(draft.model)
+    if not nested:
+        return draft
+    return _renamed(draft, nested).noting(RewriteKind.RENAME, "the vision tower moved under vision_model", len(nested))
 
 
 def _renamed(draft: Draft, new_names: Mapping[str, str]) -> Draft:

@@ -142,3 +142,14 @@ def test_each_family_is_rescued_for_two_ranks(shared, tmp_path):
         if not report.ok or report.verdict.status != "served":
             refused.append(source.name)
     assert tuple(refused) == FAMILIES_BEYOND_RESCUE
+
+
+def test_tower_saved_without_its_inner_level_gets_it(shared, tmp_path):
+    source = shared / "families" / "gptqmodel-gemma3"
+    report = gptqkit.convert(source, tmp_path / "out", engine=VLLM, dry_load=False)
+    assert report.ok, report.findings
+    tower = [name for name in load(tmp_path / "out") if "vision_tower." in name]
+    assert len(tower) == sum("vision_tower." in name for name in load(source))
+    assert all("vision_tower.vision_model." in name for name in tower)
+    assert gptqkit.verify(source, tmp_path / "out").ok
+    assert gptqkit.validate(tmp_path / "out", engine=VLLM, dry_load=False).ok

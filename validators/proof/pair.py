@@ -9,8 +9,9 @@ import numpy as np
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint
-from gptqkit.formats.architectures.standard_names import standard_names
+from gptqkit.formats.architectures.standard_names import standard_names, with_names
 from gptqkit.formats.architectures.table import blueprint_of
+from gptqkit.formats.architectures.tower_nesting import nested_tower_names
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
 from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs
@@ -75,7 +76,7 @@ class _Renamed(NamedTuple):
 
 def pair_up(left: Model, right: Model, lossy: Collection[str]) -> Pair:
     """Undo the renamings that a producer or a conversion makes, on both sides."""
-    standard = standard_names(left) if lossy else {}
+    standard = _shared_names(left) if lossy else {}
     standard_lossy = frozenset(standard.get(name, name) for name in lossy)
     first = _with_standard_names(left)
     second = _with_standard_names(right)
@@ -101,8 +102,16 @@ def _side(renamed: _Renamed, other: Model) -> Side:
     return Side(model, blueprint, stored_as, loader_tensors(model, blueprint), divisors, unstacked.layers)
 
 
-def _with_standard_names(model: Model) -> _Renamed:
+def _shared_names(model: Model) -> dict[str, str]:
+    """The standard names, with a vision tower in one of its two nestings."""
     standard = standard_names(model)
+    nested = nested_tower_names(with_names(model, standard))
+    stored_as = {new: old for old, new in standard.items()}
+    return standard | {stored_as.get(name, name): new for name, new in nested.items()}
+
+
+def _with_standard_names(model: Model) -> _Renamed:
+    standard = _shared_names(model)
     linears = {standard.get(name, name): linear for name, linear in model.linears.items()}
     tensors = {standard.get(name, name): tensor for name, tensor in model.tensors.items()}
     stored_as = {new: old for old, new in standard.items()}
