@@ -88,7 +88,7 @@ def test_damaged_values_still_stop_it(tmp_path):
 
 def test_source_with_no_verdict_is_kept_if_no_plan_has_one(tmp_path, monkeypatch):
     doubt = CountedObjection(unknown("nothing is known", "test"), 1)
-    monkeypatch.setattr(verdict, "_ask_profile", lambda summary, target: iter([doubt]))
+    monkeypatch.setattr(verdict, "_ask_profile", lambda *_: iter([doubt]))
     source = make_checkpoint(tmp_path / "source")
     report = gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35")
     assert_unchanged(report, source, tmp_path / "out")
