@@ -42,6 +42,13 @@ def test_a_refusal_quotes_vllm(ask, shared):
     assert "ValueError at marlin_utils.py" in verdict.reason
 
 
+def test_an_assertion_is_a_refusal_if_the_same_model_builds_on_one_rank(ask, tmp_path):
+    heads = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 3}
+    _, verdict = ask(make_checkpoint(tmp_path / "model", LLAMA | heads, group_size=64), tp=2)
+    assert (verdict.status, verdict.evidence, verdict.working_tp[0]) == ("refused", "engine", 1)
+    assert "AssertionError" in verdict.reason
+
+
 def test_a_cut_group_leaves_scales_unread(ask, shared):
     _, verdict = ask(shared / "families/gptqmodel-deepseek_v3", tp=2)
     assert (verdict.status, verdict.evidence) == ("silently wrong", "engine")
@@ -49,14 +56,13 @@ def test_a_cut_group_leaves_scales_unread(ask, shared):
     assert 2 not in verdict.working_tp
 
 
-def test_a_missing_part_of_a_fused_layer_is_left_unfilled(ask, tmp_path):
+def test_a_parameter_without_its_tensor_is_left_unfilled(ask, tmp_path):
     folder = make_checkpoint(tmp_path / "model")
     with edit_tensors(folder) as tensors:
-        for name in [name for name in tensors if "layers.1.self_attn.k_proj" in name]:
-            del tensors[name]
+        del tensors["model.norm.weight"]
     _, verdict = ask(folder)
-    assert verdict.evidence == "engine"
-    assert verdict.status != "served"
+    assert (verdict.status, verdict.evidence) == ("silently wrong", "engine")
+    assert "model.norm.weight" in verdict.reason
 
 
 def test_a_pickle_is_loaded_from_its_outline(ask, shared, tmp_path):

@@ -113,9 +113,11 @@ def with_plugin(target: Target) -> Target | None:
 
 def _installation(package: str, options: EngineOptions) -> Installation | None:
     """Where the engine is installed. --engine-python speaks only for the engines that can be dry-loaded."""
-    if options.python is not None and package in DRY_LOADERS:
-        return installed_in(os.fspath(options.python), package)
-    return installed_here(package)
+    if options.python is None:
+        return installed_here(package)
+    # Looking for each of them also refuses a wrong path, whichever engine is named.
+    there = {asked: installed_in(os.fspath(options.python), asked) for asked in DRY_LOADERS}
+    return there.get(package) or installed_here(package)
 
 
 # Verdicts

@@ -18,7 +18,8 @@ _OWN_PLACES = (
 )
 _OWN_WORDS = re.compile(
     r"trust.remote.code|failed to be inspected|skip_tokenizer_init|\bmeta\b|Mock\b|_OpNamespace|DryPlatform|_Idle"
-    r"|'NoneType' object is not callable|out of memory|allocate memory|pinned memory|is not installed|pip install",
+    r"|'NoneType' object is not callable|out of memory|allocate memory|pinned memory|is not installed|pip install"
+    r"|dummy base class",
     re.IGNORECASE,
 )
 # The reasons of the kernels that decline a layer speak of packages too.

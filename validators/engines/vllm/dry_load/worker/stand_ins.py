@@ -65,6 +65,12 @@ def stand_in_for_torchvision() -> None:
         sys.meta_path.append(_HollowPackage("torchvision"))
 
 
+def stand_in_for_streams() -> None:
+    """Layers make streams and events as they are built, and use them only as they run."""
+    torch.cuda.Stream = _Idle
+    torch.cuda.Event = _Idle
+
+
 def name_gpu(gpu: str) -> None:
     """Give the platform this GPU's name and float types, which is all that the making of a config asks."""
     from vllm.platforms import current_platform
@@ -91,9 +97,6 @@ def pose_as_gpu(gpu: str) -> None:
     platform.get_device_capability = staticmethod(lambda device_id=0: capability)
     for name in _KERNEL_LIBRARIES:
         setattr(torch.ops, name, _EveryKernel(getattr(torch.ops, name)))
-    # Layers make these as they are built, and use them only as they run.
-    torch.cuda.Stream = _Idle
-    torch.cuda.Event = _Idle
     _assume_humming()
 
 
@@ -136,9 +139,7 @@ class _EveryKernel:
         self._library = library
 
     def __getattr__(self, name: str) -> Any:
-        def absent(*arguments: Any, **options: Any) -> None:
-            raise ImportError(f"the kernel {name} cannot run in a dry load")
-
+        absent = mock.Mock(name=name, side_effect=ImportError(f"the kernel {name} cannot run in a dry load"))
         return getattr(self._library, name, absent)
 
 

@@ -18,7 +18,7 @@ from .blame import describe, is_deliberate, is_own_fault
 from .forking import in_child
 from .loading import Loading
 from .messages import Answer, Question
-from .stand_ins import name_gpu, stand_in_for_torchvision
+from .stand_ins import name_gpu, stand_in_for_streams, stand_in_for_torchvision
 
 # None of these bears on which layers are built, or on how they are loaded.
 _DRY_FLAGS = (
@@ -44,6 +44,7 @@ class Trials:
         with set_current_vllm_config(VllmConfig()):
             distributed.init_distributed_environment(1, 0, Path("rendezvous").resolve().as_uri(), 0, "gloo")
             distributed.initialize_model_parallel(1, 1)
+        stand_in_for_streams()
 
     def answer(self, question: Question) -> Answer:
         """Load the model, and then its draft model if it declares one."""
