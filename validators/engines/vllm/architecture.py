@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from packaging.specifiers import SpecifierSet
 
@@ -18,6 +19,7 @@ _REGISTRY = "registry.py"
 _CONFIG_READER = "transformers_utils/config.py"
 _TRANSFORMERS_BACKEND_SINCE = "0.7.2"
 _BACKEND_BY_MODEL_TYPE_SINCE = "0.35"
+_TRANSFORMERS_5_SINCE = "0.12"  # until then it reads a tokenizer's `all_special_tokens_extended`, which 5 lacks
 _SUFFIXES_SINCE = "0.10.1"
 _DEFAULT_ARCHITECTURE_SINCE = "0.11.1"
 # An architecture that it lacks stands for one that differs only in this suffix. The order is vLLM's.
@@ -38,8 +40,21 @@ class Architecture:
 
     model: Model
     target: Target
-    release: Release
-    transformers_versions: SpecifierSet
+
+    @cached_property
+    def release(self) -> Release:
+        return table_of("vllm").nearest(self.target.version)
+
+    @cached_property
+    def transformers_versions(self) -> SpecifierSet:
+        """The releases of transformers with which it runs."""
+        required = SpecifierSet(self.release.get("requires", "transformers"))
+        return required if self.target.since(_TRANSFORMERS_5_SINCE) else required & "<5"
+
+    @property
+    def name(self) -> str:
+        """The name under which to look the model up in the table. It is the config's own if the registry has none."""
+        return self.registered or self.model.config.architecture or ""
 
     @property
     def registered(self) -> str | None:

@@ -11,6 +11,7 @@ from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_DEFECT
 from gptqkit.validators.engines.tables import table_of
 from gptqkit.validators.engines.towers import is_in_tower
+from gptqkit.validators.engines.vllm.architecture import Architecture
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _LATENT_ATTENTION = ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")
@@ -53,7 +54,7 @@ def check_misreads(profile: Profile) -> Iterator[Objection]:
 def runs_on_transformers(profile: Profile) -> bool:
     """Whether the release has handed this architecture over to transformers' code, so that none of its own runs."""
     release = table_of("vllm").nearest(profile.target.version)
-    return bool(release.get("architectures", str(profile.model.config.architecture)) == "transformers")
+    return bool(release.get("architectures", Architecture(profile.model, profile.target).name) == "transformers")
 
 
 def objection_to_packing(profile: Profile, name: str) -> Objection | None:

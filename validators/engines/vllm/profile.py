@@ -25,7 +25,6 @@ from gptqkit.validators.rules.groups import DTYPE_MISMATCH
 
 PLUGIN_ENGINE = "vllm+gptqkit"
 _EXPERT_PARALLEL = "--enable-expert-parallel"
-_TRANSFORMERS_5_SINCE = "0.12"  # until then it reads a tokenizer's `all_special_tokens_extended`, which 5 lacks
 _AWQ_IN_BFLOAT16_SINCE = "0.24"  # until then, the `awq` method has only float16
 _FLOAT_TYPE_SOURCE = "config/model.py"
 
@@ -48,14 +47,13 @@ class Vllm(VllmLoader):
 
     # The config and the tokenizer
 
-    @cached_property
+    @property
     def transformers_versions(self) -> SpecifierSet:
-        required = SpecifierSet(self.release.get("requires", "transformers"))
-        return required if self.target.since(_TRANSFORMERS_5_SINCE) else required & "<5"
+        return self.architecture.transformers_versions
 
     @cached_property
     def architecture(self) -> Architecture:
-        return Architecture(self.model, self.target, self.release, self.transformers_versions)
+        return Architecture(self.model, self.target)
 
     @property
     def has_own_config(self) -> bool:
