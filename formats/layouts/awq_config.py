@@ -2,7 +2,7 @@
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.layouts.dense_modules import dense_expert_blocks, dense_linears, dense_routers
-from gptqkit.formats.layouts.name_patterns import Spellings
+from gptqkit.formats.layouts.name_patterns import Spellings, mixer_endings
 from gptqkit.formats.model import Model
 
 
@@ -12,7 +12,7 @@ def modules_to_not_convert(model: Model) -> list[str]:
     if not stored:
         # Without a list, vLLM takes the holder of any bare parameter for dense, with all the modules in it.
         return ["lm_head"] if _has_parameters_beside_packed_modules(model) else []
-    entries = stored + _fused_layers(model, stored)
+    entries = stored + _fused_layers(model, stored) + mixer_endings(model, stored)
     spellings = Spellings(model)
     if spellings.vary:
         packed = "\n".join(model.linears)

@@ -1,5 +1,6 @@
 """The compressed-tensors config: the features of it that we cannot read, and the one that we write."""
 
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, unreadable
 from gptqkit.formats.layer import ONE_GROUP
 from gptqkit.formats.layouts.dense_modules import dense_expert_blocks, dense_heads, dense_linears, dense_routers
-from gptqkit.formats.layouts.name_patterns import Spellings
+from gptqkit.formats.layouts.name_patterns import Spellings, mixer_endings
 from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.model import Model
 from gptqkit.formats.quantization_config import QuantizationConfig
@@ -73,12 +74,13 @@ def compressed_tensors_config(model: Model) -> Json:
         groups[f"group_{number}"] = _config_group(settings, targets)
     # A whole name matches only as it is spelled, so patterns follow for the modules that loaders spell otherwise.
     respelled = [name for name in ignored if spellings.vary or ".experts" in name]
+    mixers = [f"re:.*{re.escape(ending)}$" for ending in mixer_endings(model, ignored)]
     return {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": ignored + _targets(spellings, respelled, everything),
+        "ignore": ignored + _targets(spellings, respelled, everything) + mixers,
     }
 
 

@@ -58,6 +58,15 @@ def _first_word(name: str) -> str:
     return name.partition(".")[0]
 
 
+def mixer_endings(model: Model, dense: Collection[str]) -> list[str]:
+    """The ends of vLLM's names for the Mamba projections that are dense in every layer. It says `mixer` for `mamba`."""
+    dense_leaves = {roles.leaf(name) for name in dense if ".mamba." in name}
+    if not dense_leaves:
+        return []
+    packed_leaves = {roles.leaf(name) for name in model.linears if ".mamba." in name}
+    return [f".mixer.{leaf}" for leaf in sorted(dense_leaves - packed_leaves)]
+
+
 class _Around(NamedTuple):
     """What stands on either side of the last number in a module's name."""
 
