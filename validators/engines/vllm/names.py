@@ -10,6 +10,7 @@ from gptqkit.formats.architectures.nesting import unnested
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.tables import Release, table_of
 from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.vllm.architecture import Architecture
 from gptqkit.validators.engines.vllm.odd_names import odd_prefixes
 
 # By the kind of match, each old text with its new one. A new text of None means that the tensor is passed over.
@@ -154,14 +155,14 @@ def _release_of(target: Target) -> Release:
 
 def runs_on_backend(model: Model, target: Target) -> bool:
     """Whether the release's registry hands the architecture to the transformers backend."""
-    served_by = _release_of(target).get("classes", model.config.architecture or "")
+    served_by = _release_of(target).get("classes", Architecture(model, target).name)
     return served_by is not None and served_by.startswith(_BACKEND_MODULE)
 
 
 def possible_names(model: Model, target: Target) -> list[VllmNames]:
     """The model's names in this release. If the table could not read them, the likely alternatives."""
     release = _release_of(target)
-    architecture = model.config.architecture or ""
+    architecture = Architecture(model, target).name
     if runs_on_backend(model, target) or not release.has("classes", architecture):
         return [VllmNames(_BACKEND_RENAMINGS, Fusions({}, None), {})]
     renamings = release.get("renamings", architecture) or {}
