@@ -13,7 +13,9 @@ def only_humming(layer: VllmLayer) -> Objection:
     spec = layer.spec
     reason = f"only its Humming kernel takes a layer of {spec.bits} bits with group size {spec.group_size}"
     if layer.profile.is_plan:
-        return refused(SCHEME_UNSUPPORTED, f"{reason}, and no output is written for that kernel alone", _SOURCE)
+        reason += ", and no output is written for that kernel alone"
+        return refused(SCHEME_UNSUPPORTED, reason, _SOURCE).unseen_by_load()
     if spec.group_size in MARLIN_GROUP_SIZES:
         return caution(ENGINE_SUSPECT, f"{reason}, and that kernel's own limits have not been checked", _SOURCE)
-    return unknown(f"{reason}, and only a run on a GPU shows whether that kernel has such groups", _SOURCE)
+    reason += ", and only a run on a GPU shows whether that kernel has such groups"
+    return unknown(reason, _SOURCE).unseen_by_load()

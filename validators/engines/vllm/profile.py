@@ -99,8 +99,6 @@ class Vllm(VllmLoader):
         in_bfloat16 = self._in_float_type(BFLOAT16)
         if in_bfloat16.needs_float16():
             return FLOAT16
-        if in_bfloat16._lacks_a_kernel() and self._in_float_type(FLOAT16)._serves_every_layer():
-            return FLOAT16
         return BFLOAT16
 
     def _in_float_type(self, float_type: DType) -> "Vllm":
@@ -119,17 +117,7 @@ class Vllm(VllmLoader):
         layer = self.layer(name, spec)
         if layer.goes_to_gptq_method:
             return True
-        is_plain_awq = layer.kernel is Kernel.AWQ and not layer.marlin_takes_scheme
-        return is_plain_awq and not self.target.since(_AWQ_IN_BFLOAT16_SINCE)
-
-    def _lacks_a_kernel(self) -> bool:
-        return any(self.kernel(linear.name, linear.spec) is None for linear in self.summary.samples)
-
-    def _serves_every_layer(self) -> bool:
-        for linear in self.summary.samples:
-            if any(objection.stops_serving for objection in self.check_layer(linear.name, linear.spec)):
-                return False
-        return True
+        return layer.kernel is Kernel.AWQ and not self.target.since(_AWQ_IN_BFLOAT16_SINCE)
 
     def _check_float_type(self) -> Iterator[Objection]:
         if self.float_type == FLOAT32 and self.model.linears:
