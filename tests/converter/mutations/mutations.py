@@ -475,7 +475,7 @@ IN_REWRITES = {
         lambda real, values: (values.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16),
     ),
     "drops true biases": _rewrite(
-        "drop-inert", "zero bias", VLLM, f"{_REWRITES}.drop_inert:drop_inert", then(_without_any_bias)
+        "drop-inert", "zero bias", {"to": "gptq"}, f"{_REWRITES}.drop_inert:drop_inert", then(_without_any_bias)
     ),
     "fold leaves the feeders": _rewrite(
         "fold", "shuffled down", to("awq"), "formats.transforms:take_outputs", does_nothing

@@ -34,7 +34,7 @@ HALF_DONE = [
     ("cut group", damage.replace(f"{DOWN}.scales", lambda scales: np.tile(scales[::2], (2, 1))), "weights-differ"),
     ("3 bits", damage.replace(f"{DOWN}.scales", lambda scales: scales / 2), "weights-differ"),
     ("v2 to v1", restored(f"{DOWN}.qzeros"), "weights-differ"),
-    ("zero bias", damage.add(f"{Q_PROJ}.bias", np.ones(256, np.float16)), "weights-differ"),
+    ("zero bias in a refused source", damage.add(f"{Q_PROJ}.bias", np.ones(256, np.float16)), "weights-differ"),
     ("Mixtral's names", GATE_AND_UP_SWAPPED, "weights-differ"),
     ("Phi-3's names", damage.replace(f"{GATE_UP}.qweight", lambda codes: np.roll(codes, 512, 1)), "weights-differ"),
     ("act-order dense", damage.assign(f"{Q_PROJ}.weight", (0, 0), 1), "weights-differ"),
