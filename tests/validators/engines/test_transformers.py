@@ -90,3 +90,13 @@ def test_dense_draft_experts_leave_the_decoders_packed(shared, tmp_path):
     source = shared / "families" / "rounded-glm4_moe-mtp"
     assert gptqkit.convert(source, tmp_path / "out", engine="transformers@5.25").ok
     assert "model.layers.1.mlp.experts.0.down_proj.weight_packed" in load(tmp_path / "out")
+
+
+def test_a_nested_head_may_be_ignored_under_its_name_in_memory(shared, tmp_path):
+    folder = tmp_path / "compressed"
+    assert gptqkit.convert(shared / "families" / "gptqmodel-mistral3", folder, to="compressed-tensors").ok
+    d.rename(("model.language_model.", "language_model.model."), ("lm_head.", "language_model.lm_head."))(folder)
+    d.rename(("model.vision_tower.", "vision_tower."), ("model.multi_modal_", "multi_modal_"))(folder)
+    assert "language_model.lm_head.weight" in load(folder)
+    d.label(ignore=["lm_head", "re:.*vision_tower.*", "re:.*multi_modal_projector.*"])(folder)
+    assert status_of(folder, "5.25") == "served"

@@ -173,7 +173,9 @@ class CompressedTensors(Quantizer):
     kernel = Kernel.COMPRESSED_TENSORS
 
     def replaces(self, module: str) -> bool:
-        return self.quantization.scheme(module) is not None
+        """A dense module may be ignored under its stored name or under the one that it has in memory."""
+        names = [module] if module in self.model.linears else [module, _name_in_memory(module)]
+        return all(self.quantization.scheme(name) is not None for name in names)
 
     def has_no_form_for(self, module: str) -> bool:
         return self.loses_expert(module)
@@ -210,7 +212,9 @@ class CompressedTensors(Quantizer):
 
 
 def _name_in_memory(module: str) -> str:
-    """Version 5 keeps a multimodal model's tower and decoder under `model`, wherever they are stored."""
+    """Version 5 keeps a multimodal model's tower and decoder under `model`, and its head beside that."""
+    if roles.is_head(module):
+        return roles.leaf(module)
     if is_in_tower(module):
         return f"model.{module.removeprefix('model.')}"
     return module.replace(_RENAMED_STACK, "model.language_model.layers.", 1)
