@@ -1,16 +1,12 @@
 """Where a model's code departs from the names that vLLM's table gives. Each fact names its file."""
 
-import re
 from collections.abc import Iterator
 
+from gptqkit.formats.architectures.tower_nesting import nested_tower_names
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.objections import Objection, refused
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD
 from gptqkit.validators.engines.target import Target
-
-# transformers 5 holds a CLIP or SigLIP tower without the level `vision_model`, and some producers save it so.
-_FLAT_TOWER = re.compile(r"(model\.)?vision_tower\.(embeddings|encoder)\.")
-_NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")
 
 
 def odd_prefixes(model: Model, target: Target) -> dict[str, str]:
@@ -36,10 +32,6 @@ def odd_prefixes(model: Model, target: Target) -> dict[str, str]:
 
 def check_tower_nesting(model: Model) -> Iterator[Objection]:
     """Refuse a vision tower that lacks the level `vision_model`."""
-    if model.config.part("vision_config").model_type not in _NESTED_TOWERS:
-        return
-    for name in (*model.tensors, *model.linears):
-        if _FLAT_TOWER.match(name):
-            reason = "it expects the vision tower's tensors under `vision_tower.vision_model`"
-            yield refused(ENGINE_CANNOT_LOAD, reason, "siglip.py, clip.py", name)
-            return
+    if flat := nested_tower_names(model):
+        reason = "it expects the vision tower's tensors under `vision_tower.vision_model`"
+        yield refused(ENGINE_CANNOT_LOAD, reason, "siglip.py, clip.py", next(iter(flat)))

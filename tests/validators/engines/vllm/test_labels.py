@@ -64,3 +64,10 @@ def test_packed_embedding_is_refused(shared):
 def test_exclusion_by_extra_config_is_not_blamed_on_dynamic(tmp_path):
     folder = cases.made(tmp_path / "model", LLAMA, [cases.auto_round(extra_config={".*o_proj.*": {"bits": 16}})])
     assert {fault.cause for fault in audit_of(folder).faults} == {"excluded by extra_config"}
+
+
+def test_tower_without_its_level_is_refused_and_moved(shared, tmp_path):
+    source = shared / "families" / "gptqmodel-gemma3"
+    assert status(source) == REFUSED
+    assert gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35.0", tp=2).ok
+    assert status(tmp_path / "out") == SERVED
