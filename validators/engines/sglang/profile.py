@@ -1,104 +1,217 @@
-"""SGLang, read in 1.0.1. Its GPTQ code descends from vLLM's: Marlin on CUDA, and a Triton kernel on ROCm."""
+"""SGLang, read in its own source. It has Marlin on CUDA, Triton kernels on ROCm, and few fallbacks."""
 
 from collections.abc import Iterator
 
+from packaging.specifiers import SpecifierSet
+
+from gptqkit.formats.architectures import roles
+from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, DType
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES, refusals
-from gptqkit.formats.kernels.reasons import Limit, SpecCheck, joined
+from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
-from gptqkit.formats.layouts.gptq import GPTQ
-from gptqkit.validators.engines.objections import (
-    Objection,
-    check_words,
-    has_all_ones_zeros,
-    refused,
-    refused_for,
-    wrong,
+from gptqkit.formats.layouts.base import Layout, QuantMethod
+from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
+from gptqkit.formats.layouts.dense import DENSE
+from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.quantization_schemes import Scheme
+from gptqkit.validators.engines.config_types import check_config_types
+from gptqkit.validators.engines.objections import Objection, caution, refused, unknown, wrong
+from gptqkit.validators.engines.profile import KEPT_DENSE, Profile, quoted
+from gptqkit.validators.engines.rules import (
+    ACT_ORDER_UNSUPPORTED,
+    ENGINE_CANNOT_LOAD,
+    ENGINE_TOO_OLD,
+    SCHEME_UNSUPPORTED,
+    TP_MISALIGNED,
 )
-from gptqkit.validators.engines.profile import quoted
-from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, SCHEME_UNSUPPORTED
-from gptqkit.validators.engines.vllm.features import Features
-from gptqkit.validators.engines.vllm.loader import VllmLoader
+from gptqkit.validators.engines.sglang import checks, families, start
+from gptqkit.validators.engines.sglang.features import features_of
+from gptqkit.validators.engines.sglang.layer import SglangLayer
+from gptqkit.validators.engines.sglang.names import Names
+from gptqkit.validators.engines.summary import LikeModules, ModelSummary
+from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class
 
-_FEATURES = Features(
-    dynamic_rules=True,
-    finds_dense_modules=True,
-    honours_v2=True,
-    rope_parameters=True,
-    skips_spare_biases=True,
-    compressed_tensors_zeros=True,
-    gptq_method=True,
-    act_order=True,
-    pads_tiles=False,
-    triton_experts=True,
-    marlin_capability=80,
-    hands_hybrid_kernel_zeros=False,
-    fuses_latent_attention=True,
-    replicates_head_gates=False,
-    phimoe_on_transformers=False,
-    glm4_on_llama=False,
-    reorders_bloom_qkv=False,
-    drops_qwen3_output_bias=False,
-)
+_NAMES_NOT_READ = "the config treats this module differently under the names that it may have in this wrapper"
 
 
-class Sglang(VllmLoader):
-    """SGLang, whose `gptq` method has a Triton kernel in place of the exllama one."""
+class Sglang(Profile):
+    """SGLang's server, without speculative decoding."""
 
     name = "sglang"
     package = "sglang"
 
+    def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
+        super().__init__(summary, target, layout)
+        self.features = features_of(self.release.version)
+        # A plan names its layout, and writes that layout's own label.
+        self._is_auto_round = layout is None and self.model.quantization.method == "auto-round"
+        self._names = Names(self, self.features, self._is_auto_round)
+
+    # Traits
+
     @property
-    def features(self) -> Features:
-        return _FEATURES
+    def output_layouts(self) -> tuple[Layout, ...]:
+        return (GPTQ, AWQ, COMPRESSED_TENSORS, GPTQ_V2)
 
-    def cannot_open_original_marlin(self) -> Objection | None:
-        return self.unknown_layout()
+    @property
+    def knows_rope_parameters(self) -> bool:
+        return self.features.rope_parameters
 
-    def reads_zeros(self, name: str, spec: Spec) -> bool:
-        return not spec.symmetric
+    @property
+    def transformers_versions(self) -> SpecifierSet:
+        return SpecifierSet(self.release.get("requires", "transformers"))
+
+    @property
+    def float_type(self) -> DType:
+        layers = [self._layer(linear.name, linear.spec) for linear in self.summary.samples]
+        return FLOAT16 if any(layer.needs_float16 for layer in layers) else self.model.dtype
+
+    def makes(self, fusion: roles.Fusion) -> bool:
+        return True
+
+    def avoids(self, name: str, spec: Spec) -> list[Reason]:
+        """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
+        if self.layout is self.model.layout:
+            return []
+        return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
+
+    def must_be_dense(self, name: str, spec: Spec) -> bool:
+        return self._objection_to_packing(name) is not None
+
+    def _objection_to_packing(self, name: str) -> Objection | None:
+        if self._names.is_always_dense(name):
+            return KEPT_DENSE
+        return families.objection_to_packing(self, self.features, name)
+
+    # The whole model
+
+    def cannot_open(self) -> Objection | None:
+        if self.layout.method is QuantMethod.MARLIN and self.release.has("methods", "marlin"):
+            return unknown("its loader for Marlin's `B` and `s` was not read", "quantization/__init__.py")
+        if self.layout not in (*self.output_layouts, DENSE):
+            return self.unknown_layout()
+        architecture = start.objection_to_architecture(self)
+        if architecture and architecture.stops_serving:
+            return architecture
+        return start.objection_to_label(self)
+
+    def check_model(self) -> Iterator[Objection]:
+        yield from start.check_release(self)
+        if doubt := start.objection_to_architecture(self):
+            yield doubt
+        if self.features.borrows_vllm and self.model.linears:
+            yield caution(ENGINE_TOO_OLD, "it needs vLLM installed for packed layers", "quantization/__init__.py")
+        own_config = self.release.has("own configs", self.model.model_type)
+        yield from check_config_types(self.model, self.transformers_versions, own_config=own_config)
+        yield from check_tokenizer_class(self.model, self.transformers_versions)
+        yield from self.check_heads()
+        yield from self.check_common()
+        yield from families.check_experts(self)
+        yield from self._check_expert_parallelism()
+        yield from self._check_dense_modules()
+        for name in self.disagreeing_orders():
+            reason = "it keeps one g_idx for a fused layer, and the parts disagree"
+            yield wrong(ACT_ORDER_UNSUPPORTED, reason, "gptq_marlin.py", name)
+
+    def _check_expert_parallelism(self) -> Iterator[Objection]:
+        if not self._spreads_experts:
+            return
+        experts = {expert.number for name in self.model.linears if (expert := roles.expert_of(name))}
+        if len(experts) % self.target.tp:
+            reason = f"{len(experts)} experts do not divide among {self.target.tp} ranks"
+            yield refused(TP_MISALIGNED, reason, "fused_moe_triton/layer.py")
+        if not self.features.ep_size_flag:
+            yield unknown("its layer for expert parallelism was not read in this release", "ep_moe/layer.py")
+
+    @property
+    def _spreads_experts(self) -> bool:
+        return self.target.expert_parallel and self.target.tp > 1 and self.summary.has_experts
+
+    def _check_dense_modules(self) -> Iterator[Objection]:
+        """Find the dense modules that it would build packed."""
+        if not self.model.linears:
+            return
+        names = self._names
+        finds_them = self.layout.is_gptq and self.features.finds_dense_modules and not self._is_auto_round
+        for name in self.summary.dense_modules:
+            is_expert = roles.expert_of(name) is not None
+            if (finds_them and not is_expert) or names.is_draft(name) or names.is_always_dense(name):
+                continue
+            schemes = names.schemes(name)
+            if all(scheme is None for scheme in schemes):
+                continue
+            if is_expert and self.layout.is_gptq and not self._is_auto_round:
+                reason = "it packs every block of GPTQ experts, whatever `dynamic` says"
+                yield refused(ENGINE_CANNOT_LOAD, reason, "gptq/gptq.py", name)
+            elif None in schemes:
+                yield unknown(_NAMES_NOT_READ, "model code", name)
+            elif names.is_known_to_follow_config(name):
+                reason = "it expects this dense module to be packed, since the config does not exclude its own name"
+                yield refused(ENGINE_CANNOT_LOAD, reason, "model code", name)
+            else:
+                reason = "the config does not exclude this dense module, and it is not known whether it builds it packed"
+                yield unknown(reason, "model code", name)
+
+    # Modules
+
+    def declared(self, modules: LikeModules) -> Scheme | None:
+        return self._names.schemes(modules.first.name)[0]
+
+    def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
+        name = modules.first.name
+        spec = modules.first.spec
+        if self._names.is_draft(name):
+            return
+        first, *others = self._names.schemes(name)
+        if objection := self._objection_to_packing(name):
+            yield objection
+        elif any(other != first for other in others):
+            yield unknown(_NAMES_NOT_READ, "model code")
+            yield from self.check_layer(name, spec)
+        elif self._ignores_rule(name, spec):
+            reason = "it builds all experts with the top-level bits and group size, whatever `dynamic` says"
+            yield refused(SCHEME_UNSUPPORTED, reason, "gptq/gptq.py")
+        else:
+            yield from super().check_modules(modules)
+
+    def _ignores_rule(self, name: str, spec: Spec) -> bool:
+        """Whether these are experts that only a `dynamic` rule describes truly."""
+        base = self.model.quantization.base
+        if not roles.expert_of(name) or not self.layout.is_gptq or self._is_auto_round:
+            return False
+        return (base.bits, base.group_size) != (spec.bits, spec.group_size)
+
+    def rank_inputs(self, name: str, spec: Spec) -> float:
+        if self.target.expert_parallel and roles.expert_of(name):
+            return spec.inputs
+        return super().rank_inputs(name, spec)
+
+    def rank_outputs(self, name: str, spec: Spec) -> float:
+        if self.target.expert_parallel and roles.expert_of(name):
+            return spec.outputs
+        return super().rank_outputs(name, spec)
+
+    def _layer(self, name: str, spec: Spec) -> SglangLayer:
+        return SglangLayer(self, self.features, name, spec, self._is_auto_round)
 
     def kernel(self, name: str, spec: Spec) -> Kernel | None:
-        layer = self.layer(name, spec)
-        if layer.goes_to_gptq_method:
-            return Kernel.TRITON_GPTQ
-        if layer.is_expert or self.layout is AWQ:
-            return layer.kernel
-        # Of the mixed-precision kernels it has Marlin alone.
-        if layer.marlin_takes_scheme and not refusals(Kernel.MARLIN, layer.on_rank, self.target.gpu):
-            return Kernel.MARLIN
-        return None
+        return self._layer(name, spec).kernel
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
-        layer = self.layer(name, spec)
-        if not layer.goes_to_gptq_method:
-            yield from super().check_layer(name, spec)
-        elif self.target.gpu.rocm and not layer.is_expert:
-            yield from self._check_triton(name, spec)
-        else:
-            yield self._outside_marlin(spec)
+        return checks.check_layer(self._layer(name, spec))
 
-    def _outside_marlin(self, spec: Spec) -> Objection:
-        """The refusal of a layer that Marlin declines, where there is nothing to fall back on."""
-        reasons = SpecCheck(spec).bits(4, 8).symmetric().group_size(*MARLIN_GROUP_SIZES).reasons
-        cause = joined(reasons) or f"Marlin does not run on {self.target.gpu.name}"
-        limit = reasons[0].limit if reasons else Limit.OTHER
-        reason = f"it has only Marlin for this layer, and {cause}"
-        return refused(SCHEME_UNSUPPORTED, reason, "gptq_linear.py", limit=limit)
-
-    def _check_triton(self, name: str, spec: Spec) -> Iterator[Objection]:
-        source = "gptq_triton_kernels.py"
-        yield from check_words(spec)
-        if spec.act_order:
-            yield refused(ACT_ORDER_UNSUPPORTED, "it has no act-order (`desc_act`) on ROCm", source)
-        check = SpecCheck(spec).bits(4).group_size(-1, 32, 64, 128, 256)
-        yield from refused_for(check.reasons, "its ROCm kernel does not take this layer", source)
-        if partial := self.refuse_partial_group(name, spec, "gptq_linear.py"):
-            yield partial
-        if self.layout is GPTQ and has_all_ones_zeros(spec) and self.model.zero_rule != "wrap":
-            yield wrong(SCHEME_UNSUPPORTED, "it wraps all-ones zero points, which this file's producer did not", source)
-        yield from self.check_float16(spec)
+    def reads_zeros(self, name: str, spec: Spec) -> bool:
+        return not spec.symmetric or self.kernel(name, spec) in (Kernel.EXLLAMA, Kernel.TRITON_GPTQ)
 
     def command(self, path: str) -> str:
-        return f"python -m sglang.launch_server --model-path {quoted(path)}{self.tp_flag('--tp')}{self.dtype_flag()}"
+        command = f"python -m sglang.launch_server --model-path {quoted(path)}{self.tp_flag('--tp-size')}"
+        if self._spreads_experts:
+            command += self.tp_flag("--ep-size") if self.features.ep_size_flag else " --enable-ep-moe"
+        if self.model.dtype == BFLOAT16 and self.float_type == FLOAT16:
+            command += " --dtype float16"
+        if start.needs_remote_code(self):
+            command += " --trust-remote-code"
+        return command
