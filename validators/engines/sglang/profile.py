@@ -46,8 +46,8 @@ class Sglang(Profile):
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
         super().__init__(summary, target, layout)
         self.features = features_of(self.release.version)
-        # A plan names its layout, and writes that layout's own label.
-        self._is_auto_round = layout is None and self.model.quantization.method == "auto-round"
+        # A plan writes its layout's own label.
+        self._is_auto_round = not self.is_plan and self.model.quantization.method == "auto-round"
         self._names = Names(self, self.features, self._is_auto_round)
 
     # Traits
@@ -65,6 +65,10 @@ class Sglang(Profile):
         return SpecifierSet(self.release.get("requires", "transformers"))
 
     @property
+    def has_own_config(self) -> bool:
+        return self.release.has("own configs", self.model.model_type)
+
+    @property
     def float_type(self) -> DType:
         layers = [self._layer(linear.name, linear.spec) for linear in self.summary.samples]
         return FLOAT16 if any(layer.needs_float16 for layer in layers) else self.model.dtype
@@ -78,10 +82,7 @@ class Sglang(Profile):
             return []
         return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
 
-    def must_be_dense(self, name: str, spec: Spec) -> bool:
-        return self._objection_to_packing(name) is not None
-
-    def _objection_to_packing(self, name: str) -> Objection | None:
+    def objection_to_packing(self, name: str) -> Objection | None:
         if self._names.is_always_dense(name):
             return KEPT_DENSE
         return families.objection_to_packing(self, self.features, name)
@@ -104,8 +105,7 @@ class Sglang(Profile):
             yield doubt
         if self.features.borrows_vllm and self.model.linears:
             yield caution(ENGINE_TOO_OLD, "it needs vLLM installed for packed layers", "quantization/__init__.py")
-        own_config = self.release.has("own configs", self.model.model_type)
-        yield from check_config_types(self.model, self.transformers_versions, own_config=own_config)
+        yield from check_config_types(self.model, self.transformers_versions, own_config=self.has_own_config)
         yield from check_tokenizer_class(self.model, self.transformers_versions)
         yield from self.check_heads()
         yield from self.check_common()
@@ -152,7 +152,9 @@ class Sglang(Profile):
                 reason = "it expects this dense module to be packed, since the config does not exclude its own name"
                 yield refused(ENGINE_CANNOT_LOAD, reason, "model code", name)
             else:
-                reason = "the config does not exclude this dense module, and it is not known whether it builds it packed"
+                reason = (
+                    "the config does not exclude this dense module, and it is not known whether it builds it packed"
+                )
                 yield unknown(reason, "model code", name)
 
     # Modules
@@ -166,7 +168,7 @@ class Sglang(Profile):
         if self._names.is_draft(name):
             return
         first, *others = self._names.schemes(name)
-        if objection := self._objection_to_packing(name):
+        if objection := self.objection_to_packing(name):
             yield objection
         elif any(other != first for other in others):
             yield unknown(_NAMES_NOT_READ, "model code")
@@ -183,16 +185,6 @@ class Sglang(Profile):
         if not roles.expert_of(name) or not self.layout.is_gptq or self._is_auto_round:
             return False
         return (base.bits, base.group_size) != (spec.bits, spec.group_size)
-
-    def rank_inputs(self, name: str, spec: Spec) -> float:
-        if self.target.expert_parallel and roles.expert_of(name):
-            return spec.inputs
-        return super().rank_inputs(name, spec)
-
-    def rank_outputs(self, name: str, spec: Spec) -> float:
-        if self.target.expert_parallel and roles.expert_of(name):
-            return spec.outputs
-        return super().rank_outputs(name, spec)
 
     def _layer(self, name: str, spec: Spec) -> SglangLayer:
         return SglangLayer(self, self.features, name, spec, self._is_auto_round)

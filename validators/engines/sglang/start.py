@@ -81,8 +81,10 @@ def objection_to_architecture(profile: Profile) -> Objection | None:
         other for other in release.table.releases_with("architectures", architecture) if other.version > release.version
     ]
     if later:
-        return refused(ENGINE_TOO_OLD, f"it lacks {architecture}, which {later[0].name} has", "registry.py").from_table()
-    return refused(ENGINE_CANNOT_LOAD, f"neither it nor its transformers has {architecture}", "registry.py").from_table()
+        reason = f"it lacks {architecture}, which {later[0].name} has"
+        return refused(ENGINE_TOO_OLD, reason, "registry.py").from_table()
+    reason = f"neither it nor its transformers has {architecture}"
+    return refused(ENGINE_CANNOT_LOAD, reason, "registry.py").from_table()
 
 
 def needs_remote_code(profile: Profile) -> bool:
