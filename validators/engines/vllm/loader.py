@@ -14,6 +14,7 @@ from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
+from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import Objection, refused, wrong
 from gptqkit.validators.engines.profile import Profile
@@ -92,7 +93,8 @@ class VllmLoader(Profile):
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         # A plan stores even the routers dense that the release could build packed: few kernels take one so narrow.
-        return super().must_be_dense(name, spec) or self._has_no_packed_form(name)
+        # So it does the embedding, which only some models' code builds from the label.
+        return super().must_be_dense(name, spec) or is_embedding(name) or self._has_no_packed_form(name)
 
     def _has_no_packed_form(self, name: str) -> bool:
         return Packable(self.model, self.target, self.layout.method).takes_label(name) is False
@@ -140,6 +142,8 @@ class VllmLoader(Profile):
         """Judge the modules as they are built. Those that the label does not fit are refused with the whole model."""
         name = modules.first.name
         spec = modules.first.spec
+        if is_embedding(name) and not self._has_no_packed_form(name):
+            return  # it is looked up, so no kernel has to take it
         is_packable_router = roles.is_router(name) and not self._has_no_packed_form(name)
         if is_packable_router:
             yield from self.check_layer(name, spec)
