@@ -15,7 +15,10 @@ from safetensors.torch import save_file
 
 
 class Settings(types.SimpleNamespace):
-    data_type = is_expert = None
+    """Stands in for any native config class."""
+
+    data_type = None
+    is_expert = None
 
     def __getattr__(self, name):
         if name == "rope":
@@ -28,8 +31,11 @@ class Settings(types.SimpleNamespace):
 
 
 class Module:
+    """Stands in for a native module, and keeps the tensors that are copied into it."""
+
     def __init__(self, settings=None):
-        self.children, self.tensors = {}, {}
+        self.children = {}
+        self.tensors = {}
 
     def set_plan(self, plan):
         pass
@@ -42,6 +48,7 @@ class Module:
         return types.SimpleNamespace(alloc=lambda shape, dtype: types.SimpleNamespace(type=dtype, **vars(slot)))
 
     def flat(self, prefix=""):
+        """Every tensor of this module and those inside it, by its full name."""
         found = {prefix + name: values.clone() for name, values in self.tensors.items()}
         for name, child in self.children.items():
             found |= child.flat(f"{prefix}{name}.")
@@ -49,7 +56,12 @@ class Module:
 
 
 class Native(types.ModuleType):
-    DataType, ActivationType, DataFormat, create_module = mock.Mock(), mock.Mock(), mock.Mock(), Module
+    """Stands in for the native library, _turbomind."""
+
+    DataType = mock.Mock()
+    ActivationType = mock.Mock()
+    DataFormat = mock.Mock()
+    create_module = Module
 
     def __getattr__(self, name):
         if name.startswith("__"):
@@ -70,22 +82,28 @@ def import_loader():
     return converter, model_loader
 
 
-def main(*paths):
-    converter, model_loader = import_loader()
+def single_rank(root):
+    """The context of the only rank, whose kernels take any weights as they are."""
     unchanged = Native.DataType.TYPE_INVALID
     plan = Settings(bridge=(1, 1, unchanged, unchanged), shape_constraints=((1, 1), (1, 1)), family="any")
     plan.gate_up = lambda *_: 0
+    ranks = mock.Mock()
+    for group in ("attn_tp", "mlp_tp", "ep", "model_tp"):
+        getattr(ranks, f"{group}_rank").return_value = 0
+    ranks.context.return_value = nullcontext()
+    ranks.root.return_value = root
+    ranks.gemm.return_value.get_weight_plan.return_value = plan
+    return ranks
+
+
+def main(*paths):
+    converter, model_loader = import_loader()
     for path in paths:
         engine = converter.TurbomindEngineConfig(devices=[0])
         model, _, data_type = converter.get_tm_config(path, engine)
-        root, ranks = (
-            Module(),
-            mock.Mock(**{f"{x}_rank.return_value": 0 for x in ("attn_tp", "mlp_tp", "ep", "model_tp")}),
-        )
-        ranks.context.return_value, ranks.root.return_value = nullcontext(), root
-        ranks.gemm.return_value.get_weight_plan.return_value = plan
+        root = Module()
         with mock.patch("torch.Tensor.cuda", lambda self, *_: self):
-            model_loader.ModelLoader(model, ranks, 1, path, data_type, engine).export()
+            model_loader.ModelLoader(model, single_rank(root), 1, path, data_type, engine).export()
         save_file(root.flat(), f"{path}.handed")
 
 

@@ -1,4 +1,7 @@
-"""Log-probabilities of several checkpoints from one process. Usage: SCORE.py ENGINE CASES.json; see its `main`."""
+"""Log-probabilities of several checkpoints from one process.
+
+Usage: python score_many.py SCORE.py ENGINE CASES.json. A case is a folder, the file for its scores and a TP size.
+"""
 
 import gc
 import json
@@ -6,13 +9,17 @@ import runpy
 import sys
 from pathlib import Path
 
-if __name__ == "__main__":
-    scorer, engine, cases = sys.argv[1:]
+
+def main(scorer, engine, cases_file):
     score = runpy.run_path(scorer)["main"]
-    for case in json.loads(Path(cases).read_text()):
+    for case in json.loads(Path(cases_file).read_text()):
         score(engine, *case)
         gc.collect()
         if engine == "vllm":
             from vllm.distributed import cleanup_dist_env_and_memory
 
             cleanup_dist_env_and_memory()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

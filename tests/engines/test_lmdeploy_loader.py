@@ -23,6 +23,7 @@ BLOCKS = {"attention": "self_attn", "feed_forward": "mlp", "moe_ffn.shared": "ml
 
 @pytest.fixture(scope="module")
 def lmdeploy(lab):
+    """Run load_in_lmdeploy.py on some checkpoints. lmdeploy is installed on first use."""
     target = ROOT / "build" / "lmdeploy"
     if not (target / "lmdeploy").exists():
         lab("vllm", "pip", "install", "--quiet", "--no-deps", "--target", target, *PACKAGES)
@@ -47,28 +48,35 @@ def source_weight(dense, config, matrix):
     return np.hstack(columns)
 
 
+def handed_weight(handed, matrix):
+    """[K, N] of a matrix, from the codes, scales and zero points that TurboMind was given."""
+    codes = unpack(np.ascontiguousarray(handed[f"{matrix}.weight"].T), 4).T
+    group_size = len(codes) // len(handed[f"{matrix}.zeros"])
+    scales = handed[f"{matrix}.scales"].astype(np.float32).repeat(group_size, axis=0)
+    zeros = handed[f"{matrix}.zeros"].astype(np.float32).repeat(group_size, axis=0)
+    return scales * (codes - zeros)
+
+
 def test_loader_hands_over_the_sources_weights(shared, lmdeploy, tmp_path):
-    reports = {
-        source: report
-        for source in sorted((shared / "checkpoints").iterdir())
-        if source.name not in DAMAGED
-        and (report := gptqkit.convert(source, tmp_path / source.name, engine="lmdeploy")).ok
-    }
+    reports = {}
+    for source in sorted((shared / "checkpoints").iterdir()):
+        if source.name not in DAMAGED:
+            report = gptqkit.convert(source, tmp_path / source.name, engine="lmdeploy")
+            if report.ok:
+                reports[source] = report
     assert {report.layout for report in reports.values()} == {"gptq", "awq", "compressed-tensors"}
     assert any("qwen2_moe" in source.name for source in reports)
+
     lmdeploy(*(report.destination for report in reports.values()))
+
     for source, report in reports.items():
         assert gptqkit.convert(source, tmp_path / "dense", to="dense", dtype="float32", overwrite=True).ok
-        dense, handed = load(tmp_path / "dense"), load(Path(f"{report.destination}.handed"))
+        dense = load(tmp_path / "dense")
+        handed = load(Path(f"{report.destination}.handed"))
         compared = 0
         for matrix in (name.removesuffix(".zeros") for name in handed if name.endswith(".zeros")):
-            codes = unpack(np.ascontiguousarray(handed[f"{matrix}.weight"].T), 4).T
-            scales, zeros = (
-                handed[f"{matrix}.{part}"].astype(np.float32).repeat(len(codes) // len(handed[f"{matrix}.zeros"]), 0)
-                for part in ("scales", "zeros")
-            )
             expected = source_weight(dense, read_json(source / "config.json"), matrix)
-            np.testing.assert_array_equal(scales * (codes - zeros), expected, err_msg=f"{source.name} {matrix}")
-            compared += codes.size
+            np.testing.assert_array_equal(handed_weight(handed, matrix), expected, err_msg=f"{source.name} {matrix}")
+            compared += expected.size
         packed_head = dense["lm_head.weight"].size if "store-dense" in kinds(report) else 0
         assert compared == report.proof.weights - packed_head, source.name

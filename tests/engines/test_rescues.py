@@ -5,42 +5,57 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from family_cases.tiny import every_case
 from support import LLAMA, copy_of, kinds, make_checkpoint, read_json, set_label
+from tiny_models import loaded_model, quantized_folder
 
 import gptqkit
 
 pytestmark = pytest.mark.engines
-TINY, SMOLLM2 = 0.01, 0.06
+# The largest gaps between log-probabilities that are allowed.
+TINY = 0.01
+SMOLLM2 = 0.06  # two engines differ by 0.03 on the very same files
 LOSSY = 0.02  # requantized weights are other numbers, by about 0.6%
+# The newer families that vLLM can run on a CPU: it has no kernel there for packed experts, 8 bits or linear attention.
+REAL_FAMILIES = ("gptqmodel-gemma3", "gptqmodel-mistral3", "gptqmodel-qwen3_vl", "gptqmodel-qwen3_vl-actorder")
+TINY_FAMILIES = ("gemma3_text", "glm4", "granite", "olmo3", "qwen2_5_vl", "smollm3")
+TOKENS = list(range(10, 22))
 
 
 @pytest.fixture
 def score(lab, shared, tmp_path):
+    """Log-probabilities of a fixed text from each of some checkpoints, on "vllm" or "gptqmodel"."""
+
     def run(engine, paths, tp=1):
-        cases = [(str(path), str(tmp_path / f"{number}.json"), str(tp)) for number, path in enumerate(paths)]
-        (tmp_path / "cases.json").write_text(json.dumps(cases))
-        arguments = (
-            Path(__file__).with_name("score_many.py"),
-            shared / "tools/score.py",
-            engine,
-            tmp_path / "cases.json",
-        )
-        lab("vllm" if engine == "vllm" else "gptqmodel", "python", *arguments, env={"VLLM_PLUGINS": "judge"})
-        return [np.array(read_json(Path(out))) for _, out, _ in cases]
+        outputs = [tmp_path / f"{number}.json" for number in range(len(paths))]
+        cases = [(path, output, tp) for path, output in zip(paths, outputs, strict=True)]
+        cases_file = tmp_path / "cases.json"
+        cases_file.write_text(json.dumps(cases, default=str))
+        script = Path(__file__).with_name("score_many.py")
+        lab(engine, "python", script, shared / "tools/score.py", engine, cases_file, env={"VLLM_PLUGINS": "judge"})
+        return [np.array(read_json(output)) for output in outputs]
 
     return run
 
 
 def rescued(source, tmp_path, **options):
+    """The source converted, for vLLM unless the options say otherwise."""
     report = gptqkit.convert(source, tmp_path / f"{source.name}-out", **({"engine": "vllm@0.35.0"} | options))
     assert report.ok, report.findings
     return Path(report.destination)
 
 
-def gaps(ours, theirs):
-    found = [float(np.abs(a - b).max()) for a, b in zip(ours, theirs, strict=True)]
-    print("largest gaps:", found)
-    return found
+def gap(ours, theirs):
+    return float(np.abs(ours - theirs).max())
+
+
+def score_in_transformers(folder):
+    """The log-probability of each of TOKENS after the first, from weights that the tests' own code dequantizes."""
+    tokens = torch.tensor(TOKENS)
+    with torch.no_grad():
+        logits = loaded_model(folder)(input_ids=tokens[None], use_cache=False).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0].numpy()
 
 
 def test_stock_vllm_serves_what_it_refused(shared, real, score, tmp_path):
@@ -53,15 +68,25 @@ def test_stock_vllm_serves_what_it_refused(shared, real, score, tmp_path):
         "4bit-g32-sym-actorder",
         "4bit-g128-sym-packint8",
     )
-    sources = [*(shared / "checkpoints" / f"gptqmodel-llama-{name}" for name in names), real / "smollm2-actorder"]
-    outputs = [rescued(source, tmp_path, act_order="dense") for source in sources]
-    outputs.insert(0, rescued(sources[0], tmp_path / "other", engine=None, to="compressed-tensors"))
-    cleared = copy_of(sources[5], tmp_path / "cleared")
-    set_label(cleared, desc_act=False)
-    theirs = score("gptqmodel", sources)
-    *tiny, smollm2, control = gaps(score("vllm", [*outputs, cleared]), [theirs[0], *theirs, theirs[5]])
-    assert max(tiny) < TINY < control
-    assert smollm2 < SMOLLM2
+    sources = {name: shared / "checkpoints" / f"gptqmodel-llama-{name}" for name in names}
+    sources["smollm2"] = real / "smollm2-actorder"
+    expected = dict(zip(sources, score("gptqmodel", list(sources.values())), strict=True))
+    outputs = {name: rescued(source, tmp_path, act_order="dense") for name, source in sources.items()}
+    asymmetric = "4bit-g128-asym-zero0"
+    outputs["relabelled"] = rescued(sources[asymmetric], tmp_path / "other", engine=None, to="compressed-tensors")
+    expected["relabelled"] = expected[asymmetric]
+    # The control: act-order with its flag cleared by hand loads, and must be seen to be wrong.
+    act_order = "4bit-g32-sym-actorder"
+    outputs["control"] = copy_of(sources[act_order], tmp_path / "cleared")
+    set_label(outputs["control"], desc_act=False)
+    expected["control"] = expected[act_order]
+
+    scores = score("vllm", list(outputs.values()))
+
+    gaps = {name: gap(found, expected[name]) for name, found in zip(outputs, scores, strict=True)}
+    assert gaps.pop("control") > TINY
+    assert gaps.pop("smollm2") < SMOLLM2
+    assert max(gaps.values()) < TINY, gaps
 
 
 def test_stock_vllm_serves_a_cut_group_at_tp_2(shared, score, tmp_path):
@@ -69,7 +94,27 @@ def test_stock_vllm_serves_a_cut_group_at_tp_2(shared, score, tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (source / name).write_bytes((shared / "checkpoints/gptqmodel-llama-4bit-g128-sym" / name).read_bytes())
     assert not gptqkit.validate(source, engine="vllm@0.35.0", tp=2).ok
-    assert max(gaps(score("vllm", [rescued(source, tmp_path, tp=2)], tp=2), score("gptqmodel", [source]))) < TINY
+    (ours,) = score("vllm", [rescued(source, tmp_path, tp=2)], tp=2)
+    (theirs,) = score("gptqmodel", [source])
+    assert gap(ours, theirs) < TINY
+
+
+def test_stock_vllm_serves_newer_families(lab, shared, tmp_path):
+    sources = {name: shared / "families" / name for name in REAL_FAMILIES}
+    tiny_cases = {case.id: case for case in every_case()}
+    for name in TINY_FAMILIES:
+        sources[name] = quantized_folder(tiny_cases[name], act_order=True, sym=False)
+    outputs = [rescued(source, tmp_path / name, act_order="dense") for name, source in sources.items()]
+
+    script = Path(__file__).with_name("score_tokens_in_vllm.py")
+    scores_file = tmp_path / "scores.json"
+    lab("vllm", "python", script, shared / "tools", TOKENS, scores_file, *outputs, env={"VLLM_PLUGINS": "judge"})
+
+    gaps = {}
+    for name, scores in zip(sources, read_json(scores_file), strict=True):
+        gaps[name] = gap(np.array(scores), score_in_transformers(sources[name]))
+    print("largest gaps:", gaps)
+    assert max(gaps.values()) < TINY, gaps
 
 
 def test_gptqmodel_agrees_on_8_bits_and_experts(shared, score, tmp_path):
@@ -85,9 +130,11 @@ def test_gptqmodel_agrees_on_8_bits_and_experts(shared, score, tmp_path):
     }
     sources = [shared / "checkpoints" / name for name in requests]
     outputs = [rescued(source, tmp_path, **requests[source.name]) for source in sources]
-    scores = score("gptqmodel", sources + outputs)
-    for request, gap in zip(requests.values(), gaps(scores[: len(sources)], scores[len(sources) :]), strict=True):
-        assert gap < (LOSSY if "act_order" in request else TINY), request
+    folders = sources + outputs
+    scores = dict(zip(folders, score("gptqmodel", folders), strict=True))
+    for source, output in zip(sources, outputs, strict=True):
+        allowed = LOSSY if "act_order" in requests[source.name] else TINY
+        assert gap(scores[output], scores[source]) < allowed, source.name
 
 
 @pytest.mark.parametrize("layout", ["marlin", "exllama", "rocm"])
@@ -104,7 +151,6 @@ def test_gptqmodel_still_applies_a_rotation_that_was_carried_over(shared, score,
     outputs = [rescued(source, tmp_path / layout, engine=None, to=layout) for layout in ("gptq", "gptq-v2")]
     dropped = copy_of(source, tmp_path / "dropped")
     set_label(dropped, rotation=None)
-    theirs, *ours = score("gptqmodel", [source, *outputs, dropped])
-    *carried, control = gaps(ours, [theirs] * len(ours))
-    assert max(carried) == 0
-    assert control > TINY
+    theirs, control, *carried = score("gptqmodel", [source, dropped, *outputs])
+    assert [gap(ours, theirs) for ours in carried] == [0, 0]
+    assert gap(control, theirs) > TINY

@@ -1,14 +1,12 @@
 """The vLLM profile against vLLM's own config classes, kernel choosers and weight loaders."""
 
-import json
-from pathlib import Path
-
 import pytest
-from support import DAMAGED, LLAMA, MIXTRAL, ROOT, make_checkpoint, read_json
+from support import DAMAGED, LLAMA, MIXTRAL, ROOT, make_checkpoint
 
 import gptqkit
 
 pytestmark = pytest.mark.engines
+ENGINE = "vllm@0.35.0"
 GPUS = ("sm70", "sm80", "sm90", "gfx942", "gfx1100", "gfx1201")
 WIDE = LLAMA | {"hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6}
 # What the real checkpoints lack.
@@ -30,34 +28,38 @@ def sources(shared, tmp_path_factory):
     return real + [make_checkpoint(root / name, **settings) for name, settings in MADE.items()]
 
 
-def disagreements(lab, scratch, cases):
-    (scratch / "cases.json").write_text(json.dumps([(str(path), gpu, tp) for path, gpu, tp in cases]))
-    script = Path(__file__).with_name("load_on_stubbed_gpus.py")
-    lab("vllm", "python", script, scratch / "cases.json", scratch / "out.json", env={"VLLM_PLUGINS": "judge"})
-    for (path, gpu, tp), real in zip(cases, read_json(scratch / "out.json"), strict=True):
-        (ours,) = gptqkit.validate(path, engine="vllm@0.35.0", gpu=gpu, tp=tp).checkpoints[0].verdicts
-        if "error" in real:
-            agrees = ours.status == "refused"
-        elif real["unloaded"]:
-            agrees = ours.status == "silently wrong"
-        else:  # whether a kernel then computes the right numbers cannot be seen here
-            agrees = ours.status != "refused" and sorted(ours.kernels) == real["kernels"]
-        if not agrees:
-            yield f"{path.name} {gpu} TP {tp}: {ours.status} {ours.kernels} ({ours.reason}); vLLM: {str(real)[:300]}"
+def agrees(verdict, load):
+    """Whether a kernel computes the right numbers cannot be seen here, so a clean load may be silently wrong too."""
+    if "error" in load:
+        return verdict.status == "refused"
+    if load["unwritten"] or load["unread"]:
+        return verdict.status == "silently wrong"
+    return verdict.status in ("served", "silently wrong") and sorted(verdict.kernels) == load["kernels"]
 
 
-def test_verdicts_and_kernels_agree(lab, sources, tmp_path):
+def assert_agreement(cases, loads):
+    disagreements = []
+    for (path, gpu, tp), load in zip(cases, loads, strict=True):
+        (verdict,) = gptqkit.validate(path, engine=ENGINE, gpu=gpu, tp=tp).checkpoints[0].verdicts
+        if not agrees(verdict, load):
+            ours = f"{verdict.status} {verdict.kernels} ({verdict.reason})"
+            theirs = load.get("error") or [load["kernels"], load["unwritten"][:1], load["unread"][:1]]
+            disagreements.append(f"{path.name} {gpu} TP {tp}: {ours}; vLLM: {theirs}")
+    assert not disagreements, "\n".join(disagreements)
+
+
+def test_verdicts_and_kernels_agree(load_in_vllm, sources):
     cases = [(path, gpu, tp) for path in sources for gpu in GPUS for tp in (1, 2, 4)]
-    assert not (found := list(disagreements(lab, tmp_path, cases))), "\n".join(found)
+    assert_agreement(cases, load_in_vllm(cases))
     assert f"{len(cases)} of {len(cases)}" in (ROOT / "docs" / "engines.md").read_text()
 
 
-def test_rescued_checkpoints_load(lab, sources, tmp_path):
+def test_rescued_checkpoints_load(load_in_vllm, sources, tmp_path):
     cases = []
     for source in sources:
         for gpu, tp in (("sm80", 1), ("sm80", 2), ("gfx942", 2)):
             out = tmp_path / f"{source.name}-{gpu}-{tp}"
-            report = gptqkit.convert(source, out, engine="vllm@0.35.0", gpu=gpu, tp=tp, act_order="requantize")
+            report = gptqkit.convert(source, out, engine=ENGINE, gpu=gpu, tp=tp, act_order="requantize")
             assert report.ok, report.findings
             cases.append((out, gpu, tp))
-    assert not (found := list(disagreements(lab, tmp_path, cases))), "\n".join(found)
+    assert_agreement(cases, load_in_vllm(cases))

@@ -1,15 +1,13 @@
 """Which attention modules are fused, and how ranks split them, against the layers that vLLM builds."""
 
-from pathlib import Path
-
 import pytest
-from support import audit_of, read_json
+from support import audit_of
 
 import gptqkit
 from gptqkit.formats.architectures import roles
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.verdict import parse_target
-from gptqkit.validators.engines.vllm import Vllm
+from gptqkit.validators.engines.vllm.profile import Vllm
 
 pytestmark = pytest.mark.engines
 ENGINE = "vllm@0.35.0"
@@ -21,15 +19,14 @@ def in_decoder(name):
     return name.partition("layers.")[2]
 
 
-def test_converted_models_load_with_the_layers_that_roles_describe(lab, shared, tmp_path):
+def test_converted_models_load_with_the_layers_that_roles_describe(load_in_vllm, shared, tmp_path):
     folders = [tmp_path / name for name in MODELS]
     for folder in folders:
         report = gptqkit.convert(shared / "families" / folder.name, folder, engine=ENGINE, gpu="sm80", tp=2)
         assert report.ok, report.findings
-    script = Path(__file__).with_name("layers_in_vllm.py")
-    lab("vllm", "python", script, shared / "tools", tmp_path / "out.json", *folders, env={"VLLM_PLUGINS": "judge"})
+    loads = load_in_vllm([(folder, "sm80", 2) for folder in folders])
 
-    for folder, real in zip(folders, read_json(tmp_path / "out.json"), strict=True):
+    for folder, real in zip(folders, loads, strict=True):
         assert "error" not in real
         assert real["unwritten"] == real["unread"] == []
         layers = {in_decoder(name): layer for name, layer in real["layers"].items()}
