@@ -1,10 +1,9 @@
-"""How vLLM, and an engine that descends from it, reads a checkpoint's config and builds its model."""
+"""How vLLM reads a checkpoint's config and builds its model."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
 
 from gptqkit.formats.architectures import roles
-from gptqkit.formats.dtypes import BFLOAT16
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
 from gptqkit.formats.kernels.reasons import Reason, SpecCheck
@@ -31,7 +30,7 @@ _REQUIRED_KEYS = {"bits": int, "group_size": int, "desc_act": bool, "sym": bool,
 
 
 class VllmLoader(Profile):
-    """The part of a profile that these engines share. It never looks at a version: each engine states its features."""
+    """The part of vLLM's profile that concerns the label, the modules and the layers."""
 
     @property
     @abstractmethod
@@ -223,14 +222,3 @@ class VllmLoader(Profile):
 
     def reads_zeros(self, name: str, spec: Spec) -> bool:
         return self.layer(name, spec).goes_to_gptq_method or not spec.symmetric
-
-    def needs_float16(self) -> bool:
-        """Whether a bfloat16 model must be served in float16, because one of its kernels has nothing else."""
-        if self.model.dtype != BFLOAT16:
-            return False
-        if self.layout.method is QuantMethod.MARLIN:
-            return True
-        return any(self.layer(linear.name, linear.spec).goes_to_gptq_method for linear in self.summary.samples)
-
-    def dtype_flag(self) -> str:
-        return " --dtype float16" if self.needs_float16() else ""
