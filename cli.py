@@ -27,7 +27,7 @@ from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
 from gptqkit.validators.arguments import ZERO_FORMATS
-from gptqkit.validators.engines.verdict import PROFILES
+from gptqkit.validators.engines.registry import ENGINES
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, Thresholds
 from gptqkit.validators.project_settings import find_settings
@@ -44,7 +44,7 @@ _COULD_NOT_RUN = 2
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
 _STREAMING_COMMANDS = ("convert", "verify", "validate")
-_ENGINE_HELP = f"One of {', '.join(PROFILES)}. With no version: the installed one, else the newest known."
+_ENGINE_HELP = f"One of {', '.join(ENGINES)}. With no version: the installed one, else the newest known."
 _GPU_HELP = "An architecture (sm80, gfx942) or a card (a100, mi300x). Default: sm80."
 
 

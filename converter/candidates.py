@@ -22,10 +22,10 @@ from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.packed_embedding import is_embedding
 from gptqkit.formats.loader_tensors import applied_activation_scales
 from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.rules import SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import PROFILES
 
 # Rules that give some modules other settings are what engines misread, so it is worth this much size to need none.
 _ONE_SCHEME_ALLOWANCE = 0.03
@@ -65,7 +65,7 @@ def _layouts_to_try(draft: Draft, target: Target) -> list[Layout]:
         return [DENSE]
     if applied_activation_scales(model) and applies_activation_scales(target):
         return [model.layout]  # no other layout's loader would apply them
-    profile = PROFILES[target.engine](ModelSummary(model, draft.blueprint), target)
+    profile = profile_of(target.engine)(ModelSummary(model, draft.blueprint), target)
     return sorted(profile.output_layouts, key=lambda layout: layout is not model.layout)
 
 
@@ -85,7 +85,7 @@ def _has_several_schemes(plan: Plan) -> bool:
 def _plans_in(layout: Layout, draft: Draft, target: Target) -> Iterator[Plan]:
     """The smallest plan in this layout and, if that needs rules, the smallest that has one scheme throughout."""
     draft = store_unfit_embeddings(draft, layout)
-    profile = PROFILES[target.engine](ModelSummary(draft.model, draft.blueprint), target, layout)
+    profile = profile_of(target.engine)(ModelSummary(draft.model, draft.blueprint), target, layout)
     demands = Demands(
         refusals=partial(_refusals, profile, layout),
         must_be_dense=profile.must_be_dense,

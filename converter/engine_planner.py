@@ -18,11 +18,12 @@ from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.validators.engines.choice import with_plugin
 from gptqkit.validators.engines.objections import Objection
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import objections_to, with_plugin
+from gptqkit.validators.engines.verdict import objections_to
 
 
 def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:

@@ -13,10 +13,11 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
 from gptqkit.validators.engines.objections import Objection
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.rules import TP_MISALIGNED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import PROFILES, objections_to
+from gptqkit.validators.engines.verdict import objections_to
 
 _CAUSE = "refused in any form"
 
@@ -25,7 +26,7 @@ def refusal_to_open(draft: Draft, target: Target) -> Plan | None:
     """A refusal if the engine would not get as far as the layers, even in the plainest layout."""
     layout = GPTQ if draft.model.linears else DENSE
     summary = ModelSummary(as_written(draft.model, layout), None)
-    objection = PROFILES[target.engine](summary, target).cannot_open()
+    objection = profile_of(target.engine)(summary, target).cannot_open()
     if objection is None:
         return None
     return Plan(draft, layout, (_fault(objection, target),), target)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import Verdict
 
 
 @dataclass(frozen=True)

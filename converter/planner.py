@@ -19,9 +19,9 @@ from gptqkit.converter.stranded import applies_activation_scales, stranded_tenso
 from gptqkit.converter.unchanged import unchanged_or_rewritten
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import PROFILES
 
 
 def make_plan(source: AuditedSource, request: Request) -> Plan:
@@ -64,7 +64,7 @@ def _first_draft(source: AuditedSource, request: Request) -> Draft:
     draft = restore_prefixes(Draft.of(source.model))
     draft = drop_inert(draft, headers_only=source.audit.options.headers_only, rotary_buffers=is_workspace)
     if isinstance(request.goal, Target):
-        profile = PROFILES[request.goal.engine](ModelSummary(draft.model, draft.blueprint), request.goal)
+        profile = profile_of(request.goal.engine)(ModelSummary(draft.model, draft.blueprint), request.goal)
         draft = relabel_tokenizer(retype_settings(draft, profile), profile)
     draft = rescale(draft, request.exponents)
     if not applies_activation_scales(request.goal):

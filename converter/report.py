@@ -12,7 +12,7 @@ from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.source_faults import as_reported, as_reported_if_unchanged
 from gptqkit.formats.faults import Fault, errors_among
 from gptqkit.validators.engines.profile import quoted
-from gptqkit.validators.engines.verdict import Verdict
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.proof.rules import LOSSY_CONVERSION

@@ -14,8 +14,8 @@ from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.validators.arguments import check_choice, read_options
+from gptqkit.validators.engines.choice import parse_target, with_plugin
 from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target
-from gptqkit.validators.engines.verdict import parse_target, with_plugin
 from gptqkit.validators.findings import Policy, rules_named
 
 

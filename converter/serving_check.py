@@ -12,9 +12,11 @@ from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.sources.folder import open_folder
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import audit_folder
+from gptqkit.validators.engines.records import Verdict
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge
+from gptqkit.validators.engines.verdict import judge
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def expect_serving(source: AuditedSource, plan: Plan, request: Request) -> Servi
         return None
     # The two targets differ if the plan adds the plugin. The source is judged without it.
     already_served = _is_served(source, request.target)
-    profile = PROFILES[plan.target.engine](ModelSummary(plan.draft.model, None), plan.target, plan.layout)
+    profile = profile_of(plan.target.engine)(ModelSummary(plan.draft.model, None), plan.target, plan.layout)
     return Serving(plan.verdict, profile.command(str(request.destination)), already_served)
 
 

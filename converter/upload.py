@@ -14,8 +14,8 @@ from gptqkit.formats.sources.resolve import Source
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.engines.dry_loads import shared_dry_loaders
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import EngineOptions
-from gptqkit.validators.engines.verdict import Verdict
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.requirements import Names, gather_requirements
 from gptqkit.validators.rules.publishing import UPLOAD_MISMATCH, check_publishing, publishable

@@ -12,8 +12,11 @@ from gptqkit.formats.sources.resolve import Source, is_remote, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import Audit, audit_folder
+from gptqkit.validators.engines.choice import parse_target
+from gptqkit.validators.engines.records import Verdict
+from gptqkit.validators.engines.registry import ENGINES
 from gptqkit.validators.engines.target import EngineOptions, Target
-from gptqkit.validators.engines.verdict import PROFILES, Verdict, judge_all, parse_target
+from gptqkit.validators.engines.verdict import judge_all
 from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_findings
 
 
@@ -62,7 +65,7 @@ def inspect(
     options = read_options(zero_rule, zero_format)
     policy = Policy(ignored=rules_named(ignore))
     engine_options = EngineOptions(expert_parallel=expert_parallel)
-    targets = [parse_target(engine, gpu, tp, engine_options) for engine in PROFILES]
+    targets = [parse_target(engine, gpu, tp, engine_options) for engine in ENGINES]
     with system_errors():
         folder = resolve(source, revision, headers_only=True)
         options = replace(options, headers_only=is_remote(folder))

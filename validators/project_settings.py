@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gptqkit.formats.faults import CannotRunError
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target
-from gptqkit.validators.engines.verdict import parse_target
 
 _OWN_FILE = "gptqkit.toml"
 _PYPROJECT = "pyproject.toml"

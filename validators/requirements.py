@@ -8,8 +8,8 @@ from typing import TypeAlias, TypeVar
 
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.sources.resolve import Source
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.target import EngineOptions, Target
-from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.findings import Policy, rules_named
 from gptqkit.validators.project_settings import ProjectSettings, read_settings
 

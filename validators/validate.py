@@ -13,8 +13,8 @@ from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import audit_folder
 from gptqkit.validators.engines.dry_loads import shared_dry_loaders
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import EngineOptions
-from gptqkit.validators.engines.verdict import Verdict, judge_all
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
 from gptqkit.validators.scan import ModuleStatistics, scan
@@ -103,8 +103,13 @@ def validate_folder(
         faults += extra_check(model)
 
     policy = requirements.policy
-    verdicts, engine_faults = judge_all(audit, requirements.targets, policy.without_selection().apply(faults))
-    findings = to_findings(policy.apply(faults + engine_faults))
+    verdicts: tuple[Verdict, ...] = ()
+    if requirements.targets:
+        from gptqkit.validators.engines.verdict import judge_all  # slow to import, and most runs name no engine
+
+        verdicts, engine_faults = judge_all(audit, requirements.targets, policy.without_selection().apply(faults))
+        faults += engine_faults
+    findings = to_findings(policy.apply(faults))
     return CheckpointResult(
         source=folder.title,
         ok=passes(findings, requirements.strict),

@@ -12,7 +12,7 @@ from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.kernels.reasons import Limit, SpecCheck
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.rewrite_kinds import RewriteKind
-from gptqkit.validators.engines.verdict import parse_target
+from gptqkit.validators.engines.choice import parse_target
 
 
 def draft_of(folder):

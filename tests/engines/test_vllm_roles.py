@@ -5,8 +5,8 @@ from support import audit_of
 
 import gptqkit
 from gptqkit.formats.architectures import roles
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.engines.vllm.profile import Vllm
 
 pytestmark = pytest.mark.engines

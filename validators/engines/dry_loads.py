@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from gptqkit.formats.layouts.base import Encoding
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
-from gptqkit.validators.engines.profile import Profile
+
+if TYPE_CHECKING:
+    from gptqkit.validators.engines.profile import Profile
 
 
 class DryLoader(Protocol):
     """An installed engine, running in a process of its own."""
 
-    def load(self, profile: Profile, planned: Encoding | None) -> Load:
+    def load(self, profile: "Profile", planned: Encoding | None) -> Load:
         """Load the profile's checkpoint as it is stored, or else as it is planned."""
 
     def close(self) -> None:
@@ -47,7 +49,7 @@ def shared_dry_loaders() -> Iterator[None]:
             loader.close()
 
 
-def dry_load(profile: Profile, planned: Encoding | None = None) -> Load:
+def dry_load(profile: "Profile", planned: Encoding | None = None) -> Load:
     """Ask the engine of the profile's target, if that is installed and the user allows it."""
     python = profile.target.python
     if python is None:

@@ -1,17 +1,15 @@
 """What a profile holds against a checkpoint, and the objections that several engines have."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from gptqkit.formats.kernels.reasons import Limit, Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.rule import Rule
+from gptqkit.validators.engines.records import Evidence, Status
 from gptqkit.validators.engines.rules import ENGINE_TOO_OLD, ENGINE_VERDICT_UNKNOWN, FP16_OVERFLOW, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.target import Target
 
-Status: TypeAlias = Literal["served", "refused", "silently wrong", "unknown"]
-# What a verdict rests on: the engine's own run, a table drawn from its source, or a fact read there by hand.
-Evidence: TypeAlias = Literal["engine", "table", "source"]
 # A load that fails never gets as far as answering wrongly, and what is known to be wrong outweighs a doubt.
 _WORST_FIRST: tuple[Status, ...] = ("refused", "silently wrong", "unknown")
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
-from gptqkit.validators.engines.objections import CountedObjection, Objection, Status, status_of, unknown
+from gptqkit.validators.engines.objections import CountedObjection, Objection, status_of, unknown
+from gptqkit.validators.engines.records import Status
 from gptqkit.validators.engines.rules import ENGINE_VERSION_UNKNOWN
 from gptqkit.validators.engines.tables import Release, Table
 from gptqkit.validators.engines.target import Target

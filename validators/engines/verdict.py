@@ -1,24 +1,20 @@
 """Ask a profile about a checkpoint."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gptqkit.formats.config import CONFIG
-from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault, errors_among
-from gptqkit.formats.kernels.gpu import parse_gpu
+from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.kernels.reasons import Limit
 from gptqkit.formats.layouts.base import Encoding
 from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines, Rule
-from gptqkit.validators.engines.dry_loads import DRY_LOADERS, dry_load
-from gptqkit.validators.engines.exllamav2.profile import Exllamav2
-from gptqkit.validators.engines.installed import Installation, installed_here, installed_in
-from gptqkit.validators.engines.lmdeploy.profile import Lmdeploy
+from gptqkit.validators.engines.dry_loads import dry_load
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
-from gptqkit.validators.engines.objections import CountedObjection, Evidence, Objection, Status, deciding
-from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.objections import CountedObjection, Objection, deciding
+from gptqkit.validators.engines.records import Evidence, Status, Verdict
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.releases import objections_of_release
 from gptqkit.validators.engines.rules import (
     DRY_LOAD_FAILED,
@@ -27,18 +23,11 @@ from gptqkit.validators.engines.rules import (
     SCHEME_UNSUPPORTED,
     TP_MISALIGNED,
 )
-from gptqkit.validators.engines.sglang.profile import Sglang
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.tables import Table, table_of
-from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target, parse_version
-from gptqkit.validators.engines.transformers.profile import Transformers
-from gptqkit.validators.engines.vllm.plugin import VllmWithPlugin
-from gptqkit.validators.engines.vllm.profile import Vllm
+from gptqkit.validators.engines.target import Target
 from gptqkit.validators.rules.subject import Subject
 
-PROFILES: dict[str, type[Profile]] = {
-    profile.name: profile for profile in (Vllm, VllmWithPlugin, Lmdeploy, Exllamav2, Transformers, Sglang)
-}
 _TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 _VERBS: dict[Status, str] = {
     "refused": " refuses it",
@@ -46,78 +35,6 @@ _VERBS: dict[Status, str] = {
     "unknown": " has no verdict",
     "served": "",
 }
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What one engine does with a checkpoint.
-
-    `version_from` is "named", "installed" or "newest known".
-
-    `evidence` is the best source that decided whether it loads: "engine", "table" or "source".
-
-    Only the engine itself gives `float_type`, and `draft_loads` for a model that declares draft layers.
-    """
-
-    engine: str
-    version: str
-    version_from: str
-    gpu: str
-    tp: int
-    status: Status
-    reason: str | None
-    kernels: tuple[str, ...]
-    working_tp: tuple[int, ...]
-    evidence: Evidence = "source"
-    expert_parallel: bool = False
-    float_type: str | None = None
-    draft_loads: bool | None = None
-
-
-# Targets
-
-
-def parse_target(
-    engine: str, gpu: str | None = None, tp: int | None = None, options: EngineOptions = TABLES_ONLY
-) -> Target:
-    """Read ENGINE or ENGINE@VERSION. With no version it is the installed one, or else the newest known."""
-    name, at, named_version = engine.strip().lower().partition("@")
-    if name not in PROFILES:
-        raise CannotRunError(f"There is no engine {name!r}.", f"Choose from {', '.join(PROFILES)}.")
-    if tp is not None and tp < 1:
-        raise CannotRunError(f"--tp is {tp}.", "Give 1 or more.")
-    package = PROFILES[name].package
-    installed = _installation(package, options)
-    if at:
-        version = parse_version(named_version)
-        version_from = "named"
-    elif installed:
-        version = parse_version(installed.version)
-        version_from = "installed"
-    else:
-        version = table_of(package).releases[-1].version
-        version_from = "newest known"
-    python = None
-    if options.dry_load and package in DRY_LOADERS and installed and installed.is_release(version):
-        python = installed.python
-    return Target(name, version, version_from, parse_gpu(gpu), tp or 1, options.expert_parallel, python)
-
-
-def with_plugin(target: Target) -> Target | None:
-    """The same target with our plugin installed, or None if its engine takes none. One that has it stays as it is."""
-    engine = PROFILES[target.engine].with_plugin
-    if engine is None:
-        return None
-    return replace(target, engine=engine)
-
-
-def _installation(package: str, options: EngineOptions) -> Installation | None:
-    """Where the engine is installed. --engine-python speaks only for the engines that can be dry-loaded."""
-    if options.python is None:
-        return installed_here(package)
-    # Looking for each of them also refuses a wrong path, whichever engine is named.
-    there = {asked: installed_in(os.fspath(options.python), asked) for asked in DRY_LOADERS}
-    return there.get(package) or installed_here(package)
 
 
 # Verdicts
@@ -195,11 +112,11 @@ def _load(summary: ModelSummary, target: Target, planned: Encoding | None) -> Lo
     """The engine's own word. With a weights file unread, there is nothing whole to show it."""
     if not summary.model.complete:
         return NOT_ASKED
-    return dry_load(PROFILES[target.engine](summary, target), planned)
+    return dry_load(profile_of(target.engine)(summary, target), planned)
 
 
 def _ask_profile(summary: ModelSummary, target: Target, load: Load) -> Iterator[CountedObjection]:
-    profile = PROFILES[target.engine](summary, target)
+    profile = profile_of(target.engine)(summary, target)
     if objection := profile.cannot_open():
         yield CountedObjection(objection, 1)
         # If the engine opens it after all, it may still misread the layers.
@@ -235,12 +152,12 @@ def _evidence(worst: Objection | None, target: Target, load: Load) -> Evidence:
 
 
 def _table(target: Target) -> Table:
-    return table_of(PROFILES[target.engine].package)
+    return table_of(profile_of(target.engine).package)
 
 
 def _kernels(summary: ModelSummary, target: Target) -> tuple[str, ...]:
     """The names of the kernels that would run, in the order of their first layers."""
-    profile = PROFILES[target.engine](summary, target)
+    profile = profile_of(target.engine)(summary, target)
     kernels = [profile.kernel(linear.name, linear.spec) for linear in summary.samples]
     return tuple(kernel.value for kernel in dict.fromkeys(kernels) if kernel)
 

@@ -9,7 +9,7 @@ from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
-from gptqkit.validators.engines.verdict import parse_target
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.findings import Policy, rules_named
 from gptqkit.validators.probe.prompts import DEFAULT_LENGTHS, SHORTEST_PROMPT
 from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, ProbeReport, Thresholds

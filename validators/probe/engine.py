@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Linear
 from gptqkit.validators.audit import Audit
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.rules import FP16_OVERFLOW
-from gptqkit.validators.engines.verdict import Verdict, judge_all
+from gptqkit.validators.engines.verdict import judge_all
 from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX
 from gptqkit.validators.probe.headroom import WARNED_BELOW, KernelWatch, Sums
 from gptqkit.validators.probe.records import Rescale, at_lengths

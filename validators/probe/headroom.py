@@ -17,9 +17,9 @@ from gptqkit.formats.layer import sorting_order
 from gptqkit.formats.model import Linear
 from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
-from gptqkit.validators.engines.verdict import PROFILES
 from gptqkit.validators.probe.exllama_arithmetic import FLOAT16_MAX, RUN_ROWS, emulate, lane_bounds
 
 WARNED_BELOW = 2  # a module with less headroom gets a warning
@@ -55,7 +55,7 @@ class KernelWatch:
     """Follows, through a forward pass, the modules that the target would run on the exllama kernel."""
 
     def __init__(self, audit: Audit, target: Target) -> None:
-        profile = PROFILES[target.engine](ModelSummary(audit.model, audit.blueprint), target)
+        profile = profile_of(target.engine)(ModelSummary(audit.model, audit.blueprint), target)
         self.target = target
         self.most_tokens = profile.exllama_tokens  # for a larger batch, the kernel scales the weights first
         self._sums_by_lane = profile.exllama_sums_by_lane

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gptqkit.validators.engines.verdict import Verdict
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.findings import Report
 
 DEFAULT_TIMEOUT = 120.0  # seconds

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gptqkit.validators.engines.verdict import Verdict
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.reports.document import VerdictRow
 from gptqkit.validators.reports.words import count

@@ -8,7 +8,7 @@ import pytest
 from extension import extended_package, run_commands
 from support import DOWN, load, make_checkpoint
 
-from gptqkit.validators.engines.verdict import PROFILES
+from gptqkit.validators.engines.registry import ENGINES
 
 TOY = Path(__file__).with_name("toy_layout.py")
 
@@ -41,7 +41,7 @@ def toy(tmp_path_factory):
         "explain": ["explain"],
         "demo": ["demo"],
     }
-    for engine in PROFILES:
+    for engine in ENGINES:
         commands[f"validate for {engine}"] = ["validate", packed, "--for", engine]
     outcomes = run_commands(package, [[*command, "--format", "json"] for command in commands.values()])
     return SimpleNamespace(source=source, packed=packed, back=back, ran=dict(zip(commands, outcomes, strict=True)))
@@ -101,7 +101,7 @@ def test_command_judges_it_as_it_does_the_source(toy, command):
     assert errors(outcome) == errors(of_source)
 
 
-@pytest.mark.parametrize("engine", PROFILES)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_only_the_plugin_is_said_to_serve_it(toy, engine):
     """The plugin unpacks any registered codec, and repacks it for a kernel of vLLM's."""
     outcome = toy.ran[f"validate for {engine}"]

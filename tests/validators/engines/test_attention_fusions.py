@@ -10,8 +10,9 @@ from support import audit_of, edit_tensors, make_checkpoint, quantize, read_json
 
 import gptqkit
 from gptqkit.formats.layouts.name_patterns import name_patterns
+from gptqkit.validators.engines.choice import parse_target
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import PROFILES, parse_target
 
 LATENT = decoder("deepseek_v2", **DEEPSEEK, first_k_dense_replace=4, architectures=["DeepseekV2ForCausalLM"]).config
 HYBRID = decoder("qwen3_5_text", **LINEAR | {"linear_num_value_heads": 16}, architectures=["Qwen3_5ForCausalLM"]).config
@@ -91,7 +92,7 @@ def test_latents_in_different_orders_are_no_damage(tmp_path):
 def test_outputs_of_a_fused_layer_on_one_of_two_ranks(tmp_path, config, module, engine, gpu, outputs):
     model = audit_of(make_checkpoint(tmp_path / "model", config, group_size=32)).model
     target = parse_target(engine, gpu=gpu, tp=2)
-    profile = PROFILES[target.engine](ModelSummary(model, None), target)
+    profile = profile_of(target.engine)(ModelSummary(model, None), target)
     assert profile.fused_rank_outputs(module, model.linears[module].spec) == outputs
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.validators.engines import verdict
+from gptqkit.validators.engines import choice
+from gptqkit.validators.engines.choice import parse_target, with_plugin
 from gptqkit.validators.engines.installed import Installation
-from gptqkit.validators.engines.verdict import parse_target, with_plugin
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_since(version, first, reached):
 )
 def test_version_is_named_installed_or_newest(monkeypatch, engine, installed, version, version_from):
     installation = installed and Installation("python", installed)
-    monkeypatch.setattr(verdict, "installed_here", lambda package: installation)
+    monkeypatch.setattr(choice, "installed_here", lambda package: installation)
     target = parse_target(engine)
     assert (str(target.version), target.version_from) == (version, version_from)
 

@@ -5,9 +5,10 @@ import pytest
 from support import DOWN, LLAMA, MIXTRAL, audit_of, edit_json, make_checkpoint
 
 import gptqkit
+from gptqkit.validators.engines.choice import parse_target
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import EngineOptions
-from gptqkit.validators.engines.verdict import PROFILES, parse_target
 
 MISTRAL = LLAMA | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 COMPRESSED = d.converted("compressed-tensors")
@@ -65,7 +66,7 @@ def status_of(folder, release, **options):
 def command_for(folder, release, tp=1, expert_parallel=False):
     audit = audit_of(folder)
     target = parse_target(f"lmdeploy@{release}", tp=tp, options=EngineOptions(expert_parallel=expert_parallel))
-    return PROFILES["lmdeploy"](ModelSummary(audit.model, audit.blueprint), target).command("model")
+    return profile_of("lmdeploy")(ModelSummary(audit.model, audit.blueprint), target).command("model")
 
 
 @pytest.mark.parametrize(("model", "release", "status"), CASES)

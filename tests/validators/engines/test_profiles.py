@@ -9,8 +9,10 @@ from support import LLAMA, MIXTRAL, Q_PROJ, QWEN2, audit_of, make_checkpoint, ru
 
 import gptqkit
 from gptqkit.formats.kernels.reasons import Limit
+from gptqkit.validators.engines.choice import parse_target
+from gptqkit.validators.engines.registry import ENGINES
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import PROFILES, judge, parse_target
+from gptqkit.validators.engines.verdict import judge
 from gptqkit.validators.engines.vllm.profile import Vllm
 
 SERVED = "served"
@@ -55,7 +57,7 @@ MODELS = {
 }
 # model, engine, GPU, TP, verdict, the error's rule
 CASES = [
-    *(("plain", engine, "a100", 1, SERVED, None) for engine in PROFILES),
+    *(("plain", engine, "a100", 1, SERVED, None) for engine in ENGINES),
     ("plain", "vllm", "a100", 2, SERVED, None),
     ("plain", "vllm", "a100", 3, REFUSED, "tp-misaligned"),
     ("plain", "vllm", "v100", 1, REFUSED, "engine-cannot-load"),
@@ -224,4 +226,4 @@ def test_inspect_shows_the_real_settings(models):
     (group,) = report.groups
     assert (group.modules, group.bits, group.group_size, group.act_order) == (14, 4, 128, True)
     assert (report.architecture, report.bits_per_weight) == ("LlamaForCausalLM", 4.125)
-    assert [verdict.engine for verdict in report.verdicts] == list(PROFILES)
+    assert [verdict.engine for verdict in report.verdicts] == list(ENGINES)

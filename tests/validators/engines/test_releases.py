@@ -2,12 +2,12 @@
 
 import pytest
 
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
 from gptqkit.validators.engines.objections import CountedObjection, refused, status_of, wrong
 from gptqkit.validators.engines.releases import objections_of_release
 from gptqkit.validators.engines.rules import ENGINE_DEFECT
 from gptqkit.validators.engines.tables import Table
-from gptqkit.validators.engines.verdict import parse_target
 
 TABLE = Table({"releases": ["1.0.0", "1.2.0"], "topics": {}})
 REFUSED = refused(ENGINE_DEFECT, "it stops", "loader")

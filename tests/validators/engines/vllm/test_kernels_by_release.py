@@ -12,9 +12,9 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.objections import deciding, status_of
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.engines.vllm.profile import Vllm
 
 SERVED = "served"

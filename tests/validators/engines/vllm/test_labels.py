@@ -7,8 +7,9 @@ from support import LLAMA, audit_of, read_json, rules, set_label
 from vllm_label_cases import CASES, CONVERTED, REFUSED, SERVED
 
 import gptqkit
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import judge, parse_target
+from gptqkit.validators.engines.verdict import judge
 
 
 def judged(folder, version="0.35.0"):

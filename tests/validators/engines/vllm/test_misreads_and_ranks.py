@@ -7,9 +7,9 @@ import pytest
 from support import LLAMA, Q_PROJ, audit_of, edit_tensors, load, make_checkpoint, rules
 
 import gptqkit
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.objections import status_of
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import parse_target
 from gptqkit.validators.engines.vllm.profile import Vllm
 
 QWEN3_MOE = LLAMA | {

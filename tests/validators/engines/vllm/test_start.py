@@ -7,8 +7,9 @@ import pytest
 from support import LLAMA, MIXTRAL, audit_of, make_checkpoint
 
 from gptqkit.formats.dtypes import name_of
+from gptqkit.validators.engines.choice import parse_target
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import judge, parse_target
+from gptqkit.validators.engines.verdict import judge
 from gptqkit.validators.engines.vllm.profile import Vllm
 
 REMOTE = {"AutoConfig": "configuration_novel.NovelConfig", "AutoModel": "modeling_novel.NovelModel"}

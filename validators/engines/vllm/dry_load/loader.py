@@ -6,8 +6,9 @@ from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.layouts.base import Encoding
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
-from gptqkit.validators.engines.objections import Objection, Status, caution
+from gptqkit.validators.engines.objections import Objection, caution
 from gptqkit.validators.engines.profile import Profile
+from gptqkit.validators.engines.records import Status
 from gptqkit.validators.engines.rules import DRAFT_CANNOT_LOAD, DRY_LOAD_FAILED, ENGINE_CANNOT_LOAD
 from gptqkit.validators.engines.vllm.dry_load.outline import outline_of_planned, outline_of_stored
 from gptqkit.validators.engines.vllm.dry_load.process import WorkerProcess
