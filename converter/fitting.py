@@ -14,7 +14,7 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.kernels.reasons import Limit, Reason
 from gptqkit.formats.layer import Spec
-from gptqkit.formats.layouts.gptq_config import dense_modules
+from gptqkit.formats.layouts.dense_modules import dense_modules
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.rule import Rule

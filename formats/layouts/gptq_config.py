@@ -11,7 +11,6 @@ from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.carried_keys import keys_by_module
 from gptqkit.formats.layouts.dense_modules import dense_expert_blocks, dense_linears
-from gptqkit.formats.layouts.dense_modules import dense_modules as dense_modules  # TRANSITIONAL
 from gptqkit.formats.layouts.name_patterns import Spellings
 from gptqkit.formats.model import Model
 

@@ -7,8 +7,7 @@ from gptqkit.formats.kernels.reasons import Limit, Reason
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.rule import Rule
 from gptqkit.validators.engines.records import Evidence, Status
-from gptqkit.validators.engines.rules import ENGINE_TOO_OLD, ENGINE_VERDICT_UNKNOWN, FP16_OVERFLOW, SCHEME_UNSUPPORTED
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.rules import ENGINE_VERDICT_UNKNOWN, FP16_OVERFLOW, SCHEME_UNSUPPORTED
 
 # A load that fails never gets as far as answering wrongly, and what is known to be wrong outweighs a doubt.
 _WORST_FIRST: tuple[Status, ...] = ("refused", "silently wrong", "unknown")
@@ -107,12 +106,6 @@ def check_exllama_overflow(spec: Spec, tokens: int) -> Iterator[Objection]:
     if spec.bits != 8:
         reason = f"its exllama kernel sums in float16 for up to {tokens} tokens, where large activations overflow"
         yield caution(FP16_OVERFLOW, reason, "q_gemm.cu")
-
-
-def check_first_release(target: Target, model_type: str, first: str, source: str) -> Iterator[Objection]:
-    """For an engine that has known this model_type since the release `first`."""
-    if not target.since(first):
-        yield refused(ENGINE_TOO_OLD, f"it knows the model_type {model_type!r} from {first}", source)
 
 
 def has_all_ones_zeros(spec: Spec) -> bool:

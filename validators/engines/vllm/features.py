@@ -11,7 +11,6 @@ class Features:
 
     # Reading the checkpoint
     dynamic_rules: bool  # it reads `dynamic`
-    finds_dense_modules: bool  # from the safetensors headers, with no rule in the config
     honours_v2: bool  # it reads `checkpoint_format`
     rope_parameters: bool
     skips_spare_biases: bool  # biases that the architecture lacks
@@ -30,8 +29,6 @@ class Features:
     replicates_head_gates: bool  # on CUDA, each rank has all of Qwen3.5's in_proj_b and in_proj_a, for Marlin's sake
     phimoe_on_transformers: bool  # whose names for the MLP are those that GPTQModel saves
     glm4_on_llama: bool  # whose loader takes gate_proj and up_proj
-    reorders_bloom_qkv: bool = False  # TRANSITIONAL: unread, misreads.py has it
-    drops_qwen3_output_bias: bool = False  # TRANSITIONAL: unread, misreads.py has it
 
 
 def features_of(target: Target) -> Features:
@@ -39,7 +36,6 @@ def features_of(target: Target) -> Features:
     since = target.since
     return Features(
         dynamic_rules=since("0.7.3"),
-        finds_dense_modules=since("0.11"),
         honours_v2=since("0.11.1"),
         rope_parameters=since("0.12"),
         skips_spare_biases=since("0.4.1"),

@@ -41,10 +41,6 @@ class VllmLoader(Profile):
     def cannot_open_original_marlin(self) -> Objection | None:
         """Why it would not open Marlin's `B` and `s`."""
 
-    def check_model_type(self) -> Iterator[Objection]:
-        """Refuse a model_type that came in a later release."""
-        yield from ()
-
     # Traits
 
     @property
@@ -162,7 +158,6 @@ class VllmLoader(Profile):
     def check_model(self) -> Iterator[Objection]:
         yield from self.check_heads()
         yield from self.check_common()
-        yield from self.check_model_type()
         yield from self._check_spare_biases()
         yield from check_tower_nesting(self.model)
         if has_label(self.model):
