@@ -9,16 +9,14 @@ from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.loader_tensors import activation_scales, applied_activation_scales, loader_tensors
 from gptqkit.formats.model import Model
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.target import Target
-
-# The engines whose AWQ loader wraps the activation (transformers' integrations/awq.py).
-_ENGINES_WITH_ACTIVATION_SCALES = ("transformers",)
 
 
 def applies_activation_scales(goal: Layout | Target) -> bool:
     """Whether an output for this layout or engine can keep AWQ's activation scales."""
     if isinstance(goal, Target):
-        return goal.engine in _ENGINES_WITH_ACTIVATION_SCALES
+        return profile_of(goal.engine).applies_activation_scales
     return goal.method is QuantMethod.AWQ
 
 

@@ -17,6 +17,7 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.quark import field_format
+from gptqkit.formats.loader_tensors import applied_activation_scales
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines import towers
@@ -46,6 +47,7 @@ class Profile(ABC):
     package: ClassVar[str]  # whose table holds its facts, and whose installed version is the default
     fuses: ClassVar[bool] = True  # joins q/k/v, gate/up and experts, which must then be alike
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
+    applies_activation_scales: ClassVar[bool] = False  # its AWQ loader divides the activation by `mlp.act.scales`
     exllama_tokens: ClassVar[int] = 50  # its exllama kernel sums unscaled products for up to so many tokens
     exllama_sums_by_lane: ClassVar[bool] = False  # and keeps a float16 sum for each lane, which rounds in another order
     runs_every_expert: ClassVar[bool] = True  # on that kernel, each expert runs on every token and is then masked
@@ -198,13 +200,21 @@ class Profile(ABC):
             yield wrong(SCHEME_UNSUPPORTED, reason, "config")
 
     def check_quantization_keys(self) -> Iterator[Objection]:
-        """Find the quantization keys that it would pass over."""
+        """Find the quantization keys that it would pass over, and AWQ's tensors that it would not apply."""
         for key in unknown_keys_of(self.model):
             if not self.applies(key):
                 yield self.objection_to_key(key)
         if self.layout is AWQ and not field_format(self.model.quantization).is_standard:
             reason = "it reads Quark's fields as AWQ's usual ones, whatever `pack_method` and `zero_point` say"
             yield wrong(SCHEME_UNSUPPORTED, reason, "config reader")
+        if not self.applies_activation_scales:
+            for name in applied_activation_scales(self.model).values():
+                yield self.objection_to_activation_scales(name)
+
+    def objection_to_activation_scales(self, name: str) -> Objection:
+        """What comes of AWQ's activation scales. If a loader passed over them, the answers would be wrong."""
+        reason = "it has no place for AWQ's activation scales"
+        return refused(ENGINE_CANNOT_LOAD, reason, "model code", name).unseen_by_load()
 
     def objection_to_key(self, key: UnknownKey) -> Objection:
         """What comes of a key that it does not apply."""

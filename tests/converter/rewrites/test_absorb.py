@@ -116,6 +116,13 @@ def test_packed_output_is_refused_elsewhere(gptq, scales, request_):
     assert refused_tensors(with_scales(gptq, "awq", scales), **request_) == {SCALES}
 
 
+@pytest.mark.parametrize(("engine", "status"), [("vllm", "refused"), ("vllm@0.6.3", "unknown")])
+def test_only_transformers_is_known_to_apply_them(gptq, engine, status):
+    (checkpoint,) = gptqkit.validate(with_scales(gptq, "awq", BY_CHANNEL), engine=engine).checkpoints
+    assert checkpoint.verdicts[0].status == status
+    assert SCALES in {finding.tensor for finding in checkpoint.findings}
+
+
 def test_zeros_cannot_be_absorbed(gptq):
     assert refused_tensors(with_scales(gptq, "awq", 0 * ONES), to="dense") == {SCALES}
 

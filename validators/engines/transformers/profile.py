@@ -41,6 +41,7 @@ class Transformers(Profile):
     name = "transformers"
     package = "transformers"
     fuses = False
+    applies_activation_scales = True  # integrations/awq.py
 
     @cached_property
     def _quantizer(self) -> Quantizer:

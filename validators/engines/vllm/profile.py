@@ -12,7 +12,7 @@ from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.validators.engines.config_types import check_config_types
-from gptqkit.validators.engines.objections import Objection, caution, refused
+from gptqkit.validators.engines.objections import Objection, caution, refused, unknown
 from gptqkit.validators.engines.profile import quoted
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_TOO_OLD, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class, tokenizer_needs_remote_code
@@ -63,6 +63,12 @@ class Vllm(VllmLoader):
         yield from check_method(self)
         yield from self.check_start()
         yield from super().check_model()
+
+    def objection_to_activation_scales(self, name: str) -> Objection:
+        if self.target.since("0.6.4"):
+            return super().objection_to_activation_scales(name)
+        reason = "its `awq` method applies AWQ's activation scales, and its `awq_marlin` method does not"
+        return unknown(reason, "awq.py, awq_marlin.py", name).unseen_by_load()
 
     def check_start(self) -> Iterator[Objection]:
         """Judge what it does before it reads a weight, whatever the quantization method."""

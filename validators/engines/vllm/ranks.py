@@ -21,8 +21,9 @@ _NEED_AN_EXPERT_A_RANK = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_
 
 
 def check_ranks(profile: Profile) -> Iterator[Objection]:
-    """Require that the ranks can share the tower and the experts."""
+    """Require that the ranks can share the kv heads, the tower and the experts."""
     if profile.target.tp > 1:
+        yield from _check_kv_heads(profile)
         yield from _check_tower(profile)
         yield from _check_expert_count(profile)
 
@@ -65,3 +66,11 @@ def _check_expert_count(profile: Profile) -> Iterator[Objection]:
     needs_one = profile.model.decoder_type in _NEED_AN_EXPERT_A_RANK and not runs_on_transformers(profile)
     if target.expert_parallel or needs_one:
         yield refused(TP_MISALIGNED, f"{count} experts are too few for {target.tp} ranks", "model code")
+
+
+def _check_kv_heads(profile: Profile) -> Iterator[Objection]:
+    """Refuse more ranks than kv heads in GPT-OSS, whose code divides them among the ranks and never repeats them."""
+    kv_heads = profile.model.config.text.kv_heads
+    tp = profile.target.tp
+    if profile.model.decoder_type == "gpt_oss" and kv_heads and kv_heads < tp:
+        yield refused(TP_MISALIGNED, f"{kv_heads} kv heads do not divide among {tp} ranks", "gpt_oss.py")
