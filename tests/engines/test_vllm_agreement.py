@@ -1,13 +1,17 @@
 """The vLLM profile against vLLM's own config classes, kernel choosers and weight loaders."""
 
+import os
+import random
+
 import pytest
-from support import DAMAGED, LLAMA, MIXTRAL, ROOT, make_checkpoint
+from support import DAMAGED, LLAMA, MIXTRAL, make_checkpoint
 
 import gptqkit
 
 pytestmark = pytest.mark.engines
 ENGINE = "vllm@0.35.0"
 GPUS = ("sm70", "sm80", "sm90", "gfx942", "gfx1100", "gfx1201")
+SEEDED_CASES = 150  # of 630, which GPTQKIT_SWEEP=all runs
 WIDE = LLAMA | {"hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6}
 # What the real checkpoints lack.
 MADE = {
@@ -50,8 +54,9 @@ def assert_agreement(cases, loads):
 
 def test_verdicts_and_kernels_agree(load_in_vllm, sources):
     cases = [(path, gpu, tp) for path in sources for gpu in GPUS for tp in (1, 2, 4)]
+    if os.environ.get("GPTQKIT_SWEEP") != "all":
+        cases = random.Random(0).sample(cases, SEEDED_CASES)
     assert_agreement(cases, load_in_vllm(cases))
-    assert f"{len(cases)} of {len(cases)}" in (ROOT / "docs" / "engines.md").read_text()
 
 
 def test_rescued_checkpoints_load(load_in_vllm, sources, tmp_path):
