@@ -20,6 +20,7 @@ from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
 from gptqkit.validators.engines.choice import with_plugin
 from gptqkit.validators.engines.objections import Objection
+from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
@@ -74,7 +75,13 @@ def _minds_act_order(draft: Draft, target: Target) -> bool:
     """Whether the model has act-order, and the engine objects to that."""
     if not any(linear.spec.act_order for linear in draft.model.linears.values()):
         return False
-    return any(objection.rule is ACT_ORDER_UNSUPPORTED for objection in _objections_as_gptq(draft, target))
+    # A layer is asked about by itself too, since a fault of the label may hide it in the whole model's objections.
+    summary = ModelSummary(draft.model, draft.blueprint)
+    profile = profile_of(target.engine)(summary, target, GPTQ)
+    objections = _objections_as_gptq(draft, target)
+    for linear in summary.samples:
+        objections += profile.check_layer(linear.name, linear.spec)
+    return any(objection.rule is ACT_ORDER_UNSUPPORTED for objection in objections)
 
 
 def _modes_for(target: Target) -> list[str]:

@@ -76,7 +76,8 @@ def test_names_as_transformers_holds_them_raise_no_false_alarm(tmp_path, model_t
     folder = quantized_by_transformers_names(tmp_path, model_type, **settings)
     respell(folder)
     assert gptqkit.validate(folder).ok
-    assert gptqkit.convert(folder, tmp_path / "out", engine="vllm").ok
+    # Without a flag that asks for a change, a source that is served would keep its names.
+    assert gptqkit.convert(folder, tmp_path / "out", engine="vllm", dtype="float16").ok
     assert gptqkit.validate(tmp_path / "out", strict=True).ok
 
 
