@@ -1,6 +1,7 @@
-"""exllamav2 0.3.2. It goes by the tensors, and reads only `checkpoint_format` from the config."""
+"""exllamav2 0.3.0 to 0.3.2. It goes by the tensors, and reads only `checkpoint_format` from the config."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.kernels.kernel import Kernel
@@ -11,6 +12,7 @@ from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.exllama import exllamav2_reads_groups
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
+from gptqkit.validators.engines.exllamav2.architecture import check_architecture
 from gptqkit.validators.engines.objections import (
     Objection,
     check_exllama_overflow,
@@ -24,9 +26,13 @@ from gptqkit.validators.engines.profile import Profile, quoted
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
 
-# It takes any architecture that it does not know for Llama, and then misses these models' tensors.
-_UNLIKE_LLAMA = ("qwen2_moe", "deepseek_v2", "deepseek_v3", "opt", "phi", "gemma3_text")
-_FUSED = ("qkv_proj", "gate_up_proj", "c_attn")
+_FUSED = ("qkv_proj", "gate_up_proj", "c_attn", "wqkv", "Wqkv")
+# It takes a whole block for packed if one leading module is. With a dense leader, each module runs by itself.
+_LEADERS = {
+    **dict.fromkeys(("k_proj", "v_proj", "o_proj"), "q_proj"),
+    **dict.fromkeys(("gate_proj", "down_proj"), "up_proj"),
+}
+_EXPERT_LEADERS = ("gate_proj", "w1")  # of the first expert
 _BLOCK = 32  # of inputs and of outputs, in the kernel
 _MOST_INPUTS = 1 << 16  # its permutation has 16-bit entries
 
@@ -52,19 +58,32 @@ class Exllamav2(Profile):
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         if roles.is_head(name):
             return spec.bits == 8 or spec.outputs % _BLOCK != 0
-        return roles.is_router(name)
+        return roles.is_router(name) or name in self._leaders_of_partly_dense_blocks
+
+    @cached_property
+    def _leaders_of_partly_dense_blocks(self) -> set[str]:
+        """The packed modules that make it take a block for packed, although a part of that block is dense."""
+        leaders = set()
+        for name in self.summary.dense_modules:
+            if expert := roles.expert_of(name):
+                leaders |= {f"{expert.block}.0.{leaf}" for leaf in _EXPERT_LEADERS}
+            elif leader := _LEADERS.get(roles.leaf(name)):
+                leaders.add(roles.sibling(name, leader))
+        return leaders & self.model.linears.keys()
 
     def cannot_open(self) -> Objection | None:
         if self.layout not in (GPTQ, GPTQ_V2, DENSE):
             return self.unknown_layout()
         if any(name.endswith(PICKLE_SUFFIXES) for name in self.model.weight_files):
             return refused(ENGINE_CANNOT_LOAD, "it reads only .safetensors files", "config.py")
-        if self.model.model_type in _UNLIKE_LLAMA:
-            return refused(ENGINE_CANNOT_LOAD, f"it has no {self.model.config.architecture} model", "architecture.py")
         return None
 
     def check_model(self) -> Iterator[Objection]:
+        yield from check_architecture(self.model, self.release)
         yield from self.check_common()
+        for name in sorted(self._leaders_of_partly_dense_blocks):
+            reason = "where this module is packed it needs the rest of its attention or MLP packed too"
+            yield refused(ENGINE_CANNOT_LOAD, reason, "attn.py, mlp.py, moe_mlp.py", name)
         if self.target.tp > 1 and self.model.linears:
             yield refused(TP_MISALIGNED, "it has no tensor parallelism for GPTQ", "linear.py")
         stored_v2 = self.layout is GPTQ_V2
