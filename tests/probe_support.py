@@ -70,6 +70,9 @@ def train(model, tokenizer):
 def save_dense(model, tokenizer, path):
     model.half().save_pretrained(path)
     tokenizer.save_pretrained(path)
+    # The class's name in transformers 4, without which the old vLLM of these tests would not start.
+    settings = path / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     config = read_json(path / "config.json")
     if theta := (config.get("rope_parameters") or {}).get("rope_theta"):
         config["rope_theta"] = theta  # for old engines

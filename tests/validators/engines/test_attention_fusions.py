@@ -110,7 +110,8 @@ def test_written_patterns_name_the_fused_layer_as_each_engine_does(fused):
     assert not any(re.match(pattern, f"model.layers.1.self_attn.{fused}") for pattern in patterns)
 
 
-def test_written_rules_find_a_wrapped_decoder_under_vllms_names(shared, tmp_path):
+def test_written_rules_find_a_wrapped_decoder_under_vllms_names(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr("gptqkit.converter.candidates._ONE_SCHEME_ALLOWANCE", 0)  # or one scheme would need no rule
     source = shared / "families" / "gptqmodel-qwen3_5-mtp"
     assert gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35.0", tp=2).ok
     dynamic = read_json(tmp_path / "out" / "config.json")["quantization_config"]["dynamic"]

@@ -28,4 +28,5 @@ def test_either_form_is_served_once_converted(tmp_path, apart, status):
     assert gptqkit.convert(source, tmp_path / "out", engine=ENGINE).ok
     report = gptqkit.validate(tmp_path / "out", engine=ENGINE)
     assert report.checkpoints[0].verdicts[0].status == "served"
-    assert not rules(report)
+    # A source that is served keeps its names, about which other engines may differ.
+    assert rules(report) == ({"module-renamed"} if apart else set())
