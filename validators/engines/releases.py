@@ -50,7 +50,8 @@ def _between(ask: Ask, target: Target, before: Release, after: Release, load: Lo
     later_standing = [objection for objection, _ in later if not load.overrules(objection)]
     earlier_status = status_of(earlier_standing)
     later_status = status_of(later_standing)
-    if earlier_status == later_status:
+    neither_serves = {earlier_status, later_status} <= {"refused", "silently wrong"}
+    if earlier_status == later_status or neither_serves:
         return earlier
     verdicts = f"{before.version} {_DEEDS[earlier_status]} and {after.version} {_DEEDS[later_status]}"
     reasons = [objection.reason for objection in earlier_standing + later_standing if not objection.is_caution]
