@@ -11,10 +11,12 @@ from contextlib import contextmanager, suppress
 
 import pytest
 import torch
-from probe_support import OLD_VLLM, multiply, probed, scramble, server_agrees_at
+from probe_support import OLD_VLLM, multiply, perplexity, probed, scramble, server_agrees_at
 from support import copy_of, edit_json, rules, set_config, set_label
+from tiny_models import loaded_model
 
 from gptqkit import convert, probe
+from gptqkit.validators.probe import run as probe_run
 from gptqkit.validators.probe.completions import Server
 
 pytestmark = [pytest.mark.engines, pytest.mark.xdist_group("probe")]
@@ -66,9 +68,25 @@ def test_healthy_vllm_agrees(real, serve, monkeypatch):
     assert report.findings == ()
     assert {result.server_check for result in report.prompts} == {"logprobs"}
     assert max(result.server_gap for result in report.prompts) < 0.05
-    assert all(5 < result.perplexity < 30 for result in report.prompts if result.tokens >= 50)
     assert server_agrees_at(greedy) == {8, 50}
     assert greedy.prompts[0].server_check == "greedy"
+
+
+def test_perplexity_is_that_of_transformers(real, monkeypatch):
+    """The model is quantized anew on each machine, so no fixed figure would hold."""
+    prompts = []
+    make_prompts = probe_run.make_prompts
+
+    def recording(*arguments):
+        prompts[:] = make_prompts(*arguments)
+        return prompts
+
+    monkeypatch.setattr(probe_run, "make_prompts", recording)
+    report = probe(real / "smollm2-sym", length=[50, 51])
+    reference = loaded_model(real / "smollm2-sym")
+    expected = [perplexity(reference, list(prompt.ids)) for prompt in prompts]
+    assert expected
+    assert [result.perplexity for result in report.prompts] == pytest.approx(expected, rel=1e-4)
 
 
 def test_vllm_with_the_act_order_flag_cleared_is_caught(real, serve, tmp_path, monkeypatch):
@@ -91,6 +109,8 @@ def test_an_overflow_in_smollm2_is_found_and_cured(real, tmp_path):
     model = copy_of(real / "smollm2-sym", tmp_path / "model")
     with edit_json(model / "config.json") as config:
         config["rope_theta"] = config["rope_parameters"]["rope_theta"]  # as the old engine reads it
+    with edit_json(model / "tokenizer_config.json") as tokenizer:
+        del tokenizer["extra_special_tokens"]  # a list, on which transformers 4 fails
     set_config(model, dtype="float16")
     before = probe(model, length=[8, 50], **OLD_VLLM)
     tightest = min(before.modules, key=lambda result: result.headroom)
