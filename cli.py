@@ -145,7 +145,7 @@ def _paths_in(arguments: dict[str, Any]) -> CommandPaths:
         return [Path(value) for value in values if value]
 
     return CommandPaths(
-        checkpoints=given("source", "a", "b", "against"),
+        checkpoints=given("source", "a", "b", "against", "adapter", "baseline"),
         files=given("text_file", "rescale_from", "settings"),
         destinations=given("destination"),
     )
@@ -221,6 +221,8 @@ def gptqkit() -> None:
 @_expert_parallel_flag
 @_dry_load_flags
 @click.option("--act-order", type=click.Choice(ACT_ORDER_MODES), help="What to do where the engine refuses it.")
+@click.option("--adapter", metavar="DIR", help="Carry this LoRA adapter through the rewrites, into DST.")
+@click.option("--keep-channels", is_flag=True, help="Forbid the rewrites after which SRC's adapters no longer fit.")
 @click.option("--rescale-from", metavar="PROBE.json", help="Cure the kernel overflow that a probe found.")
 @click.option(
     "--dtype", type=click.Choice(list(FLOATS)), help="Cast the floats. Dense weights default to the config's."
@@ -272,6 +274,8 @@ def verify_command(display: Display, /, **arguments: Any) -> Document:
 @gptqkit.command("validate", short_help="Find faults, and say whether an engine will serve it.")
 @click.argument("source", metavar="SRC...", nargs=-1, required=True)
 @_requirement_flags
+@click.option("--adapter", metavar="DIR", help="Check that this LoRA adapter fits SRC.")
+@click.option("--baseline", metavar="OLD", help="Report what changed since this release: a folder, or HUB_ID[@REV].")
 @click.option("--headers-only", is_flag=True, help="Read no tensor values, and download no weights.")
 @click.option("--select", multiple=True, metavar="RULE", help="Report only this rule, or those with this prefix.")
 @_reading_flags

@@ -28,6 +28,8 @@ class Request:
     tp: int
     dtype: DType | None
     act_order: str | None
+    adapter: Source | None
+    keep_channels: bool
     exponents: Exponents
     options: ReadOptions
     policy: Policy
@@ -58,7 +60,7 @@ class Request:
     def recipe(self) -> str:
         """Every argument that bears on the output's bytes, spelled alike in every process."""
         goal = self.goal.name if isinstance(self.goal, Layout) else self.goal
-        rewriting = (goal, self.tp, self.dtype, self.act_order, self.exponents)
+        rewriting = (goal, self.tp, self.dtype, self.act_order, self.keep_channels, self.exponents)
         return repr((rewriting, self.options, self.ignored_rules, self.max_shard_bytes))
 
 
@@ -78,6 +80,8 @@ def parse_request(
     max_shard_size: int | str,
     overwrite: bool,
     dry_run: bool,
+    adapter: Source | None = None,
+    keep_channels: bool = False,
     engine_options: EngineOptions = TABLES_ONLY,
 ) -> Request:
     """Check the arguments of `convert`, each alone and against the others. Raises CannotRunError."""
@@ -100,6 +104,8 @@ def parse_request(
         tp=tp or 1,
         dtype=FLOATS[dtype] if dtype else None,
         act_order=act_order,
+        adapter=adapter,
+        keep_channels=keep_channels,
         options=read_options(zero_rule, zero_format),
         policy=Policy(ignored=rules_named(ignore)),
         exponents=read_exponents(Path(rescale_from)) if rescale_from else {},

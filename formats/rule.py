@@ -63,6 +63,9 @@ class Rule:
     cured_by: Cure = Cure.NONE
     # For a warning of the proof: the two models may differ, so they are not "Proved equal".
     withholds_proof: bool = False
+    # For `explain`: what a user sees or risks and why, then one concrete case.
+    why: str = ""
+    example: str = ""
 
     def __repr__(self) -> str:
         return self.name

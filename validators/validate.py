@@ -17,6 +17,7 @@ from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import EngineOptions
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
+from gptqkit.validators.rules.adapters import adapter_check
 from gptqkit.validators.scan import ModuleStatistics, scan
 
 
@@ -52,6 +53,8 @@ def validate(
     expert_parallel: bool = False,
     engine_python: Source | None = None,
     dry_load: bool = True,
+    adapter: Source | None = None,
+    baseline: Source | None = None,
     headers_only: bool = False,
     strict: bool = False,
     select: Iterable[str] = (),
@@ -78,7 +81,8 @@ def validate(
     with system_errors(), shared_dry_loaders():
         requirements = gather_requirements(engine, gpu, tp, engine_options, strict, select, ignore, settings)
         folders = [resolve(each, revision, headers_only) for each in sources]
-        results = [validate_folder(folder, options, requirements, workers, statistics) for folder in folders]
+        check = adapter_check(adapter, options) if adapter else None
+        results = [validate_folder(folder, options, requirements, workers, statistics, check) for folder in folders]
     return _combine(results)
 
 

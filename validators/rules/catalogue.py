@@ -33,14 +33,17 @@ _MODULES = (
     "validators.rules.skipped",
     "validators.rules.corrected",
     "validators.rules.side_files",
+    "validators.rules.adapters",
     "validators.proof.rules",
     "validators.proof.quantization",
     "validators.proof.side_files",
     "validators.engines.rules",
+    "validators.engines.memory.rules",
     "validators.probe.rules",
     "validators.rules.model_card",
     "validators.rules.leaks",
     "validators.rules.publishing",
+    "validators.baseline.rules",
 )
 
 
