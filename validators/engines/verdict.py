@@ -9,20 +9,15 @@ from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.kernels.reasons import Limit
 from gptqkit.formats.layouts.base import Encoding
 from gptqkit.formats.model import Model, Place
-from gptqkit.formats.rule import InEngines, Rule
+from gptqkit.formats.rule import InEngines
 from gptqkit.validators.engines.dry_loads import dry_load
+from gptqkit.validators.engines.fixes import fix_for
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
 from gptqkit.validators.engines.objections import CountedObjection, Objection, deciding
 from gptqkit.validators.engines.records import Evidence, Status, Verdict
 from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.releases import objections_of_release
-from gptqkit.validators.engines.rules import (
-    DRY_LOAD_FAILED,
-    ENGINE_CANNOT_LOAD,
-    ENGINE_DEFECT,
-    SCHEME_UNSUPPORTED,
-    TP_MISALIGNED,
-)
+from gptqkit.validators.engines.rules import DRY_LOAD_FAILED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.tables import Table, table_of
 from gptqkit.validators.engines.target import Target
@@ -200,7 +195,7 @@ def _as_fault(counted: CountedObjection, model: Model, target: Target, working_t
     if counted.modules > 1:
         message += f" That holds for {counted.modules:,} modules."
     file, tensor = _place(model, objection.module) or (CONFIG, objection.module)
-    fix = _fix(objection.rule, target, working_tp)
+    fix = fix_for(objection.rule, target, working_tp)
     data = {
         "status": objection.status,
         "source": objection.source,
@@ -215,17 +210,3 @@ def _place(model: Model, module: str | None) -> Place | None:
     if module is None or module not in model.linears:
         return None
     return model.linears[module].places("codes")
-
-
-def _fix(rule: Rule, target: Target, working_tp: Sequence[int]) -> str | None:
-    """The next step for this very target, or None where the rule's own will do."""
-    flags = f"--for {target.engine}@{target.version} --gpu {target.gpu.name}"
-    if target.tp > 1:
-        flags += f" --tp {target.tp}"
-    command = f"`gptqkit convert SRC DST {flags}`"
-    if rule is TP_MISALIGNED:
-        lead = f"Use --tp {' or '.join(map(str, working_tp))}, or run" if working_tp else "Run"
-        return f"{lead} {command} to split groups or pad where that helps."
-    if rule in (SCHEME_UNSUPPORTED, ENGINE_CANNOT_LOAD, ENGINE_DEFECT):
-        return f"{command} rewrites it exactly, where that is possible."
-    return None
