@@ -67,7 +67,7 @@ def test_the_choice_falls_to_the_next_kernel_and_then_to_none():
     [(None, "sm80"), ("SM_86", "sm86"), ("RTX 4090", "sm89"), ("4090", "sm89"), ("7900xtx", "gfx1100")],
 )
 def test_a_gpu_is_named_by_architecture_or_card(text, name):
-    assert parse_gpu(text) == Gpu(name)
+    assert parse_gpu(text).name == name
 
 
 def test_an_unknown_gpu_cannot_run():
