@@ -28,6 +28,7 @@ from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
 from gptqkit.validators.arguments import ZERO_FORMATS
 from gptqkit.validators.engines.registry import ENGINES
+from gptqkit.validators.failures import could_not_run
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, Thresholds
 from gptqkit.validators.project_settings import find_settings
@@ -82,15 +83,15 @@ _dry_load_flags = _together(
     click.option("--engine-python", metavar="PATH", help="Ask the vLLM that this Python has. Default: gptqkit's own."),
     click.option("--no-dry-load", "dry_load", flag_value=False, default=True, help="Never run vLLM: use the tables."),
 )
-_requirement_flags = _together(
+_target_flags = _together(
     click.option("--for", "engine", multiple=True, metavar="ENGINE[@VERSION]", help=f"{_ENGINE_HELP} Repeatable."),
     click.option("--gpu", multiple=True, metavar="G", help=f"{_GPU_HELP} Repeatable."),
     click.option("--tp", multiple=True, type=int, metavar="N", help="The tensor-parallel size. Repeatable."),
     _expert_parallel_flag,
     _dry_load_flags,
-    _strict_flag,
     click.option("--settings", metavar="FILE", help="Default: the nearest gptqkit.toml or [tool.gptqkit]."),
 )
+_requirement_flags = _together(_target_flags, _strict_flag)
 # `run` finds this flag in the arguments itself, so that it works before a command's name or after it.
 _debug_flag = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")
 _output_flags = _together(
@@ -129,6 +130,8 @@ def _prints(make_document: Callable[..., Document]) -> Command:
         else:
             document = run_command()
             _print_after(document, format_name, output, arguments)
+        if could_not_run(document.record.findings):
+            return _COULD_NOT_RUN
         return _PASSED if document.record.ok else _FAILED
 
     return command
@@ -216,10 +219,7 @@ def gptqkit() -> None:
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DST")
 @click.option("--to", type=click.Choice(list(LAYOUTS)), metavar="LAYOUT", help=f"One of {', '.join(LAYOUTS)}.")
-@click.option("--for", "engine", metavar="ENGINE[@VERSION]", help=_ENGINE_HELP)
-@_hardware_flags
-@_expert_parallel_flag
-@_dry_load_flags
+@_target_flags
 @click.option("--act-order", type=click.Choice(ACT_ORDER_MODES), help="What to do where the engine refuses it.")
 @click.option("--adapter", metavar="DIR", help="Carry this LoRA adapter through the rewrites, into DST.")
 @click.option("--keep-channels", is_flag=True, help="Forbid the rewrites after which SRC's adapters no longer fit.")
@@ -237,7 +237,8 @@ def gptqkit() -> None:
 def convert_command(display: Display, /, **arguments: Any) -> Document:
     """Repack SRC into DST, read DST back, and prove the two equal.
 
-    --for writes an ordinary checkpoint that a stock engine serves. --to writes the layout that you name.
+    --for writes one ordinary checkpoint that each stock engine serves, on each GPU and at each TP size. --to writes
+    the layout that you name. With neither, the targets are those of the project's settings.
 
     \b
       gptqkit convert ./model ./fixed --for vllm --gpu h100 --tp 4

@@ -1,6 +1,7 @@
-"""The outputs that `convert --for` could write for an engine, in order of preference."""
+"""The outputs that `convert --for` could write for its engines, in order of preference."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.rules import SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.target import Target, names_of
 
 # Rules that give some modules other settings are what engines misread, so it is worth this much size to need none.
 _ONE_SCHEME_ALLOWANCE = 0.03
@@ -38,17 +39,17 @@ class _Cost(NamedTuple):
     rewrites: int
 
 
-def candidates(draft: Draft, target: Target) -> list[Plan]:
-    """Plans in every layout that the engine loads. One whose modules do not fit is refused; none is judged whole."""
+def candidates(draft: Draft, targets: tuple[Target, ...]) -> list[Plan]:
+    """Plans in every layout that the engines load. One whose modules do not fit is refused; none is judged whole."""
     # Much model code has no packed form of these, which may show only when the whole is judged.
     seldom_packed = [name for name in draft.model.linears if _is_seldom_packed(name)]
     drafts = [draft]
     if seldom_packed:
         drafts.append(store_dense(draft, seldom_packed, "an embedding, a head or a router that is not taken packed"))
     plans: list[Plan] = []
-    for layout in _layouts_to_try(draft, target):
+    for layout in _layouts_to_try(draft, targets):
         for variant in drafts:
-            plans += _plans_in(layout, variant, target)
+            plans += _plans_in(layout, variant, targets)
     most_packed = max((len(plan.draft.model.linears) for plan in plans if not plan.refused), default=0)
     # The sort is stable, so plans that cost the same stay in the order of their layouts.
     return sorted(plans, key=partial(_cost, most_packed=most_packed))
@@ -58,15 +59,24 @@ def _is_seldom_packed(module: str) -> bool:
     return is_embedding(module) or roles.is_head(module) or roles.is_router(module)
 
 
-def _layouts_to_try(draft: Draft, target: Target) -> list[Layout]:
-    """The layouts that the engine loads, the source's own first."""
+def _layouts_to_try(draft: Draft, targets: Sequence[Target]) -> list[Layout]:
+    """The layouts that every engine loads, the source's own first."""
     model = draft.model
     if not model.linears:
         return [DENSE]
-    if applied_activation_scales(model) and applies_activation_scales(target):
+    if applied_activation_scales(model) and applies_activation_scales(targets):
         return [model.layout]  # no other layout's loader would apply them
-    profile = profile_of(target.engine)(ModelSummary(model, draft.blueprint), target)
-    return sorted(profile.output_layouts, key=lambda layout: layout is not model.layout)
+    first, *others = [profile.output_layouts for profile in _profiles(draft, targets)]
+    shared = [layout for layout in first if all(layout in layouts for layouts in others)]
+    if len({target.tp for target in targets}) > 1:
+        shared = [layout for layout in shared if not layout.is_workspace]  # which is split for one TP size
+    # With none in common, the first engine's still give plans, whose verdicts say why the others refuse them.
+    return sorted(shared or first, key=lambda layout: layout is not model.layout)
+
+
+def _profiles(draft: Draft, targets: Sequence[Target], layout: Layout | None = None) -> list[Profile]:
+    summary = ModelSummary(draft.model, draft.blueprint)
+    return [profile_of(target.engine)(summary, target, layout) for target in targets]
 
 
 def _cost(plan: Plan, most_packed: int) -> _Cost:
@@ -82,40 +92,45 @@ def _has_several_schemes(plan: Plan) -> bool:
     return len(schemes) > 1
 
 
-def _plans_in(layout: Layout, draft: Draft, target: Target) -> Iterator[Plan]:
+def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target]) -> Iterator[Plan]:
     """The smallest plan in this layout and, if that needs rules, the smallest that has one scheme throughout."""
     draft = store_unfit_embeddings(draft, layout)
-    profile = profile_of(target.engine)(ModelSummary(draft.model, draft.blueprint), target, layout)
+    profiles = _profiles(draft, targets, layout)
     demands = Demands(
-        refusals=partial(_refusals, profile, layout),
-        must_be_dense=profile.must_be_dense,
+        refusals=partial(_refusals, profiles, layout),
+        must_be_dense=partial(_must_be_dense, profiles),
         rule=SCHEME_UNSUPPORTED,
-        preamble=f"{target} cannot serve it",
-        tp=target.tp,
-        uniform=profile.uniform or layout.uniform,
-        fused_alike=profile.fuses,
-        dense_by_kind=profile.dense_by_kind,
+        preamble=f"{names_of(targets)} cannot serve this layer",
+        tp=math.lcm(*(target.tp for target in targets)),
+        uniform=layout.uniform or any(profile.uniform for profile in profiles),
+        fused_alike=any(profile.fuses for profile in profiles),
+        dense_by_kind=any(profile.dense_by_kind for profile in profiles),
     )
-    smallest = _fitted_plan(draft, profile, demands)
+    smallest = _fitted_plan(draft, layout, profiles, demands)
     yield smallest
     if not smallest.refused and _has_several_schemes(smallest):
-        yield _fitted_plan(draft, profile, replace(demands, uniform=True))
+        yield _fitted_plan(draft, layout, profiles, replace(demands, uniform=True))
 
 
-def _fitted_plan(draft: Draft, profile: Profile, demands: Demands) -> Plan:
-    """Fit each module to what the engine takes in the profile's layout."""
+def _fitted_plan(draft: Draft, layout: Layout, profiles: Sequence[Profile], demands: Demands) -> Plan:
+    """Fit each module to what all the engines take in this layout."""
     fitted = fit(draft, demands)
     draft = stack_experts(fuse_gate_up(fitted.draft))
-    if draft.model.config.needs_rope_parameters and not profile.knows_rope_parameters:
+    if draft.model.config.needs_rope_parameters and not all(profile.knows_rope_parameters for profile in profiles):
         draft = add_legacy_rope(draft)
-    layout = profile.layout if draft.model.linears else DENSE
     faults = tuple(replace(misfit.fault, fix=NO_REWRITE) for misfit in fitted.misfits)
-    return Plan(draft, layout, faults, profile.target)
+    targets = tuple(profile.target for profile in profiles)
+    return Plan(draft, layout if draft.model.linears else DENSE, faults, targets)
 
 
-def _refusals(profile: Profile, layout: Layout, module: str, spec: Spec) -> list[Reason]:
-    """Why the engine would not serve the module, or the layout not hold it, or a plan had better not write it."""
-    objections = [objection for objection in profile.check_layer(module, spec) if objection.stops_serving]
-    if objections:
-        return [Reason(objection.limit, objection.reason) for objection in objections]
-    return layout.module_refusals(module, spec) or profile.avoids(module, spec)
+def _must_be_dense(profiles: Sequence[Profile], module: str, spec: Spec) -> bool:
+    return any(profile.must_be_dense(module, spec) for profile in profiles)
+
+
+def _refusals(profiles: Sequence[Profile], layout: Layout, module: str, spec: Spec) -> list[Reason]:
+    """Why an engine would not serve the module, or the layout not hold it, or a plan had better not write it."""
+    objections = [objection for profile in profiles for objection in profile.check_layer(module, spec)]
+    reasons = [Reason(objection.limit, objection.reason) for objection in objections if objection.stops_serving]
+    reasons = reasons or layout.module_refusals(module, spec)
+    reasons = reasons or [reason for profile in profiles for reason in profile.avoids(module, spec)]
+    return list(dict.fromkeys(reasons))

@@ -1,6 +1,6 @@
 """`convert`: audit, plan, write, prove, publish."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import system_errors
 from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.target import EngineOptions
+from gptqkit.validators.requirements import Names
 
 
 def convert(
@@ -31,9 +32,9 @@ def convert(
     destination: Source,
     *,
     to: str | None = None,
-    engine: str | None = None,
-    gpu: str | None = None,
-    tp: int | None = None,
+    engine: Names = None,
+    gpu: Names = None,
+    tp: int | Sequence[int] | None = None,
     expert_parallel: bool = False,
     engine_python: Source | None = None,
     dry_load: bool = True,
@@ -46,6 +47,7 @@ def convert(
     zero_format: str | None = None,
     ignore: Iterable[str] = (),
     revision: str | None = None,
+    settings: Source | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     jobs: int | None = None,
     overwrite: bool = False,
@@ -54,6 +56,8 @@ def convert(
 ) -> ConvertReport:
     """Repack `source` into the layout `to`, or rewrite it for `engine`, and prove the written files equal to it.
 
+    One output serves on every `engine`, `gpu` and `tp` together. With neither `to` nor `engine`, the targets are those
+    of `settings`, a gptqkit.toml or pyproject.toml.
     An installed vLLM, or the one in `engine_python`, is asked to load the plan first, unless `dry_load` is false.
     A refusal or a failed proof is a report whose `ok` is false, and leaves no `destination`.
     Raises CannotRunError for a bad argument, a missing path or a full disk, and if `overwrite` would delete
@@ -71,6 +75,7 @@ def convert(
             act_order=act_order,
             adapter=adapter,
             keep_channels=keep_channels,
+            settings=settings,
             rescale_from=rescale_from,
             zero_rule=zero_rule,
             zero_format=zero_format,

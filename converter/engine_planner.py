@@ -1,61 +1,83 @@
-"""Plan `convert --for`: settle act-order, and take the best candidate that the engine serves."""
+"""Plan `convert --for`: settle act-order, and take the best candidate that the engines serve."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gptqkit.converter.candidates import candidates
-from gptqkit.converter.hopeless import is_hopeless, refusal_of_the_model, refusal_to_open
+from gptqkit.converter.hopeless import as_dense, is_hopeless, refusal_of_the_model, refusal_to_open
 from gptqkit.converter.options import ACT_ORDER_COSTS, ACT_ORDER_MODES
 from gptqkit.converter.plan import Choice, Plan
-from gptqkit.converter.plan_verdict import as_written, with_verdict
+from gptqkit.converter.plan_verdict import NO_REWRITE, as_written, with_verdicts
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.rename import nest_tower, restore_names
 from gptqkit.converter.rewrites.requantize import requantize
 from gptqkit.converter.rewrites.store_dense import store_dense, with_fused_parts
+from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.tower_nesting import nested_tower_names
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
+from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.validators.engines.choice import with_plugin
 from gptqkit.validators.engines.objections import Objection
 from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.target import Target, names_of
 from gptqkit.validators.engines.verdict import objections_to
+from gptqkit.validators.reports.words import size
 
 
-def plan_engine(draft: Draft, target: Target, mode: str | None, dtype: DType | None) -> Plan:
-    """Find the best output that the engine serves. `mode` is the user's choice for act-order that it refuses."""
+def plan_engine(draft: Draft, targets: tuple[Target, ...], mode: str | None, dtype: DType | None) -> Plan:
+    """Find the best output that every engine serves. `mode` is the user's choice for act-order that one refuses."""
     draft = restore_names(draft)
-    if _minds_flat_tower(draft, target):
+    if any(_minds_flat_tower(draft, target) for target in targets):
         draft = nest_tower(draft)
-    if refusal := refusal_to_open(draft, target):
+    if refusal := refusal_to_open(draft, targets):
         return refusal
     if mode == "plugin":
-        return _plan_mode(draft, target, mode, dtype)
+        return _plan_with_plugin(draft, targets)
 
-    plan = _best_plan(draft, target)
-    if not plan.refused or is_hopeless(plan) or not _minds_act_order(draft, target):
+    plan = _best_plan(draft, targets)
+    if not plan.refused or is_hopeless(plan):
         return plan
-    folded = _best_plan(fold(draft, foldable(draft)), target)
-    if not folded.refused:
-        return folded
+    minding = [target for target in targets if _minds_act_order(draft, target)]
+    if not minding:
+        return _with_dense_fix(plan, draft)
+    if mlps := foldable(draft):
+        folded = _best_plan(fold(draft, mlps), targets)
+        if not folded.refused:
+            return folded
     if mode:
-        return _plan_mode(draft, target, mode, dtype)
+        return _plan_mode(draft, targets, mode, dtype)
 
     # Every way that is left has a cost, so the user must choose.
-    by_mode = {offered: _plan_mode(draft, target, offered, dtype) for offered in _modes_for(target)}
+    by_mode = {offered: _plan_mode(draft, targets, offered, dtype) for offered in _modes_for(minding)}
     choices = tuple(
         Choice(offered, attempt.draft.size, ACT_ORDER_COSTS[offered])
         for offered, attempt in by_mode.items()
         if not attempt.refused
     )
     if not choices:
-        return by_mode["dense"]  # its faults name what is wrong besides act-order
-    return replace(plan, faults=(_choice_needed(target, choices, draft.size),), choices=choices)
+        return _with_dense_fix(by_mode["dense"], draft)  # its faults name what is wrong besides act-order
+    return replace(plan, faults=(_choice_needed(minding, choices, draft.size),), choices=choices)
+
+
+def _with_dense_fix(refusal: Plan, draft: Draft) -> Plan:
+    """The refusal, with a pointer to `--to dense` if the engines would serve that."""
+    dense = Plan(as_dense(draft), DENSE, targets=refusal.targets)
+    needs_more_than_dense = draft.has(RewriteKind.RELABEL)
+    if is_hopeless(refusal) or needs_more_than_dense or not _nothing_stands_against(dense):
+        return refusal
+    fix = (
+        "No exact rewrite avoids this while the weights stay packed."
+        f" `gptqkit convert SRC DST --to dense` writes them as floats, in {size(dense.draft.size)}, which is served."
+    )
+    faults = [replace(fault, fix=fix) if fault.fix == NO_REWRITE else fault for fault in refusal.faults]
+    return replace(refusal, faults=tuple(faults))
 
 
 def _minds_flat_tower(draft: Draft, target: Target) -> bool:
@@ -84,52 +106,68 @@ def _minds_act_order(draft: Draft, target: Target) -> bool:
     return any(objection.rule is ACT_ORDER_UNSUPPORTED for objection in objections)
 
 
-def _modes_for(target: Target) -> list[str]:
-    if with_plugin(target):
+def _modes_for(minding: Sequence[Target]) -> list[str]:
+    """The ways round act-order for the engines that mind it."""
+    if all(with_plugin(target) for target in minding):
         return list(ACT_ORDER_MODES)
     return [mode for mode in ACT_ORDER_MODES if mode != "plugin"]
 
 
-def _choice_needed(target: Target, choices: tuple[Choice, ...], size_now: int) -> Fault:
-    ways = [f"--act-order {choice.act_order} ({choice.bytes / 1e6:,.1f} MB, {choice.cost})" for choice in choices]
-    message = f"The rows are in act-order, which {target} cannot serve as it is, and no exact rewrite removes it all."
-    fix = f"Choose one, against {size_now / 1e6:,.1f} MB now: {'; '.join(ways)}."
+def _choice_needed(minding: Sequence[Target], choices: tuple[Choice, ...], size_now: int) -> Fault:
+    ways = [f"`--act-order {choice.act_order}` ({size(choice.bytes)}, {choice.cost})" for choice in choices]
+    message = (
+        f"The model's rows are in act-order, which {names_of(minding)} cannot serve as it is,"
+        " and no exact rewrite removes it all."
+    )
+    fix = f"Add one of these, against {size(size_now)} now: {'; '.join(ways)}."
     return Fault(ACT_ORDER_UNSUPPORTED, message, CONFIG, fix=fix, fatal=True, cause="choice needed")
 
 
-def _plan_mode(draft: Draft, target: Target, mode: str, dtype: DType | None) -> Plan:
-    """Fold the act-order that folds, and treat the rest as `mode` says."""
+def _plan_mode(draft: Draft, targets: tuple[Target, ...], mode: str, dtype: DType | None) -> Plan:
+    """Treat act-order as `mode` says. A down projection that folds is spared the cost."""
+    if mode == "plugin":
+        return _plan_with_plugin(draft, targets)
     mlps = foldable(draft)
     downs = {mlp.down for mlp in mlps}
     unfolded = [name for name, linear in draft.model.linears.items() if linear.spec.act_order and name not in downs]
-    if mode == "dense":
-        dense = with_fused_parts(draft.model, unfolded)
-        still_packed = downs.difference(dense)
-        draft = fold(draft, [mlp for mlp in mlps if mlp.down in still_packed])
-        return _best_plan(store_dense(draft, dense, "act-order modules that do not fold", dtype), target)
-    draft = fold(draft, mlps)
     if mode == "requantize":
-        return _best_plan(requantize(draft, unfolded), target)
-    plugin_target = with_plugin(target)
-    assert plugin_target is not None, "the mode is offered only to engines that take the plugin"
-    return _best_plan(draft, plugin_target)
+        return _best_plan(requantize(fold(draft, mlps), unfolded), targets)
+    dense = with_fused_parts(draft.model, unfolded)
+    still_packed = downs.difference(dense)
+    draft = fold(draft, [mlp for mlp in mlps if mlp.down in still_packed])
+    return _best_plan(store_dense(draft, dense, "act-order modules that do not fold", dtype), targets)
 
 
-def _best_plan(draft: Draft, target: Target) -> Plan:
+def _plan_with_plugin(draft: Draft, targets: tuple[Target, ...]) -> Plan:
+    """Leave act-order to the plugin. A fold costs the source's adapters, so it is made only where it pays."""
+    targets = tuple(dict.fromkeys(with_plugin(target) or target for target in targets))
+    mlps = foldable(draft)
+    # Across ranks, an act-order down projection needs an all-gather. Experts are folded as they load.
+    saves_an_all_gather = any(target.tp > 1 for target in targets) and any(
+        not roles.expert_of(mlp.down) for mlp in mlps
+    )
+    if not saves_an_all_gather:
+        plan = _best_plan(draft, targets)
+        if not plan.refused or not mlps:
+            return plan
+    return _best_plan(fold(draft, mlps), targets)
+
+
+def _best_plan(draft: Draft, targets: tuple[Target, ...]) -> Plan:
     """The first candidate that is served, or else the first whose verdict is unknown, or else the closest refusal."""
-    plans = candidates(draft, target)
+    plans = candidates(draft, targets)
     doubted = None
     refused = []
     for plan in plans:
         # To ask may be to run the engine, which is not worth it for one more doubt.
-        if plan.refused or (doubted and not _nothing_stands_against(plan, target)):
+        if plan.refused or (doubted and not _nothing_stands_against(plan)):
             continue
-        judged = with_verdict(plan, target)
+        judged = with_verdicts(plan)
         if judged.is_served:
             return judged
         if not judged.refused:
             doubted = doubted or judged
-        elif hopeless := refusal_of_the_model(judged, target):
+        elif hopeless := refusal_of_the_model(judged):
             return hopeless
         else:
             refused.append(judged)
@@ -137,10 +175,10 @@ def _best_plan(draft: Draft, target: Target) -> Plan:
         return doubted
     # The plan that came closest names the real limit, and not one that another layout avoids.
     closest = min(refused or plans, key=lambda plan: len(plan.faults))
-    return refusal_of_the_model(closest, target) or closest
+    return refusal_of_the_model(closest) or closest
 
 
-def _nothing_stands_against(plan: Plan, target: Target) -> bool:
-    """Whether the engine's profile, unaided, calls the plan's output served."""
+def _nothing_stands_against(plan: Plan) -> bool:
+    """Whether the engines' profiles, unaided, call the plan's output served."""
     summary = ModelSummary(as_written(plan.draft.model, plan.layout), plan.draft.blueprint)
-    return all(counted.objection.is_caution for counted in objections_to(summary, target))
+    return all(counted.objection.is_caution for target in plan.targets for counted in objections_to(summary, target))

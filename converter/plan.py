@@ -1,5 +1,6 @@
 """A plan says, before a byte is written, what the output will be or why there can be none."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gptqkit.converter.rewrites.draft import Draft
@@ -25,8 +26,8 @@ class Plan:
     draft: Draft
     layout: Layout
     faults: tuple[Fault, ...] = ()
-    target: Target | None = None  # the engine that is to serve the output, if the plan is for one
-    verdict: Verdict | None = None  # that engine's verdict on the output as planned
+    targets: tuple[Target, ...] = ()  # the engines that are all to serve the output
+    verdicts: tuple[Verdict, ...] = ()  # theirs on the output as planned, in the same order
     choices: tuple[Choice, ...] = ()  # what the user must choose from, if that is why it is refused
     unchanged: bool = False  # the output has the source's own configs, and its tensors as they are stored
 
@@ -36,5 +37,15 @@ class Plan:
 
     @property
     def is_served(self) -> bool:
-        """Whether its engine is known to serve the output."""
-        return not self.refused and self.verdict is not None and self.verdict.status == "served"
+        """Whether all its engines are known to serve the output."""
+        return not self.refused and all_served(self.verdicts)
+
+
+def all_served(verdicts: Sequence[Verdict]) -> bool:
+    """Whether there are verdicts, and each says served."""
+    return {verdict.status for verdict in verdicts} == {"served"}
+
+
+def none_refuses(verdicts: Sequence[Verdict]) -> bool:
+    """Whether nothing is known to stop any engine. An unknown verdict is only a warning."""
+    return all(verdict.status in ("served", "unknown") for verdict in verdicts)

@@ -18,24 +18,49 @@ from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.stranded import applies_activation_scales, stranded_tensors
 from gptqkit.converter.unchanged import unchanged_or_rewritten
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
+from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
+from gptqkit.formats.rewrite_kinds import MOVES_CHANNELS
 from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.target import Target
 
 
 def make_plan(source: AuditedSource, request: Request) -> Plan:
     """Decide what the output will be, or why there can be none."""
-    return unchanged_or_rewritten(source, request, lambda: _plan_rewrites(source, request))
+    return unchanged_or_rewritten(source, request, lambda: _plan_allowed_rewrites(source, request))
+
+
+def _plan_allowed_rewrites(source: AuditedSource, request: Request) -> Plan:
+    """The plan that --keep-channels leaves. A refusal says so if that flag is all that stands in the way."""
+    plan = _plan_rewrites(source, request)
+    if not request.keep_channels:
+        return plan
+    if not plan.refused and not _channel_rewrites(plan):
+        return plan
+    free = _plan_rewrites(source, replace(request, keep_channels=False))
+    if free.refused or plan.choices:
+        return plan
+    needed = " and ".join(f"`{kind}`" for kind in _channel_rewrites(free))
+    fix = f"Drop --keep-channels, to allow {needed}. --adapter then carries an adapter over to the new channels."
+    if plan.refused:
+        faults = [replace(fault, fix=fix) if fault.is_error else fault for fault in plan.faults]
+        return replace(plan, faults=tuple(faults))
+    message = f"The output needs the rewrite {needed}, which changes the MLPs' hidden channels."
+    return replace(plan, faults=(Fault(LAYOUT_UNSUPPORTED, message, fix=fix, fatal=True, cause="channels kept"),))
+
+
+def _channel_rewrites(plan: Plan) -> list[str]:
+    return [kind.value for kind in MOVES_CHANNELS if plan.draft.has(kind)]
 
 
 def _plan_rewrites(source: AuditedSource, request: Request) -> Plan:
     """The plan that writes the model and its label anew."""
     draft = _first_draft(source, request)
-    if isinstance(request.goal, Target):
-        plan = plan_engine(draft, request.goal, request.act_order, request.dtype)
+    if request.layout:
+        plan = _plan_for_layout(draft, request.layout, request)
     else:
-        plan = _plan_for_layout(draft, request.goal, request)
+        plan = plan_engine(draft, request.targets, request.act_order, request.dtype)
     plan = settle_unknown_keys(plan, source.model, request)
     plan = replace(plan, faults=(*plan.faults, *stranded_tensors(source.model, plan)))
     if request.corrects_config:
@@ -49,8 +74,7 @@ def _plan_for_layout(draft: Draft, layout: Layout, request: Request) -> Plan:
     could_carry_keys = draft.model.quantization.unknown_keys and keeps_method(plan, draft.model)
     if not could_carry_keys or not unsafe_rewrites(plan):
         return plan
-    # With no blueprint there is no MLP to fold or to pad.
-    careful = plan_layout(replace(draft, blueprint=None), layout, request.tp, request.dtype)
+    careful = plan_layout(replace(draft, keeps_channels=True), layout, request.tp, request.dtype)
     if careful.refused or unsafe_rewrites(careful):
         return plan
     return careful
@@ -61,10 +85,11 @@ def _first_draft(source: AuditedSource, request: Request) -> Draft:
     layout = request.layout
     # A workspace has no place for rotary buffers. Other outputs keep them.
     is_workspace = layout is not None and layout.is_workspace
-    draft = restore_prefixes(Draft.of(source.model))
+    draft = replace(Draft.of(source.model), keeps_channels=request.keep_channels)
+    draft = restore_prefixes(draft)
     draft = drop_inert(draft, headers_only=source.audit.options.headers_only, rotary_buffers=is_workspace)
-    if isinstance(request.goal, Target):
-        profile = profile_of(request.goal.engine)(ModelSummary(draft.model, draft.blueprint), request.goal)
+    for target in request.targets:
+        profile = profile_of(target.engine)(ModelSummary(draft.model, draft.blueprint), target)
         draft = relabel_tokenizer(retype_settings(draft, profile), profile)
     draft = rescale(draft, request.exponents)
     if not applies_activation_scales(request.goal):

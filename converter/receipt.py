@@ -18,9 +18,8 @@ from gptqkit.validators.proof.records import claims
 
 def make_receipt(source: Model, request: Request, plan: Plan, output: Output, written: Written) -> Json:
     """Where the output came from, what was done, what was proved, and each file's checksum."""
-    engine = None
-    if plan.target:
-        engine = {"name": str(plan.target), "gpu": plan.target.gpu.name}
+    targets = [{"name": str(target), "gpu": target.gpu.name, "tp": target.tp} for target in plan.targets]
+    engine = {"name": targets[0]["name"], "gpu": targets[0]["gpu"]} if targets else None
     files = {name: {"size": size, "sha256": written.digests[name]} for name, size in sorted(output.sizes.items())}
     return {
         "format_version": FORMAT_VERSION,
@@ -29,6 +28,7 @@ def make_receipt(source: Model, request: Request, plan: Plan, output: Output, wr
         "layout": plan.layout.name,
         "tp": request.tp,
         "engine": engine,
+        "targets": targets,
         "zero_rule": source.zero_rule,
         "zero_format": request.options.zero_format,
         "ignore": request.ignored_rules,

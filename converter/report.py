@@ -21,7 +21,10 @@ from gptqkit.validators.rules.corrected import LABEL_CORRECTED
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertReport(Report):
-    """The result of `convert`. `written` is whether `destination` now holds the output. Sizes are in bytes."""
+    """The result of `convert`. `written` is whether `destination` now holds the output. Sizes are in bytes.
+
+    `verdicts` and `commands` have an entry for each target. `verdict` and `command` are the first target's.
+    """
 
     source: str
     destination: str
@@ -37,9 +40,11 @@ class ConvertReport(Report):
     reused_shards: int = 0
     proof: Proof | None = None
     verdict: Verdict | None = None
+    verdicts: tuple[Verdict, ...] = ()
     already_served: bool = False
     loaded_by: tuple[str, ...] = ()
     command: str | None = None
+    commands: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def make_report(source_title: str, request: Request, outcome: Outcome) -> Conver
     )
     report = _with_stages(report, outcome)
     if ok and outcome.serving:
-        return replace(report, command=outcome.serving.command)
+        return replace(report, command=outcome.serving.commands[0], commands=outcome.serving.commands)
     if ok and outcome.output:
         return replace(report, loaded_by=tuple(_filled_in(line, request) for line in outcome.output.loaded_by))
     return report
@@ -90,7 +95,9 @@ def _with_stages(report: ConvertReport, outcome: Outcome) -> ConvertReport:
         if output := outcome.output:
             report = replace(report, rewrites=plan.draft.rewrites, output_bytes=sum(output.sizes.values()))
     if serving := outcome.serving:
-        report = replace(report, verdict=serving.verdict, already_served=serving.already_served)
+        report = replace(
+            report, verdict=serving.verdicts[0], verdicts=serving.verdicts, already_served=serving.already_served
+        )
     if written := outcome.written:
         report = replace(report, proof=written.proof, reused_shards=written.reused_shards)
     return report

@@ -1,6 +1,6 @@
 """What the user asked of `convert`, checked and parsed before any checkpoint is opened."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +14,14 @@ from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.validators.arguments import check_choice, read_options
-from gptqkit.validators.engines.choice import parse_target, with_plugin
+from gptqkit.validators.engines.choice import with_plugin
 from gptqkit.validators.engines.target import TABLES_ONLY, EngineOptions, Target
 from gptqkit.validators.findings import Policy, rules_named
+from gptqkit.validators.project_settings import read_settings
+from gptqkit.validators.requirements import Names, as_list, every_combination
+
+_ONE_GOAL = "Exactly one of --to and --for is needed."
+_GOAL_EXAMPLES = "For example, `--to marlin` or `--for vllm`."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +29,8 @@ class Request:
     """The arguments of one conversion."""
 
     destination: Path
-    goal: Layout | Target  # --to or --for
-    tp: int
+    goal: Layout | tuple[Target, ...]  # --to or --for
+    tp: int  # the largest, if the targets have several
     dtype: DType | None
     act_order: str | None
     adapter: Source | None
@@ -43,9 +48,9 @@ class Request:
         return self.goal if isinstance(self.goal, Layout) else None
 
     @property
-    def target(self) -> Target | None:
-        """The engine that --for names."""
-        return self.goal if isinstance(self.goal, Target) else None
+    def targets(self) -> tuple[Target, ...]:
+        """The engines that are all to serve the output."""
+        return () if isinstance(self.goal, Layout) else self.goal
 
     @property
     def corrects_config(self) -> bool:
@@ -68,9 +73,9 @@ def parse_request(
     destination: Source,
     *,
     to: str | None,
-    engine: str | None,
-    gpu: str | None,
-    tp: int | None,
+    engine: Names,
+    gpu: Names,
+    tp: int | Sequence[int] | None,
     dtype: str | None,
     act_order: str | None,
     rescale_from: Source | None,
@@ -82,26 +87,31 @@ def parse_request(
     dry_run: bool,
     adapter: Source | None = None,
     keep_channels: bool = False,
+    settings: Source | None = None,
     engine_options: EngineOptions = TABLES_ONLY,
 ) -> Request:
     """Check the arguments of `convert`, each alone and against the others. Raises CannotRunError."""
-    if (to is None) == (engine is None):
-        raise CannotRunError("Exactly one of --to and --for is needed.", "For example, --to marlin or --for vllm.")
+    if to is not None and engine:
+        raise CannotRunError(_ONE_GOAL, _GOAL_EXAMPLES)
     check_choice("--to", to, LAYOUTS)
     check_choice("--dtype", dtype, FLOATS)
     check_choice("--act-order", act_order, ACT_ORDER_MODES)
-    goal: Layout | Target
+    if keep_channels and rescale_from:
+        raise CannotRunError("--rescale-from scales the channels that --keep-channels keeps.", "Drop one of the two.")
+    goal: Layout | tuple[Target, ...]
     if to is not None:
         if engine_options.need_a_target:
             message = "--engine-python and --expert-parallel go with --for, not --to."
             raise CannotRunError(message, "Drop them, or name an engine.")
-        goal = _parse_layout(to, gpu, tp, dtype, act_order)
+        goal = _parse_layout(to, gpu, as_list(tp), dtype, act_order)
+        tp_sizes = as_list(tp)
     else:
-        goal = _parse_engine(str(engine), gpu, tp, act_order, engine_options)
+        goal = _parse_targets(engine, gpu, tp, act_order, engine_options, settings)
+        tp_sizes = [target.tp for target in goal]
     return Request(
         destination=Path(destination),
         goal=goal,
-        tp=tp or 1,
+        tp=max(tp_sizes, default=1),
         dtype=FLOATS[dtype] if dtype else None,
         act_order=act_order,
         adapter=adapter,
@@ -115,21 +125,34 @@ def parse_request(
     )
 
 
-def _parse_layout(name: str, gpu: str | None, tp: int | None, dtype: str | None, act_order: str | None) -> Layout:
+def _parse_layout(name: str, gpu: Names, tp_sizes: list[int], dtype: str | None, act_order: str | None) -> Layout:
     """The layout of --to, if the other flags go with it."""
     layout = LAYOUTS[name]
     if gpu or act_order:
         raise CannotRunError("--gpu and --act-order go with --for, not --to.", "Drop them, or name an engine.")
     if layout.is_workspace and dtype not in (None, "float16"):
         raise CannotRunError("A TurboMind workspace is always float16.", "Drop --dtype.")
-    if tp is not None and tp < 1:
-        raise CannotRunError(f"--tp is {tp}.", "Give 1 or more.")
+    if len(set(tp_sizes)) > 1:
+        raise CannotRunError("--to takes one --tp.", "Give the largest, or name an engine with --for.")
+    if tp_sizes and tp_sizes[0] < 1:
+        raise CannotRunError(f"--tp is {tp_sizes[0]}.", "Give 1 or more.")
     return layout
 
 
-def _parse_engine(name: str, gpu: str | None, tp: int | None, act_order: str | None, options: EngineOptions) -> Target:
-    """The target of --for, if the other flags go with it."""
-    target = parse_target(name, gpu, tp, options)
-    if act_order == "plugin" and with_plugin(target) is None:
-        raise CannotRunError("The plugin is for vLLM.", "Use --act-order dense, or --for vllm.")
-    return target
+def _parse_targets(
+    engine: Names,
+    gpu: Names,
+    tp: int | Sequence[int] | None,
+    act_order: str | None,
+    options: EngineOptions,
+    settings: Source | None,
+) -> tuple[Target, ...]:
+    """The targets of --for, or else the project's, if the other flags go with them."""
+    targets: Sequence[Target] = every_combination(engine, gpu, tp, options)
+    if not targets and settings:
+        targets = read_settings(Path(settings), options).targets
+    if not targets:
+        raise CannotRunError(_ONE_GOAL, _GOAL_EXAMPLES)
+    if act_order == "plugin" and not any(with_plugin(target) for target in targets):
+        raise CannotRunError("The plugin is for vLLM.", "Use `--act-order dense`, or `--for vllm`.")
+    return tuple(dict.fromkeys(targets))

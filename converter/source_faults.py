@@ -9,6 +9,7 @@ from gptqkit.formats.faults import Fault, errors_among
 from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
 from gptqkit.formats.parts_beside import is_part_beside
 from gptqkit.formats.rule import Cure
+from gptqkit.validators.engines.target import names_of
 from gptqkit.validators.rules.corrected import corrected
 from gptqkit.validators.rules.files import CONFIG_MISSING, FILE_LAYOUT, METADATA_MISSING
 from gptqkit.validators.rules.groups import ZERO_AMBIGUOUS
@@ -38,9 +39,8 @@ def as_reported_if_unchanged(faults: Iterable[Fault], request: Request) -> list[
 
 def _left_in_the_output(fault: Fault, request: Request) -> Fault:
     """The warning that stands for an error of the label, to which the engine has no objection."""
-    message = (
-        f"The label is kept, since {request.target} is not known to mind this ({fault.rule.name}): {fault.message}"
-    )
+    engines = names_of(request.targets)
+    message = f"The label is kept, since {engines} is not known to mind this ({fault.rule.name}): {fault.message}"
     fix = "For other engines, `gptqkit convert SRC DST --to gptq` writes a true label."
     cause = f"{fault.rule.name} {fault.cause}"
     return Fault(LAYOUT_CAVEAT, message, fault.file, fault.tensor, fix=fix, cause=cause, data=fault.data)
@@ -61,6 +61,6 @@ def _treated(fault: Fault, request: Request) -> Fault | None:
         return replace(fault, fix="None needed: the output has one reading.")
     if rule in request.policy.ignored:
         return replace(fault, message=f"{fault.message} This one cannot be ignored.")
-    if rule.cured_by is Cure.CONVERSION_FOR_AN_ENGINE and request.target and not fault.is_error:
+    if rule.cured_by is Cure.CONVERSION_FOR_AN_ENGINE and request.targets and not fault.is_error:
         return None
     return fault

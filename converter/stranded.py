@@ -1,6 +1,6 @@
 """Refuse an output that would carry a tensor to a loader which does not read it as the source's does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gptqkit.converter.plan import Plan
 from gptqkit.formats.architectures.table import blueprint_of
@@ -10,14 +10,14 @@ from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.loader_tensors import activation_scales, applied_activation_scales, loader_tensors
 from gptqkit.formats.model import Model
 from gptqkit.validators.engines.registry import profile_of
-from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.target import Target, names_of
 
 
-def applies_activation_scales(goal: Layout | Target) -> bool:
-    """Whether an output for this layout or engine can keep AWQ's activation scales."""
-    if isinstance(goal, Target):
-        return profile_of(goal.engine).applies_activation_scales
-    return goal.method is QuantMethod.AWQ
+def applies_activation_scales(goal: Layout | Sequence[Target]) -> bool:
+    """Whether an output for this layout, or for these engines, can keep AWQ's activation scales."""
+    if isinstance(goal, Layout):
+        return goal.method is QuantMethod.AWQ
+    return all(profile_of(target.engine).applies_activation_scales for target in goal)
 
 
 def stranded_tensors(source: Model, plan: Plan) -> Iterator[Fault]:
@@ -28,7 +28,7 @@ def stranded_tensors(source: Model, plan: Plan) -> Iterator[Fault]:
     unpacked = tuple(f"{module}." for module in source.linears if f"{module}.weight" in output.tensors)
     for name in loader_tensors(source, blueprint_of(source)):
         if name in applied:
-            keeps_its_meaning = same_method and applies_activation_scales(plan.target or plan.layout)
+            keeps_its_meaning = same_method and applies_activation_scales(plan.targets or plan.layout)
             if name in output.tensors and not keeps_its_meaning:
                 yield _not_absorbed(source, name, plan)
         elif not same_method and not _was_dropped(source, output, name):
@@ -43,7 +43,8 @@ def _was_dropped(source: Model, output: Model, name: str) -> bool:
 
 
 def _not_absorbed(source: Model, name: str, plan: Plan) -> Fault:
-    reader = plan.target or f"a loader of the {plan.layout.name} layout"
+    unable = [target for target in plan.targets if not applies_activation_scales([target])]
+    reader = names_of(unable or plan.targets) or f"a loader of the {plan.layout.name} layout"
     message = f"The MLP's activation is divided by these scales, which {reader} would not do."
     if plan.layout.is_packed:
         message += " The packed down projection cannot absorb them exactly."

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from gptqkit.converter.plan import Plan
+from gptqkit.converter.plan import Plan, all_served, none_refuses
+from gptqkit.converter.plan_verdict import judge_source
 from gptqkit.converter.request import Request
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.source import AuditedSource
 from gptqkit.formats.containers.pickle_file import read_pickle
 from gptqkit.formats.containers.safetensors_file import read_header
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.faults import errors_among
 from gptqkit.formats.file_names import is_form_file
 from gptqkit.formats.layouts.base import Encoding, Job, copy_job
 from gptqkit.formats.model import Model
@@ -20,24 +20,19 @@ from gptqkit.formats.receipt import RECEIPT
 from gptqkit.formats.sources.folder import File
 from gptqkit.formats.sources.suffixes import PICKLE_SUFFIXES
 from gptqkit.formats.tensor import Tensor
-from gptqkit.validators.engines.summary import ModelSummary
-from gptqkit.validators.engines.verdict import judge
 
 
 def unchanged_or_rewritten(source: AuditedSource, request: Request, rewrite: Callable[[], Plan]) -> Plan:
     """The source as it is, if its engine serves it or no rewrite is known to do better. Otherwise the rewrite."""
-    target = request.target
-    if target is None or _asks_for_a_change(request) or not source.is_whole:
+    if not request.targets or _asks_for_a_change(request) or not source.is_whole:
         return rewrite()
-    audit = source.audit
-    summary = ModelSummary(audit.model, audit.blueprint, audit.options.headers_only)
-    verdict, faults = judge(summary, target, errors_among(source.watcher.faults))
-    draft = Draft(source.model, audit.blueprint)
-    unchanged = Plan(draft, source.model.layout, tuple(faults), target, verdict, unchanged=True)
-    if verdict.status == "served":
+    verdicts, faults = judge_source(source, request.targets)
+    draft = Draft(source.model, source.audit.blueprint)
+    unchanged = Plan(draft, source.model.layout, faults, request.targets, verdicts, unchanged=True)
+    if all_served(verdicts):
         return unchanged
     rewritten = rewrite()
-    if verdict.status == "unknown" and not rewritten.is_served:
+    if none_refuses(verdicts) and not rewritten.is_served:
         return unchanged
     return rewritten
 

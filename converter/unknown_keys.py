@@ -7,6 +7,7 @@ from gptqkit.converter.request import Request
 from gptqkit.formats.layouts.carried_keys import can_carry
 from gptqkit.formats.model import Model
 from gptqkit.formats.quantization_unknown import UnknownKey
+from gptqkit.validators.engines.target import names_of
 from gptqkit.validators.proof.quantization import unsafe_under_keys
 from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, key_fault, stated_method, unknown_keys_of
 
@@ -50,8 +51,8 @@ def dropped_keys(plan: Plan, source: Model) -> list[UnknownKey]:
 
 def _why_lost(key: UnknownKey, plan: Plan, source: Model) -> str | None:
     """Why the key would not say of the output what it says of the source, or None if it would."""
-    if plan.target:
-        return f"{plan.target} is not known to apply it to any output of gptqkit"
+    if plan.targets:
+        return f"{names_of(plan.targets)} is not known to apply it to any output of gptqkit"
     if not keeps_method(plan, source):
         return f"the {plan.layout.name} layout does not have the source's `quant_method`, {stated_method(source)!r}"
     if rewrites := unsafe_rewrites(plan):

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from gptqkit.converter.demo import DemoReport
+from gptqkit.converter.plan import all_served
 from gptqkit.converter.report import ConvertReport
 from gptqkit.converter.upload import UploadReport
 from gptqkit.formats.receipt import RECEIPT
+from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.proof.records import Loss
 from gptqkit.validators.reports.document import BLANK_LINE, Block, Document, Section, Table, VerdictTable
 from gptqkit.validators.reports.words import count, has_skips, outcome, size
@@ -26,7 +28,7 @@ def present_convert(report: ConvertReport) -> Document:
         ok=report.ok,
         findings=report.findings,
         note=proof_summary(report.proof) if report.proof else "",
-        verdicts=verdict_rows([report.verdict]) if report.verdict else (),
+        verdicts=verdict_rows(report.verdicts),
         body=body,
     )
     return Document(report, [section])
@@ -74,17 +76,22 @@ def _largest_losses(losses: Sequence[Loss]) -> Iterator[Block]:
 
 
 def _how_to_load(report: ConvertReport) -> Iterator[Block]:
-    if report.verdict:
+    if report.verdicts:
         yield BLANK_LINE
-        yield VerdictTable(verdict_rows([report.verdict]))
-        if report.already_served and report.verdict.status == "served":
-            yield f"Nothing needed rewriting: {report.verdict.engine} already serves the source as it is."
-        lead = "Try it with" if report.verdict.status == "unknown" else "Serve it with"
-        yield f"{lead}: {report.command}"
+        yield VerdictTable(verdict_rows(report.verdicts))
+        if report.already_served and all_served(report.verdicts):
+            engines = " and ".join(dict.fromkeys(verdict.engine for verdict in report.verdicts))
+            yield f"Nothing needed rewriting: the source is already served as it is, by {engines}."
+        yield from dict.fromkeys(map(_serve_line, report.verdicts, report.commands))
     if report.loaded_by:
         yield "Loaded by:"
         for loader in report.loaded_by:
             yield f"  {loader}"
+
+
+def _serve_line(verdict: Verdict, command: str) -> str:
+    lead = "Try it with" if verdict.status == "unknown" else "Serve it with"
+    return f"{lead}: {command}"
 
 
 def present_upload(report: UploadReport) -> Document:

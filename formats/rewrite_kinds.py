@@ -31,6 +31,9 @@ class RewriteKind(Enum):
         return self in _TRACEABLE
 
 
+# These reorder, widen or scale an MLP's hidden channels. The model stays the same, but its adapters no longer fit.
+MOVES_CHANNELS = (RewriteKind.ABSORB, RewriteKind.FOLD, RewriteKind.PAD, RewriteKind.RESCALE)
+
 _TRACEABLE = {
     RewriteKind.ABSORB,
     RewriteKind.DROP_INERT,

@@ -34,6 +34,8 @@ class Draft:
     lossy: frozenset[str] = frozenset()
     # The float type that was asked for. Scales take it last, so that a module stored dense is rounded only once.
     dtype: DType | None = None
+    # The MLPs' hidden channels must stay as they are, so none is offered for folding or padding.
+    keeps_channels: bool = False
 
     @classmethod
     def of(cls, model: Model) -> "Draft":

@@ -26,7 +26,7 @@ def _is_whole(model: Model, mlp: Mlp) -> bool:
 
 def whole_mlps(draft: Draft) -> list[Mlp]:
     """The MLPs that can be rewritten. There are none in a family that is not known."""
-    if draft.blueprint is None:
+    if draft.blueprint is None or draft.keeps_channels:
         return []
     # A tensor of unknown use may depend on the order, the count or the scale of the channels.
     fixed = fixed_mlps(draft.model, draft.blueprint)

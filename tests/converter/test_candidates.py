@@ -50,17 +50,17 @@ def test_rules_are_preferred_where_one_scheme_costs_much(tmp_path):
 def engine_says(monkeypatch):
     """Overrule the verdict on each whole plan with a function of it. Returns the plans that were asked about."""
     asked = []
-    with_verdict = engine_planner.with_verdict
+    with_verdicts = engine_planner.with_verdicts
 
     def overrule(status_of):
-        def judged(plan, target):
+        def judged(plan):
             asked.append(plan)
-            plan = with_verdict(plan, target)
+            plan = with_verdicts(plan)
             status = status_of(plan)
             faults = (Fault(ENGINE_CANNOT_LOAD, "no", fatal=True),) if status == "refused" else ()
-            return replace(plan, verdict=replace(plan.verdict, status=status), faults=faults)
+            return replace(plan, verdicts=(replace(plan.verdicts[0], status=status),), faults=faults)
 
-        monkeypatch.setattr(engine_planner, "with_verdict", judged)
+        monkeypatch.setattr(engine_planner, "with_verdicts", judged)
         return asked
 
     return overrule

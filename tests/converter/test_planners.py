@@ -56,7 +56,7 @@ def test_planning_leaves_its_draft_as_it_was(tmp_path):
     linears = dict(draft.model.linears)
     tensors = dict(draft.model.tensors)
 
-    plan = plan_engine(draft, parse_target("vllm"), "dense", dtype=None)
+    plan = plan_engine(draft, (parse_target("vllm"),), "dense", dtype=None)
     assert plan.draft.has(RewriteKind.STORE_DENSE)
     assert draft.rewrites == ()
     assert draft.model.linears == linears

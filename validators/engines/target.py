@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from packaging.version import Version
@@ -37,6 +38,11 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"
+
+
+def names_of(targets: Iterable[Target]) -> str:
+    """The targets' engines and releases, each once, as the subject of a sentence."""
+    return " or ".join(dict.fromkeys(str(target) for target in targets))
 
 
 @dataclass(frozen=True)

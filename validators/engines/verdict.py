@@ -23,7 +23,7 @@ from gptqkit.validators.engines.tables import Table, table_of
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.rules.subject import Subject
 
-_TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
+TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 _VERBS: dict[Status, str] = {
     "refused": " refuses it",
     "silently wrong": " loads it and answers wrongly",
@@ -159,7 +159,7 @@ def _kernels(summary: ModelSummary, target: Target) -> tuple[str, ...]:
 
 def _working_tp(summary: ModelSummary, target: Target, load: Load, planned: Encoding | None) -> tuple[int, ...]:
     """Those of the usual TP sizes, and the target's own, at which nothing is known to stop it."""
-    sizes = sorted({*_TP_SIZES, target.tp})
+    sizes = sorted({*TP_SIZES, target.tp})
     obstacles = {size: _obstacles(summary, replace(target, tp=size), load) for size in sizes}
     # What the engine has shown to be untrue at this size is no truer at another.
     overruled = {objection for objection in obstacles[target.tp] if load.overrules(objection)}
