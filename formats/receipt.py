@@ -15,6 +15,14 @@ RECEIPT_MISMATCH = Rule(
     explanation="gptqkit.json does not describe the folder: a file differs from its sha256, or a claim is untrue.",
     fix="Convert again from the source. If you changed the folder on purpose, delete gptqkit.json.",
     in_engines=InEngines.NO_EFFECT,
+    why=(
+        "Each conversion leaves a receipt, gptqkit.json, with what was proved and a checksum of each file. The proof"
+        " holds for those bytes only. Once a file differs, the receipt no longer vouches for the folder."
+    ),
+    example=(
+        "One bit of model.safetensors flips while the folder is copied to a server. The file still loads, but its"
+        " sha256 is no longer the receipt's."
+    ),
 )
 
 RECEIPT = "gptqkit.json"
