@@ -20,6 +20,11 @@ CONFIG_CONFLICT = Rule(
     "error",
     Topic.CONFIG,
     explanation="Two copies of the quantization settings disagree. Engines read different copies.",
+    why=(
+        "Quantizers write their settings both into config.json and into a file of their own, such as"
+        " quantize_config.json. If only one is edited, a model that works in one engine fails or is misread in another."
+    ),
+    example="`group_size` is 128 in config.json and 64 in quantize_config.json.",
     fix=FIX_BY_RELABELLING,
     in_engines=InEngines.MISREAD,
 )

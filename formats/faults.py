@@ -13,6 +13,11 @@ FORMAT_UNSUPPORTED = Rule(
         "The checkpoint is not in a format that gptqkit reads: GPTQ v1 or v2 at 2, 3, 4 or 8 bits, AWQ-GEMM,"
         " weight-only compressed-tensors, a layout that gptqkit writes, or plain floats."
     ),
+    why=(
+        "Each quantization method stores its weights in its own way. To read one as if it were another would give"
+        " wrong numbers, so gptqkit stops. The checkpoint may well be sound."
+    ),
+    example='In config.json, `quant_method` is "bitsandbytes".',
     fix="Export it from its producer as GPTQ.",
 )
 LIMIT_EXCEEDED = Rule(
@@ -20,6 +25,11 @@ LIMIT_EXCEEDED = Rule(
     "error",
     Topic.FILES,
     explanation="A file asks for more than any real model does. docs/limits.md lists the bounds.",
+    why=(
+        "A few bytes in a header or a config can ask for more memory or time than any machine has. gptqkit checks such"
+        " numbers before it acts on them, so that a damaged or hostile file cannot hang it."
+    ),
+    example="In config.json, `num_hidden_layers` is 1000000000. The bound is 2,000.",
     fix="Treat the file as damaged or hostile, and fetch it again from a source you trust.",
 )
 CONFIG_INVALID = Rule(
@@ -27,6 +37,11 @@ CONFIG_INVALID = Rule(
     "error",
     Topic.CONFIG,
     explanation="A config file cannot be parsed, or a setting has a value that means nothing.",
+    why=(
+        "The config tells a loader which model to build and how its weights are stored. If it cannot be read, the"
+        " loader stops. This usually follows an edit by hand or an unfinished download."
+    ),
+    example='An edit leaves config.json without its closing brace, or sets `bits` to "four".',
     fix="Correct the file, or restore it from the source.",
 )
 SOURCE_CHANGED = Rule(
@@ -34,6 +49,11 @@ SOURCE_CHANGED = Rule(
     "error",
     Topic.FILES,
     explanation="A file changed while it was being read, so the result describes no one version of it.",
+    why=(
+        "gptqkit reads a checkpoint a piece at a time. If a file is rewritten meanwhile, the early pieces come from"
+        " one version and the late ones from another, and neither a pass nor a failure could be trusted."
+    ),
+    example="A validation starts while the quantizer is still saving its last shard.",
     fix="Wait for the download or save to finish, and run again.",
     in_engines=InEngines.NO_EFFECT,
 )
@@ -42,6 +62,11 @@ CANNOT_RUN = Rule(
     "error",
     Topic.CONVERSION,
     explanation="The command could not run, and says nothing about the checkpoint. The exit code is 2.",
+    why=(
+        "Exit code 1 means that something is wrong with the checkpoint, and 2 that the command could not do its work."
+        " Keeping them apart lets a script tell a bad model from a mistyped flag, a full disk or a network failure."
+    ),
+    example="The path given to `validate` does not exist.",
     fix="The message gives the cause.",
 )
 

@@ -11,7 +11,7 @@ Severity: TypeAlias = Literal["error", "warning", "info"]
 
 # Fixes that many rules share.
 FIX_BY_RELABELLING = "`gptqkit convert SRC DST --to gptq` writes a copy whose config and index match its tensors."
-FIX_FOR_ENGINE = "`gptqkit convert SRC DST --for ENGINE` rewrites it exactly for an engine that minds."
+FIX_FOR_ENGINE = "`gptqkit convert SRC DST --for vllm` writes an equal copy for vLLM. `--for` takes other engines too."
 FIX_BY_FETCHING = (
     "Download or copy the checkpoint again. If it is the same, quantize again: the values cannot be recovered."
 )

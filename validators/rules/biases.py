@@ -15,8 +15,14 @@ BIAS_MISMATCH = Rule(
     "error",
     Topic.ARCHITECTURE,
     explanation=(
-        "A bias that the architecture needs is absent, or one that it lacks is not zero. vLLM drops the latter."
+        "A bias that the architecture needs is absent, or a module that should have no bias has one that is not zero."
     ),
+    why=(
+        "A bias is a vector that is added to a module's output, and the config decides which modules have one. An"
+        " engine builds the model from the config. So a needed bias that is absent stays unfilled, and vLLM drops a"
+        " surplus one without a word. Either way the answers change."
+    ),
+    example="A Qwen2 model, whose q_proj, k_proj and v_proj have biases, is saved without the bias of one k_proj.",
     fix="Check `attention_bias` and `mlp_bias` against the base model's config, or restore the tensor from it.",
     in_engines=InEngines.MISREAD,
 )
@@ -24,8 +30,15 @@ BIAS_UNUSED = Rule(
     "bias-unused",
     "warning",
     Topic.ARCHITECTURE,
-    explanation="AutoGPTQ gives every packed module a bias of zeros. Old loaders fail on those with a KeyError.",
-    fix="Harmless in current engines. Any `gptqkit convert` drops them.",
+    explanation=(
+        "A module has a bias of zeros that its architecture does not call for. AutoGPTQ wrote one for every module."
+    ),
+    why=(
+        "Adding zeros changes nothing, and current engines skip such a tensor. Old loaders look for a place to put it,"
+        " find none, and stop with a KeyError that names the bias."
+    ),
+    example="A Llama model from AutoGPTQ holds model.layers.0.mlp.down_proj.bias, though Llama's MLP has no biases.",
+    fix="Current engines need no fix. For an old one, `gptqkit convert SRC DST --to gptq` writes a copy without them.",
     cured_by=Cure.ANY_CONVERSION,
 )
 

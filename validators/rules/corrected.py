@@ -7,7 +7,13 @@ LABEL_CORRECTED = Rule(
     "label-corrected",
     "warning",
     Topic.CONVERSION,
-    explanation="The source's tensors are sound but its label was wrong. The output has the right one.",
+    explanation="The source's tensors are sound, but its config described them wrongly. The output's config is right.",
+    why=(
+        "Where the config and the tensors disagree, gptqkit goes by the tensors, whose shapes and values show how they"
+        " were packed. The conversion can therefore go on. The source still has the fault, and an engine may refuse or"
+        " misread it."
+    ),
+    example="The source's config says that `bits` is 8, and its tensors are packed at 4. The output's config says 4.",
     fix="Serve the output in place of the source.",
 )
 

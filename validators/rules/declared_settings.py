@@ -14,7 +14,16 @@ DESC_ACT_NEEDLESS = Rule(
     "desc-act-needless",
     "warning",
     Topic.PACKED_VALUES,
-    explanation="`desc_act` is true, but the rows are in order. vLLM from 0.30 and lmdeploy refuse the flag.",
+    explanation="`desc_act` is true, which says that the rows were quantized out of order, but they are in order.",
+    why=(
+        "With act-order (`desc_act: true`), each group of weights that shares a scale is made of scattered rows, and"
+        " the tensor g_idx says which. lmdeploy, and vLLM from 0.30, cannot run that and refuse any model with the"
+        " flag. Here g_idx lists the rows in plain order, so the flag only keeps those engines away."
+    ),
+    example=(
+        "A model is quantized with both `desc_act` and `static_groups`, which keeps each group's rows together. vLLM"
+        " refuses it, though it could run these tensors."
+    ),
     fix="`gptqkit convert SRC DST --to gptq` clears it. If g_idx was regenerated, the true order is lost.",
     cured_by=Cure.ANY_CONVERSION,
 )

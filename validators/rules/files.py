@@ -18,6 +18,12 @@ FILE_LAYOUT = Rule(
     "warning",
     Topic.FILES,
     explanation="The weights are a pickle or have a custom name. transformers looks only for its own names.",
+    why=(
+        "transformers looks for model.safetensors, pytorch_model.bin, or an index that names the shards. Weights under"
+        " any other name are not found, and the error says that there is no file named model.safetensors. A pickle"
+        " (.bin or .pt) may be found, but can run code when it is loaded."
+    ),
+    example="AutoGPTQ saved the weights as gptq_model-4bit-128g.safetensors.",
     fix="`gptqkit convert SRC DST --to gptq` writes model.safetensors.",
     cured_by=Cure.ANY_CONVERSION,
 )
@@ -26,6 +32,11 @@ METADATA_MISSING = Rule(
     "warning",
     Topic.FILES,
     explanation='A safetensors header lacks `format: "pt"`, on which transformers 4 fails.',
+    why=(
+        "A safetensors header may note which framework wrote the file. transformers 4 reads that note before any"
+        " tensor, and stops if it is absent. The weights themselves are sound."
+    ),
+    example="A script saves the tensors with safetensors' save_file and passes no metadata.",
     fix="`gptqkit convert SRC DST --to gptq` adds it.",
     cured_by=Cure.ANY_CONVERSION,
 )
@@ -34,6 +45,11 @@ CONFIG_MISSING = Rule(
     "error",
     Topic.CONFIG,
     explanation="There is no config.json, so no engine knows what model the tensors belong to.",
+    why=(
+        "The weights files hold only named arrays of numbers. config.json says which architecture to build from them,"
+        " with how many layers and attention heads. Engines read it first, and stop without it."
+    ),
+    example="Only the weights and quantize_config.json were uploaded.",
     fix="Copy config.json and the tokenizer from the model that was quantized.",
 )
 CONFIG_LOCATION = Rule(
@@ -41,6 +57,15 @@ CONFIG_LOCATION = Rule(
     "warning",
     Topic.CONFIG,
     explanation="The quantization settings are not in config.json, the only place where most engines look.",
+    why=(
+        "Early quantizers wrote their settings only to a file of their own. Most engines now look under"
+        " `quantization_config` in config.json. One that finds nothing there takes the model for unquantized, and fails"
+        " on tensors such as qweight or skips them."
+    ),
+    example=(
+        "A model from 2023 has `bits` and `group_size` in quantize_config.json, and its config.json is that of the"
+        " original model."
+    ),
     fix=FIX_BY_RELABELLING,
     cured_by=Cure.ANY_CONVERSION,
 )

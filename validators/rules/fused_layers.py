@@ -17,7 +17,16 @@ FUSED_MIXED = Rule(
     "fused-mixed",
     "warning",
     Topic.PACKED_VALUES,
-    explanation="Modules that engines join into one layer differ in bits, group size, packing or g_idx.",
+    explanation=(
+        "Modules that engines join into one layer are not quantized alike: they differ in bits, group size or order of"
+        " rows, or only some are quantized."
+    ),
+    why=(
+        "For speed, engines join q_proj, k_proj and v_proj into one matrix, and gate_proj and up_proj into another."
+        " The joined matrix has one bit width, one group size and one order of rows. If its parts differ, the engine"
+        " stops with a shape error, or reads one part with another's settings."
+    ),
+    example="To save accuracy, up_proj is quantized at 8 bits while gate_proj stays at 4.",
     fix=FIX_FOR_ENGINE,
     cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
 )
@@ -25,7 +34,16 @@ EXPERT_UNQUANTIZED = Rule(
     "expert-unquantized",
     "warning",
     Topic.ARCHITECTURE,
-    explanation="Some experts of a layer are dense and others packed. Fused expert kernels need them alike.",
+    explanation="In a mixture-of-experts layer, some experts are quantized and others are not.",
+    why=(
+        "Engines stack all the experts of a layer into one tensor and run them with one kernel, so all must be stored"
+        " alike. A quantizer needs sample inputs for each expert, and may leave as floats one that no sample reached."
+        " The engine then fails to load the layer."
+    ),
+    example=(
+        "The calibration text never sends a token to expert 5 of layer 0. It is saved in float16, and the other seven"
+        " at 4 bits."
+    ),
     fix=FIX_FOR_ENGINE,
     cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
 )

@@ -16,6 +16,15 @@ BAD_SCALES = Rule(
     "error",
     Topic.PACKED_VALUES,
     explanation="Scales are NaN or infinite, or are zero where the codes still hold weights.",
+    why=(
+        "Each weight is rebuilt as scale * (code - zero point), and one scale serves a whole group of weights. A scale"
+        " that is NaN or infinite spreads to all of the model's output. A scale of zero erases its group. Loaders check"
+        " for neither."
+    ),
+    example=(
+        "The quantizer's arithmetic fails in one module and leaves a NaN scale. The model loads, and answers every"
+        ' prompt with "!!!!".'
+    ),
     fix=FIX_BY_FETCHING,
     in_engines=InEngines.MISREAD,
 )
@@ -23,7 +32,16 @@ SCALE_RANGE = Rule(
     "scale-range",
     "error",
     Topic.PACKED_VALUES,
-    explanation="Scales overflow or vanish in the dtype that the config asks engines to serve in.",
+    explanation="The config asks for float16, and some scales are too large or too small for that type.",
+    why=(
+        "A scale is the step between the values that a group's weights can take. An engine casts the scales to the"
+        " float type that it serves in. float16 holds nothing above 65,504 or below about 0.00000006, so weights that"
+        " are sound in the file become infinite or zero."
+    ),
+    example=(
+        'Scales of 0.000000001 are stored in float32, and the config\'s `dtype` is "float16". Cast to that, they are'
+        " all zero."
+    ),
     fix='Serve in bfloat16 and set `dtype` to "bfloat16", or quantize again.',
     in_engines=InEngines.MISREAD,
 )
@@ -32,14 +50,29 @@ DTYPE_MISMATCH = Rule(
     "warning",
     Topic.PACKED_VALUES,
     explanation="The model is meant for one float type, and an engine or kernel would run it in another.",
-    fix="Prefer an engine that computes in bfloat16, or check the float16 run with `gptqkit probe`.",
+    why=(
+        "bfloat16 has the range of float32, while float16 holds nothing above 65,504 or below about 0.00000006. Many"
+        " GPTQ kernels compute only in float16. A model made for bfloat16 often runs well in them, but it may also"
+        " overflow, or lose its smallest scales."
+    ),
+    example="A bfloat16 model has scales of 0.000000001. They are sound as stored, and zero in a float16 kernel.",
+    fix="Prefer an engine that computes in bfloat16. `gptqkit probe SRC` shows whether the activations fit float16.",
 )
 BAD_PAYLOAD = Rule(
     "bad-payload",
     "error",
     Topic.PACKED_VALUES,
     explanation=(
-        "Codes or zero points are blank or constant, as a failed packer or an unfinished download leaves them."
+        "The stored weights (codes) or their zero points are blank or constant, as a failed packer or an unfinished"
+        " download leaves them."
+    ),
+    why=(
+        "Real quantized weights vary from one to the next. Thousands of equal ones in a row mean that the data was"
+        " never written. The file's size and shapes are still right, so it loads without an error and answers nonsense."
+    ),
+    example=(
+        "A download tool reserves the whole file, fetches it in pieces, and is stopped. A stretch in the middle of"
+        " qweight is still zero bytes."
     ),
     fix=FIX_BY_FETCHING,
     in_engines=InEngines.MISREAD,
@@ -49,6 +82,16 @@ ZERO_WRAP = Rule(
     "error",
     Topic.PACKED_VALUES,
     explanation="AutoGPTQ wrote a zero point of 0 as -1, which overwrote the later zero points of the same word.",
+    why=(
+        "A zero point is the code that stands for a weight of zero. GPTQ v1 stores each minus one, eight to a 32-bit"
+        " word at 4 bits, so it has no way to store 0. AutoGPTQ wrote -1 there, whose sign bits ran over the zero"
+        " points that follow in the word. Those groups now decode with the wrong offset, and the model is quietly less"
+        " accurate."
+    ),
+    example=(
+        "In a model with `sym: false`, the third zero point of a word is 0. It and the five after it are all stored as"
+        " 15."
+    ),
     fix=(
         "They cannot be restored: quantize again with GPTQModel. To convert it as it is, give --ignore zero-wrap"
         " and a --zero-rule: plain if it was served with act-order or by vLLM, else wrap."
@@ -60,17 +103,40 @@ ZERO_RULE_NEEDED = Rule(
     "error",
     Topic.PACKED_VALUES,
     explanation=(
-        "Some v1 zero points are all ones. Readers take that as 0 with a carry, as 0, or as 2^bits, and nothing"
-        " says which this file's producer meant."
+        "Some stored zero points have every bit set. Loaders read such a value in three ways, and nothing says which"
+        " way this file's producer meant."
     ),
-    fix="Give --zero-rule: carry for GPTQModel, wrap for AutoGPTQ, or plain to read it as the kernels do.",
+    why=(
+        "A zero point is the code that stands for a weight of zero. GPTQ v1 stores each minus one, so a loader adds"
+        " one, and at 4 bits a stored 15 then no longer fits. It becomes 0 and adds one to its neighbour (`carry`), or"
+        " just 0 (`wrap`), or 16 (`plain`). Each gives other weights, and gptqkit does not guess."
+    ),
+    example=(
+        "A 4-bit model with `sym: false` has stored zero points of 15, and its config does not name the tool that made"
+        " it."
+    ),
+    fix=(
+        "Add `--zero-rule carry` if GPTQModel made it, `--zero-rule wrap` if AutoGPTQ did, or `--zero-rule plain` to"
+        " read it as the kernels do."
+    ),
     in_engines=InEngines.MISREAD,
 )
 ZERO_AMBIGUOUS = Rule(
     "zero-ambiguous",
     "warning",
     Topic.PACKED_VALUES,
-    explanation="Some v1 zero points are all ones. gptqkit reads them as the producer meant, but engines differ.",
+    explanation=(
+        "Some stored zero points have every bit set. gptqkit reads them as the producer meant, but engines differ."
+    ),
+    why=(
+        "A zero point is the code that stands for a weight of zero. GPTQ v1 stores each minus one, so a loader adds"
+        " one, and at 4 bits a stored 15 then no longer fits. Some loaders take it as 0 and others as 16. An engine"
+        " that differs from the producer shifts that group's weights by their whole range, and reports nothing."
+    ),
+    example=(
+        "GPTQModel stores a zero point of 0 as 15. A kernel that reads it as 16 makes every weight of that group 16"
+        " steps too low."
+    ),
     fix="`gptqkit convert SRC DST --to gptq` writes an equal copy that every reader agrees on.",
 )
 

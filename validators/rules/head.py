@@ -16,7 +16,19 @@ LM_HEAD_TIE = Rule(
     "lm-head-tie",
     "error",
     Topic.ARCHITECTURE,
-    explanation="`tie_word_embeddings`, `lm_head` and the stored head disagree, so engines use different heads.",
+    explanation=(
+        "The config and the tensors disagree about the output head: whether it is the embedding over again"
+        " (`tie_word_embeddings`), or whether it is quantized (`lm_head`)."
+    ),
+    why=(
+        "The head is the last layer, which gives each token its score. A model may store a head of its own, or reuse"
+        " its input embedding as one, which is called tying. When the config says one thing and the files another, some"
+        " engines go by the config, some by the files, and some stop with a KeyError."
+    ),
+    example=(
+        "Fine-tuning gave the model a head of its own, but `tie_word_embeddings` is still true. An engine that obeys"
+        " it never reads the trained head."
+    ),
     fix="Set `tie_word_embeddings` to false if the stored head is the true one, and to true if there is none.",
     in_engines=InEngines.MISREAD,
 )

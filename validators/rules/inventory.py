@@ -18,6 +18,12 @@ TENSOR_UNEXPECTED = Rule(
     "warning",
     Topic.ARCHITECTURE,
     explanation="The architecture has no use for this tensor. Loaders skip it or fail on its name.",
+    why=(
+        "gptqkit works out from config.json which tensors the model has. One that is not among them may be a harmless"
+        " leftover. It may also mean that the config is another model's, and that an engine will run without something"
+        " that the weights rely on."
+    ),
+    example="Training added a value head, v_head.weight, and it was saved with the model.",
     fix="Check that config.json belongs to these weights.",
 )
 

@@ -17,16 +17,25 @@ MODULE_LIST_MISMATCH = Rule(
     "module-list-mismatch",
     "error",
     Topic.CONFIG,
-    explanation="The config says that a packed module is dense, or the reverse. Loaders then skip its weights.",
+    explanation="The config says that a quantized module is unquantized (dense), or the reverse.",
+    why=(
+        "Some modules of a quantized model are left as floats, and the config says which, in keys such as `dynamic`"
+        " and `modules_in_block_to_quantize`. An engine builds each module as the config says. If it then looks for"
+        " weight and the file has qweight, or the reverse, it stops with a KeyError or leaves the module unfilled."
+    ),
+    example="`dynamic` excludes every down_proj from quantization, but the files hold a qweight for each.",
     fix=FIX_BY_RELABELLING,
 )
 MODULE_UNLISTED = Rule(
     "module-unlisted",
     "warning",
     Topic.CONFIG,
-    explanation=(
-        "A kind of module is dense in every layer, and the config does not say so. Some loaders expect it packed."
+    explanation="A kind of module is left unquantized (dense) in every layer, and the config does not say so.",
+    why=(
+        "Some loaders look at the tensors to see which modules are quantized. Others assume that every projection is,"
+        " unless the config excludes it. Those look for a qweight that does not exist."
     ),
+    example="Every down_proj was kept in float16 for accuracy, and the config has no exclusion for it.",
     fix=FIX_BY_RELABELLING,
     cured_by=Cure.ANY_CONVERSION,
 )
@@ -35,8 +44,18 @@ DYNAMIC_RULES = Rule(
     "warning",
     Topic.CONFIG,
     explanation=(
-        "`dynamic` gives a module different settings in vLLM, which matches fused names in file order, than in"
-        " GPTQModel, which matches stored names with exclusions first."
+        "The patterns in `dynamic`, which give some modules settings of their own, mean one thing to GPTQModel and"
+        " another to vLLM."
+    ),
+    why=(
+        "GPTQModel matches the patterns against the stored names, and tries exclusions first. vLLM first joins"
+        " modules, such as q_proj, k_proj and v_proj into qkv_proj, and matches the joined names in the file's order. A"
+        " pattern that misses the joined name leaves that layer with the default settings, and the load fails on its"
+        " shape."
+    ),
+    example=(
+        r"A pattern that ends in `\.[qkv]_proj` gives attention 8 bits. It does not match qkv_proj, so vLLM expects 4"
+        " bits there."
     ),
     fix=FIX_BY_RELABELLING,
     cured_by=Cure.ANY_CONVERSION,

@@ -16,7 +16,14 @@ ROUTER_QUANTIZED = Rule(
     "router-quantized",
     "warning",
     Topic.ARCHITECTURE,
-    explanation="A router is packed. Engines keep routers dense, and fail on its tensors.",
+    explanation=(
+        "The router of a mixture-of-experts layer is quantized. Engines expect it unquantized, and fail on its tensors."
+    ),
+    why=(
+        "The router is the small matrix that picks the experts for each token. Engines build it as plain floats"
+        " whatever the config says. They have no place for its qweight or g_idx, and stop with a KeyError."
+    ),
+    example="A quantizer packs every linear module that it finds, mlp.gate among them. vLLM stops at mlp.gate.g_idx.",
     fix=FIX_FOR_ENGINE,
     cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
 )
@@ -25,6 +32,11 @@ MODULE_RENAMED = Rule(
     "warning",
     Topic.ARCHITECTURE,
     explanation="The producer saved modules under names that only it knows.",
+    why=(
+        "Engines find each tensor by its name. Some quantizers rename or split modules while they work, and save them"
+        " so. Their own loader undoes that, but other engines fail on the names or skip those weights."
+    ),
+    example="GPTQModel saves Mixtral's experts under mlp.experts, and engines look under block_sparse_moe.experts.",
     fix=FIX_FOR_ENGINE,
     cured_by=Cure.CONVERSION_FOR_AN_ENGINE,
 )
@@ -33,9 +45,14 @@ PREFIX_WRONG = Rule(
     "error",
     Topic.ARCHITECTURE,
     explanation=(
-        "The decoder, the head, a tower or the draft layers are saved under a wrong or repeated prefix."
-        " Loaders fail on those names, or skip them and leave the modules unfilled."
+        "A whole part of the model, such as its decoder, head or vision tower, is saved under a wrong or repeated"
+        " prefix."
     ),
+    why=(
+        "A tensor's name is its path through the Python objects that held it, so saving a model from inside a wrapper"
+        " adds to every name. Loaders fail on those names, or skip them and leave the modules unfilled."
+    ),
+    example="A model is saved after torch.compile, and every name begins with `_orig_mod.`.",
     fix="`gptqkit convert SRC DST --to gptq` writes a copy under the right names.",
     in_engines=InEngines.REFUSED_EVEN_IF_CONFIG_ONLY,
 )

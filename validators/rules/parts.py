@@ -13,8 +13,17 @@ PART_ABSENT = Rule(
     "warning",
     Topic.ARCHITECTURE,
     explanation=(
-        "The config declares a tower, a projector or draft layers, and the checkpoint has none of its tensors. The text"
-        " model still serves, but an engine that builds the part fails or leaves it uninitialised."
+        "The config declares a part beside the text model, such as a vision tower or draft layers, and the checkpoint"
+        " has none of its tensors."
+    ),
+    why=(
+        "A tower and its projector turn images or sound into the model's input. Draft layers guess tokens ahead, for"
+        " speculative decoding. Quantizers often save only the text model and keep the whole config. The text model"
+        " still serves, but an engine that builds the absent part fails or leaves it unfilled."
+    ),
+    example=(
+        "The config declares one draft layer, which the quantizer dropped. Plain serving works, and speculative"
+        " decoding does not."
     ),
     fix="Copy the part's tensors from the base model, or serve only text, without speculative decoding.",
 )

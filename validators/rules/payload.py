@@ -21,13 +21,28 @@ SCALE_UNDERFLOW = Rule(
     explanation=(
         "A few scales are zero although their codes vary. Those groups were too small for 16 bits and are lost."
     ),
-    fix="Usually harmless. `gptqkit probe SRC --against BASE` measures the effect.",
+    why=(
+        "Each weight is rebuilt as scale * (code - zero point). If a group's weights are tiny, its scale rounds to"
+        " zero when it is saved, and the whole group reads as zeros. Such weights contributed almost nothing, so a few"
+        " lost groups rarely matter. Many are reported as bad-scales."
+    ),
+    example="One of a module's 512 scales was 0.00000001, which float16 stores as 0.",
+    fix="None is usually needed. `gptqkit probe SRC` shows whether the model still predicts well.",
 )
 NON_FINITE_WEIGHT = Rule(
     "non-finite-weight",
     "error",
     Topic.PACKED_VALUES,
-    explanation="An unquantized tensor holds NaN or infinity, which spreads to every logit.",
+    explanation="An unquantized tensor holds NaN or infinity, which spreads to the model's output.",
+    why=(
+        "Embeddings, normalizations and biases stay as floats in a quantized model. Any sum that includes a NaN is"
+        " NaN, so one bad value reaches every later layer. Loaders do not look for it: the server starts, and answers"
+        ' "!!!!" or fails while sampling.'
+    ),
+    example=(
+        "A bfloat16 model is cast to float16 before it is quantized, and one large value in a normalization becomes"
+        " infinite."
+    ),
     fix="Download the checkpoint again, or copy the tensor from the base model.",
     in_engines=InEngines.MISREAD,
 )

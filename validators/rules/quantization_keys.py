@@ -17,6 +17,15 @@ QUANTIZATION_KEY_UNKNOWN = Rule(
         "The quantization config has a key that gptqkit neither reads nor knows to be harmless, such as a rotation, an"
         " adapter or quantized activations. A loader that skips it may compute another model."
     ),
+    why=(
+        "Some methods store ordinary GPTQ tensors and rely on an extra step when the model runs, which only a key in"
+        " the config announces. Most engines skip keys that they do not know. gptqkit cannot tell such a key from a"
+        " mere note, so it names each that it has no record of."
+    ),
+    example=(
+        'The config has `rotation: "hadamard"`. The weights were rotated before they were quantized, and a loader that'
+        " skips the key may not apply the matching rotation to their inputs."
+    ),
     fix="Load it with the library that quantized it. If the key has no effect, remove it from every copy.",
 )
 QUANTIZATION_KEY_LOST = Rule(
@@ -26,6 +35,14 @@ QUANTIZATION_KEY_LOST = Rule(
     explanation=(
         "An unknown quantization key would not keep its effect: an output cannot hold it, an engine is not known to"
         " apply it, or the other checkpoint does not have it with that value."
+    ),
+    why=(
+        "A key that gptqkit does not know may ask the loader for an extra step when the model runs. Only the library"
+        " that wrote it is sure to take that step. Without it, equal tensors may compute another model, so gptqkit"
+        " cannot call the two equal or the model served."
+    ),
+    example=(
+        'A GPTQ model with `rotation: "hadamard"` is converted to AWQ, whose loaders are not known to read that key.'
     ),
     fix=(
         "Keep the source's `quant_method` and load it with the library that quantized it. If the key has no effect,"

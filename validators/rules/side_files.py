@@ -13,13 +13,34 @@ FILE_LEFT_OUT = Rule(
     "warning",
     Topic.CONVERSION,
     explanation="A file or folder of the source is neither converted nor copied. The message says why.",
+    why=(
+        "A conversion writes new weights, and copies the files that go with them, such as the tokenizer. It leaves out"
+        " what would be stale or misleading beside the new weights, and names each such file so that nothing goes"
+        " missing unnoticed."
+    ),
+    example=(
+        "The source's folder also holds a second copy of the weights, in another format. The output has only the"
+        " converted ones."
+    ),
     fix="None needed, unless you use it: then keep the source.",
 )
 ADAPTER_MISFIT = Rule(
     "adapter-misfit",
     "warning",
     Topic.CONVERSION,
-    explanation="An adapter was trained on MLP channels that a conversion has since moved, padded or rescaled.",
+    explanation=(
+        "A LoRA adapter was trained on the source, and a conversion has since moved, padded or rescaled the MLP"
+        " channels that it acts on."
+    ),
+    why=(
+        "An adapter adds a small correction to each channel of a module, by position. A conversion may reorder or"
+        " rescale the channels inside an MLP without changing the model's answers, but the adapter's corrections then"
+        " land on the wrong channels. If the shapes still fit, an engine loads it without a word."
+    ),
+    example=(
+        "A conversion sorts the rows of down_proj to remove act-order. vLLM loads the source's adapter on the output,"
+        " and its answers are off by nearly as much as the adapter's whole effect."
+    ),
     fix="Serve the adapter with the source only. Or merge it into the base model, and quantize that.",
     withholds_proof=True,
 )
@@ -28,6 +49,11 @@ TOKENIZER_DIFFERS = Rule(
     "error",
     Topic.CONVERSION,
     explanation="The two tokenizers differ in their ids, merges, special tokens or handling of text.",
+    why=(
+        "The tokenizer turns text into the ids that the model reads. If two tokenizers give one text different ids,"
+        " the two models answer it differently, however equal their weights are."
+    ),
+    example="The copy's tokenizer.json was saved again with an added token, and splits some prompts differently.",
     fix="Restore the tokenizer's files from the source.",
 )
 FILE_DIFFERS = Rule(
@@ -35,6 +61,11 @@ FILE_DIFFERS = Rule(
     "error",
     Topic.CONVERSION,
     explanation="Both checkpoints have an adapter, extra weights, remote code or a processor's config, and it differs.",
+    why=(
+        "Some files beside the weights take part in what the model computes: its own Python code, an adapter, or the"
+        " settings by which images are prepared. Equal weights do not make equal models if those differ."
+    ),
+    example="preprocessor_config.json scales images to another size in the copy than in the source.",
     fix="Restore the file from the source.",
 )
 FILE_UNSETTLED = Rule(
@@ -42,6 +73,11 @@ FILE_UNSETTLED = Rule(
     "warning",
     Topic.CONVERSION,
     explanation="A file that may bear on the model is on one side only, or differs with an unknown effect.",
+    why=(
+        'gptqkit says "Proved equal" only when it has accounted for every file. If it cannot tell whether a loader'
+        " reads this one, or what its difference does, it reports the weights as equal and withholds the rest."
+    ),
+    example="The source has a Python file of model code, and the copy does not.",
     fix="Copy it from the source, or check that nothing loads it.",
     withholds_proof=True,
 )
@@ -49,7 +85,13 @@ GENERATION_DIFFERS = Rule(
     "generation-differs",
     "warning",
     Topic.CONVERSION,
-    explanation="A chat template or a generation default differs. The same input ids still give the same logits.",
+    explanation="The two checkpoints have different chat templates or defaults for generation.",
+    why=(
+        "The chat template turns a conversation into the model's input, and generation_config.json gives defaults such"
+        " as the temperature and the tokens that end an answer. The model is the same, and gives the same scores for"
+        " the same token ids. Its users may still see different answers."
+    ),
+    example="The copy's generation_config.json lacks one of the source's end tokens, so its answers run on.",
     fix="Restore it from the source, unless you changed it on purpose.",
 )
 

@@ -11,6 +11,12 @@ CHECK_SKIPPED = Rule(
     "info",
     Topic.ARCHITECTURE,
     explanation="Some checks could not run, so a pass says nothing about them.",
+    why=(
+        "Some checks need what a run may not have: the tensors' values, or a description of the architecture. gptqkit"
+        " lists those that it left out, so that a pass is not taken for more than it is. This is a note, and never"
+        " fails a run."
+    ),
+    example="`validate --headers-only` reads shapes and configs but no values, so it would not see a NaN scale.",
     fix="The message says what they need.",
 )
 

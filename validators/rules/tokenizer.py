@@ -16,6 +16,11 @@ TOKENIZER_MISMATCH = Rule(
     "error",
     Topic.ARCHITECTURE,
     explanation="The tokenizer can produce an id beyond the embedding's rows.",
+    why=(
+        "The tokenizer turns text into ids, and each id picks one row of the embedding. An id with no row crashes the"
+        " request or reads the wrong values. The model works until a prompt holds that token, so a quick test may pass."
+    ),
+    example="A token is added to the tokenizer with id 32000, and the embedding is not resized from its 32,000 rows.",
     fix="Use the tokenizer of the model that was quantized.",
     in_engines=InEngines.MISREAD,
 )
@@ -24,6 +29,12 @@ TOKENIZER_SPARE_TOKEN = Rule(
     "warning",
     Topic.ARCHITECTURE,
     explanation="A padding or placeholder token has an id beyond the embedding's rows.",
+    why=(
+        "Each token's id picks one row of the embedding, and this token has none. Tokenizers often add such a token by"
+        " themselves when they are saved. Ordinary text does not produce it, so it does harm only if a program puts it"
+        " in, as padding a batch does."
+    ),
+    example="The tokenizer gained `<pad>` with id 32000, and the embedding has 32,000 rows.",
     fix="Keep that token out of the input.",
 )
 

@@ -15,6 +15,12 @@ LAYER_IRREGULAR = Rule(
         "In an architecture that gptqkit does not know, a layer or a tower departs from the others or from the config."
         " That is likely to be damage, but may be by design."
     ),
+    why=(
+        "Without a description of the architecture, gptqkit can only compare the model's layers with each other. Most"
+        " models repeat one layer, so an odd one suggests a lost or damaged tensor. Some models vary their layers on"
+        " purpose, which is why this is a warning."
+    ),
+    example="In a model of an unknown type, layer 1 has a bias, and layer 0, which is otherwise like it, has none.",
     fix="Compare the tensor names and shapes with those of the base model.",
 )
 
