@@ -6,6 +6,7 @@ others' code to load.
 
 import functools
 import gc
+import logging
 import os
 import signal
 import sys
@@ -23,12 +24,12 @@ from gptqkit.converter.options import ACT_ORDER_MODES, DEFAULT_SHARD_SIZE
 from gptqkit.converter.report_file import CommandPaths, check_report_path, is_in_the_output, set_aside, write_report
 from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.formats.dtypes import FLOATS
-from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
+from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.registry import LAYOUTS
 from gptqkit.formats.zero_points import ZERO_RULES
 from gptqkit.validators.arguments import ZERO_FORMATS
 from gptqkit.validators.engines.registry import ENGINES
-from gptqkit.validators.failures import could_not_run
+from gptqkit.validators.failures import cannot_run, could_not_run
 from gptqkit.validators.findings import Report, to_findings
 from gptqkit.validators.probe.records import DEFAULT_TIMEOUT, Thresholds
 from gptqkit.validators.project_settings import find_settings
@@ -46,7 +47,7 @@ _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
 _STREAMING_COMMANDS = ("convert", "verify", "validate")
 _ENGINE_HELP = f"One of {', '.join(ENGINES)}. With no version: the installed one, else the newest known."
-_GPU_HELP = "An architecture (sm80, gfx942) or a card (a100, mi300x). Default: sm80."
+_GPU_HELP = 'A card (a100-40gb, "Tesla T4"), an architecture (sm80, gfx942) or auto. Default: sm80.'
 
 
 def _together(*flags: Decorator) -> Decorator:
@@ -402,6 +403,8 @@ def demo_command(display: Display, /) -> Document:
 
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit code. Whatever goes wrong, --format json still prints one object."""
+    if "--debug" in arguments:
+        _show_logged_tracebacks()
     try:
         return int(gptqkit.main(arguments, "gptqkit", standalone_mode=False) or _PASSED)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -417,7 +420,7 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if "--debug" in arguments:
             traceback.print_exception(error)
-        _print_failure(_as_failure(error), arguments)
+        _print_failure(error, arguments)
         return _COULD_NOT_RUN
 
 
@@ -429,18 +432,18 @@ def _usage_failure(error: click.ClickException) -> CannotRunError:
     return CannotRunError(error.format_message(), f"See `{command} --help`.")
 
 
-def _as_failure(error: Exception) -> CannotRunError:
-    """The library raises only CannotRunError on purpose. Anything else is a bug."""
-    if isinstance(error, CannotRunError):
-        return error
-    return CannotRunError(f"Internal error: {error!r}.", "Please report it, with the output of --debug.")
+def _show_logged_tracebacks() -> None:
+    """A failure that a command reports as a finding logs its traceback. Print those too."""
+    logger = logging.getLogger("gptqkit")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(logging.StreamHandler())
 
 
-def _print_failure(failure: CannotRunError, arguments: list[str]) -> None:
+def _print_failure(error: Exception, arguments: list[str]) -> None:
     """Say on stderr why the command could not run, and on stdout too if JSON is expected there."""
-    click.echo(f"gptqkit: {printable(failure.message)}\n  {printable(failure.fix)}", err=True)
+    fault = cannot_run(error)
+    click.echo(f"gptqkit: {printable(fault.message)}\n  {printable(fault.fix or '')}", err=True)
     if _asks_for_json(arguments):
-        fault = Fault(CANNOT_RUN, failure.message, failure.file, fix=failure.fix)
         record = Report(ok=False, findings=to_findings([fault]))
         click.echo(render(Document(record, sections=()), "json"), nl=False)
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from gptqkit.converter.rewrites.moves import ChannelMove
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.config import ModelConfig
@@ -36,6 +37,8 @@ class Draft:
     dtype: DType | None = None
     # The MLPs' hidden channels must stay as they are, so none is offered for folding or padding.
     keeps_channels: bool = False
+    # What was done to the MLPs' hidden channels, in order. An adapter must undergo the same.
+    moves: tuple[ChannelMove, ...] = ()
 
     @classmethod
     def of(cls, model: Model) -> "Draft":
@@ -78,6 +81,10 @@ class Draft:
     def with_new_blueprint(self) -> "Draft":
         """Work the blueprint out again, after a change of names or sizes."""
         return replace(self, blueprint=blueprint_of(self.model))
+
+    def moving(self, moves: Iterable[ChannelMove]) -> "Draft":
+        """The draft with these moves of hidden channels on its record."""
+        return replace(self, moves=(*self.moves, *moves))
 
     def noting(self, kind: RewriteKind, detail: str, count: int = 1) -> "Draft":
         """The draft with one more rewrite on its record, unless that touched nothing."""
