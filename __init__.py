@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gptqkit.converter.advised import inspect, validate
     from gptqkit.converter.convert import convert
     from gptqkit.converter.demo import DemoReport, demo
     from gptqkit.converter.report import ConvertReport
@@ -16,14 +17,15 @@ if TYPE_CHECKING:
     from gptqkit.formats.faults import CannotRunError
     from gptqkit.validators.explain import ExplainReport, explain
     from gptqkit.validators.findings import Finding, Report
-    from gptqkit.validators.inspect import InspectReport, inspect
+    from gptqkit.validators.inspect import InspectReport
     from gptqkit.validators.probe.command import probe
     from gptqkit.validators.probe.records import ProbeReport
-    from gptqkit.validators.validate import ValidateReport, validate
+    from gptqkit.validators.validate import ValidateReport
     from gptqkit.validators.verify import VerifyReport, verify
 
 # Imported on first use: vLLM imports this package in every process, for the plugin alone.
 _HOMES = {
+    "converter.advised": ("inspect", "validate"),
     "converter.convert": ("convert",),
     "converter.report": ("ConvertReport",),
     "converter.demo": ("DemoReport", "demo"),
@@ -31,10 +33,10 @@ _HOMES = {
     "converter.upload": ("UploadReport", "upload"),
     "formats.faults": ("CannotRunError",),
     "validators.explain": ("ExplainReport", "explain"),
-    "validators.inspect": ("InspectReport", "inspect"),
+    "validators.inspect": ("InspectReport",),
     "validators.findings": ("Finding", "Report"),
     "validators.probe.records": ("ProbeReport",),
-    "validators.validate": ("ValidateReport", "validate"),
+    "validators.validate": ("ValidateReport",),
     "validators.verify": ("VerifyReport", "verify"),
 }
 

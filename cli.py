@@ -291,7 +291,7 @@ def validate_command(display: Display, /, **arguments: Any) -> Document:
       gptqkit validate ./model
       gptqkit validate ./model --for vllm@0.29 --gpu mi300x --tp 4
     """
-    from gptqkit.validators.validate import validate
+    from gptqkit.converter.advised import validate
     from gptqkit.validators.views.validate import present_validate
 
     report = validate(**arguments, statistics=display.heat_maps, progress=display.progress)
@@ -311,7 +311,7 @@ def inspect_command(display: Display, /, **arguments: Any) -> Document:
     \b
       gptqkit inspect ./model --gpu mi300x --tp 2
     """
-    from gptqkit.validators.inspect import inspect
+    from gptqkit.converter.advised import inspect
     from gptqkit.validators.views.inspect import present_inspect
 
     report = inspect(**arguments, progress=display.progress)

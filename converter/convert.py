@@ -91,7 +91,7 @@ def convert(
         folder = resolve(source, revision, headers_only=dry_run)
         check_apart_from_inputs(request.destination, folder, Path(rescale_from) if rescale_from else None)
         check_replaceable(request.destination, folder)
-        return make_report(folder.title, request, _run(folder, request, workers))
+        return make_report(folder, request, _run(folder, request, workers))
 
 
 def _run(folder: Folder, request: Request, workers: Workers) -> Outcome:

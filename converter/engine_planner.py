@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gptqkit.converter.candidates import candidates
-from gptqkit.converter.hopeless import as_dense, is_hopeless, refusal_of_the_model, refusal_to_open
+from gptqkit.converter.hopeless import is_hopeless, refusal_of_the_model, refusal_to_open
 from gptqkit.converter.options import ACT_ORDER_COSTS, ACT_ORDER_MODES
 from gptqkit.converter.plan import Choice, Plan
-from gptqkit.converter.plan_verdict import NO_REWRITE, as_written, with_verdicts
+from gptqkit.converter.plan_verdict import as_written, with_verdicts
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.fold import fold, foldable
 from gptqkit.converter.rewrites.rename import nest_tower, restore_names
@@ -20,7 +20,6 @@ from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.gptq import GPTQ
-from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.validators.engines.choice import with_plugin
 from gptqkit.validators.engines.objections import Objection
 from gptqkit.validators.engines.registry import profile_of
@@ -46,7 +45,7 @@ def plan_engine(draft: Draft, targets: tuple[Target, ...], mode: str | None, dty
         return plan
     minding = [target for target in targets if _minds_act_order(draft, target)]
     if not minding:
-        return _with_dense_fix(plan, draft)
+        return plan
     if mlps := foldable(draft):
         folded = _best_plan(fold(draft, mlps), targets)
         if not folded.refused:
@@ -56,28 +55,15 @@ def plan_engine(draft: Draft, targets: tuple[Target, ...], mode: str | None, dty
 
     # Every way that is left has a cost, so the user must choose.
     by_mode = {offered: _plan_mode(draft, targets, offered, dtype) for offered in _modes_for(minding)}
+    served = {offered: attempt for offered, attempt in by_mode.items() if not attempt.refused}
+    if not served:
+        return by_mode["dense"]  # its faults name what is wrong besides act-order
     choices = tuple(
-        Choice(offered, attempt.draft.size, ACT_ORDER_COSTS[offered])
-        for offered, attempt in by_mode.items()
-        if not attempt.refused
+        Choice(offered, attempt.draft.size, ACT_ORDER_COSTS[offered]) for offered, attempt in served.items()
     )
-    if not choices:
-        return _with_dense_fix(by_mode["dense"], draft)  # its faults name what is wrong besides act-order
-    return replace(plan, faults=(_choice_needed(minding, choices, draft.size),), choices=choices)
-
-
-def _with_dense_fix(refusal: Plan, draft: Draft) -> Plan:
-    """The refusal, with a pointer to `--to dense` if the engines would serve that."""
-    dense = Plan(as_dense(draft), DENSE, targets=refusal.targets)
-    needs_more_than_dense = draft.has(RewriteKind.RELABEL)
-    if is_hopeless(refusal) or needs_more_than_dense or not _nothing_stands_against(dense):
-        return refusal
-    fix = (
-        "No exact rewrite avoids this while the weights stay packed."
-        f" `gptqkit convert SRC DST --to dense` writes them as floats, in {size(dense.draft.size)}, which is served."
-    )
-    faults = [replace(fault, fix=fix) if fault.fix == NO_REWRITE else fault for fault in refusal.faults]
-    return replace(refusal, faults=tuple(faults))
+    alternatives = {f"--act-order {offered}": attempt for offered, attempt in served.items()}
+    fault = _choice_needed(minding, choices, draft.size)
+    return replace(plan, faults=(fault,), choices=choices, alternatives=alternatives)
 
 
 def _minds_flat_tower(draft: Draft, target: Target) -> bool:

@@ -1,13 +1,15 @@
 """A plan says, before a byte is written, what the output will be or why there can be none."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import Target
+
+TO_DENSE = "--to dense"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Plan:
     targets: tuple[Target, ...] = ()  # the engines that are all to serve the output
     verdicts: tuple[Verdict, ...] = ()  # theirs on the output as planned, in the same order
     choices: tuple[Choice, ...] = ()  # what the user must choose from, if that is why it is refused
+    # For a refusal: the plans that would be served, by the flag that asks for each.
+    alternatives: Mapping[str, "Plan"] = field(default_factory=dict)
     unchanged: bool = False  # the output has the source's own configs, and its tensors as they are stored
 
     @property

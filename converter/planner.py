@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from gptqkit.converter.engine_planner import plan_engine
+from gptqkit.converter.hopeless import is_hopeless
 from gptqkit.converter.layout_planner import plan_layout
-from gptqkit.converter.plan import Plan
+from gptqkit.converter.plan import TO_DENSE, Plan
+from gptqkit.converter.plan_verdict import NO_REWRITE, with_verdicts
 from gptqkit.converter.request import Request
 from gptqkit.converter.rewrites.absorb import absorb_activation_scales
 from gptqkit.converter.rewrites.cast import cast_tensors
@@ -20,15 +22,34 @@ from gptqkit.converter.unchanged import unchanged_or_rewritten
 from gptqkit.converter.unknown_keys import keeps_method, settle_unknown_keys, unsafe_rewrites
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layouts.base import Layout
+from gptqkit.formats.layouts.dense import DENSE
 from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 from gptqkit.formats.rewrite_kinds import MOVES_CHANNELS
 from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.summary import ModelSummary
+from gptqkit.validators.reports.words import size
 
 
 def make_plan(source: AuditedSource, request: Request) -> Plan:
     """Decide what the output will be, or why there can be none."""
-    return unchanged_or_rewritten(source, request, lambda: _plan_allowed_rewrites(source, request))
+    plan = unchanged_or_rewritten(source, request, lambda: _plan_allowed_rewrites(source, request))
+    if plan.refused and request.targets and source.is_whole and not (plan.alternatives or is_hopeless(plan)):
+        return _with_dense_alternative(plan, source, request)
+    return plan
+
+
+def _with_dense_alternative(refusal: Plan, source: AuditedSource, request: Request) -> Plan:
+    """The refusal, with a pointer to `--to dense` if the engines would serve that."""
+    dense = _plan_rewrites(source, replace(request, goal=DENSE))
+    dense = with_verdicts(replace(dense, targets=request.targets))
+    if not dense.is_served:
+        return refusal
+    fix = (
+        "No exact rewrite avoids this while the weights stay packed."
+        f" `gptqkit convert SRC DST {TO_DENSE}` writes them as floats, in {size(dense.draft.size)}, which is served."
+    )
+    faults = [replace(fault, fix=fix) if fault.fix == NO_REWRITE else fault for fault in refusal.faults]
+    return replace(refusal, faults=tuple(faults), alternatives={TO_DENSE: dense})
 
 
 def _plan_allowed_rewrites(source: AuditedSource, request: Request) -> Plan:
@@ -61,6 +82,13 @@ def _plan_rewrites(source: AuditedSource, request: Request) -> Plan:
         plan = _plan_for_layout(draft, request.layout, request)
     else:
         plan = plan_engine(draft, request.targets, request.act_order, request.dtype)
+    return _accounted_for(plan, source, request)
+
+
+def _accounted_for(plan: Plan, source: AuditedSource, request: Request) -> Plan:
+    """The plan with the source's keys and odd tensors settled, and only the alternatives that survive the same."""
+    alternatives = {flag: _accounted_for(other, source, request) for flag, other in plan.alternatives.items()}
+    plan = replace(plan, alternatives={flag: other for flag, other in alternatives.items() if not other.refused})
     plan = settle_unknown_keys(plan, source.model, request)
     plan = replace(plan, faults=(*plan.faults, *stranded_tensors(source.model, plan)))
     if request.corrects_config:

@@ -11,9 +11,10 @@ from gptqkit.converter.serving_check import Serving
 from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.source_faults import as_reported, as_reported_if_unchanged
 from gptqkit.formats.faults import Fault, errors_among
-from gptqkit.validators.engines.profile import quoted
+from gptqkit.formats.sources.folder import Folder
 from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.findings import Report, to_findings
+from gptqkit.validators.pasting import quoted, with_real_paths
 from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.proof.rules import LOSSY_CONVERSION
 from gptqkit.validators.rules.corrected import LABEL_CORRECTED
@@ -60,7 +61,7 @@ class Outcome:
     stopped_by: tuple[Fault, ...] = ()  # the faults that a stage raised
 
 
-def make_report(source_title: str, request: Request, outcome: Outcome) -> ConvertReport:
+def make_report(folder: Folder, request: Request, outcome: Outcome) -> ConvertReport:
     """Report on a conversion, wherever it ended."""
     faults = _faults_of(outcome, request)
     ok = outcome.finished and not errors_among(faults)
@@ -69,8 +70,8 @@ def make_report(source_title: str, request: Request, outcome: Outcome) -> Conver
         faults = [fault for fault in faults if fault.rule is not LABEL_CORRECTED]
     report = ConvertReport(
         ok=ok,
-        findings=to_findings(faults),
-        source=source_title,
+        findings=to_findings(with_real_paths(faults, folder, request.destination)),
+        source=folder.title,
         destination=str(request.destination),
         written=outcome.finished and not request.dry_run,
         dry_run=request.dry_run,

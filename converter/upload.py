@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from gptqkit.converter.advised import with_remedies
 from gptqkit.converter.stale_files import stale_files
 from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault
 from gptqkit.formats.receipt import sha256_of
@@ -48,6 +49,7 @@ class UploadReport(Report):
     stale: tuple[str, ...] = ()
 
 
+@with_remedies
 def upload(
     source: Source,
     repo_id: str,

@@ -13,11 +13,12 @@ from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import Audit, audit_folder
 from gptqkit.validators.engines.choice import parse_target
+from gptqkit.validators.engines.fixes import judge_and_advise
 from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.registry import ENGINES
 from gptqkit.validators.engines.target import EngineOptions, Target
-from gptqkit.validators.engines.verdict import judge_all
 from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_findings
+from gptqkit.validators.pasting import with_real_paths
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,15 @@ def inspect(
         try:
             audit = audit_folder(folder, options, Workers(progress=progress))
         except CheckpointError as error:
-            return InspectReport(ok=False, findings=to_findings(error.faults), source=folder.title)
+            findings = to_findings(with_real_paths(error.faults, folder))
+            return InspectReport(ok=False, findings=findings, source=folder.title)
         return _describe(audit, policy, targets)
 
 
 def _describe(audit: Audit, policy: Policy, targets: Sequence[Target]) -> InspectReport:
     model = audit.model
-    faults = policy.apply(audit.faults)
-    findings = to_findings(faults)
-    verdicts, _ = judge_all(audit, targets, faults)
+    findings = to_findings(with_real_paths(policy.apply(audit.faults), model.folder))
+    verdicts, _ = judge_and_advise(audit, targets, audit.faults, policy)
     specs = [linear.spec for linear in model.linears.values()]
     weights = sum(spec.inputs * spec.outputs for spec in specs)
     packed_bits = 8 * sum(spec.packed_bytes for spec in specs)

@@ -16,6 +16,7 @@ from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import EngineOptions
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
+from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
 from gptqkit.validators.rules.adapters import adapter_check
 from gptqkit.validators.scan import ModuleStatistics, scan
@@ -99,21 +100,23 @@ def validate_folder(
         audit = audit_folder(folder, options, workers)
     except CheckpointError as error:
         # Nothing was checked, so no selection of rules can make this a pass.
-        return CheckpointResult(source=folder.title, ok=False, findings=to_findings(error.faults))
+        findings = to_findings(with_real_paths(error.faults, folder))
+        return CheckpointResult(source=folder.title, ok=False, findings=findings)
     model = audit.model
     scanned = scan(audit, workers, statistics)
-    faults = [*audit.faults, *scanned.faults]
+    own_faults = [*audit.faults, *scanned.faults]
+    faults = list(own_faults)
     if extra_check:
         faults += extra_check(model)
 
     policy = requirements.policy
     verdicts: tuple[Verdict, ...] = ()
     if requirements.targets:
-        from gptqkit.validators.engines.verdict import judge_all  # slow to import, and most runs name no engine
+        from gptqkit.validators.engines.fixes import judge_and_advise  # slow to import, and most runs name no engine
 
-        verdicts, engine_faults = judge_all(audit, requirements.targets, policy.without_selection().apply(faults))
+        verdicts, engine_faults = judge_and_advise(audit, requirements.targets, own_faults, policy)
         faults += engine_faults
-    findings = to_findings(policy.apply(faults))
+    findings = to_findings(with_real_paths(policy.apply(faults), folder))
     return CheckpointResult(
         source=folder.title,
         ok=passes(findings, requirements.strict),

@@ -15,6 +15,7 @@ from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import Audit, audit_folder
 from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_findings
+from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.proof.prover import ProofResult, conclude, plan_proof
 from gptqkit.validators.proof.receipt import untrue_claims, was_made_from
 from gptqkit.validators.proof.records import Proof
@@ -100,7 +101,7 @@ def _compare(left: Audit, right: Audit, policy: Policy, strict: bool, workers: W
     faults += _located(right.model.folder, _own_errors(right, left, workers))
     if proof and any(fault.fatal for fault in faults):
         proof = replace(proof, verdict="different", unsettled=())
-    findings = to_findings(policy.apply(faults))
+    findings = to_findings(with_real_paths(policy.apply(faults), left.model.folder))
     return VerifyReport(
         ok=passes(findings, strict),
         findings=findings,
@@ -144,4 +145,5 @@ def _own_errors(audit: Audit, other: Audit, workers: Workers) -> Iterator[Fault]
 def _located(folder: Folder, faults: Iterable[Fault]) -> list[Fault]:
     """Put the checkpoint before each file's name, which alone is ambiguous with two in play."""
     root = folder.title.removesuffix(folder.chosen or "").rstrip("/")
+    faults = with_real_paths(faults, folder)
     return [replace(fault, file="/".join(filter(None, (root, fault.file)))) for fault in faults]

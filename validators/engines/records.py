@@ -9,12 +9,27 @@ Evidence: TypeAlias = Literal["engine", "table", "source"]
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A conversion after which an engine no longer refuses or misreads the checkpoint."""
+
+    command: str
+    choice: str | None  # the flag that picks it, where it is not the one that `--for` makes by itself
+    status: Status  # the verdict on its output: "served" or "unknown"
+    exactness: Literal["exact", "one rounding", "lossy"]
+    layout: str
+    rewrites: tuple[str, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What one engine does with a checkpoint.
 
     `version_from` is "named", "installed" or "newest known".
 
     `evidence` is the best source that decided whether it loads: "engine", "table" or "source".
+
+    `remedies` holds the conversions that would cure a refusal or a misreading, each found by planning it.
 
     Only the engine itself gives `float_type`, and `draft_loads` for a model that declares draft layers.
     """
@@ -32,3 +47,4 @@ class Verdict:
     expert_parallel: bool = False
     float_type: str | None = None
     draft_loads: bool | None = None
+    remedies: tuple[Remedy, ...] = ()

@@ -11,7 +11,6 @@ from gptqkit.formats.layouts.base import Encoding
 from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines
 from gptqkit.validators.engines.dry_loads import dry_load
-from gptqkit.validators.engines.fixes import fix_for
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
 from gptqkit.validators.engines.objections import CountedObjection, Objection, deciding
 from gptqkit.validators.engines.records import Evidence, Status, Verdict
@@ -90,7 +89,7 @@ def judge(
         # The risks of serving do not matter where nothing is served.
         is_risk = counted.objection.is_caution and counted.objection.rule is not DRY_LOAD_FAILED
         if not (is_risk and status == "refused"):
-            faults.append(_as_fault(counted, summary.model, target, verdict.working_tp))
+            faults.append(_as_fault(counted, summary.model, target))
     return verdict, faults
 
 
@@ -189,20 +188,20 @@ def _merged(found: list[CountedObjection]) -> list[CountedObjection]:
     return [CountedObjection(firsts[anywhere], count) for anywhere, count in counts.items()]
 
 
-def _as_fault(counted: CountedObjection, model: Model, target: Target, working_tp: Sequence[int]) -> Fault:
+def _as_fault(counted: CountedObjection, model: Model, target: Target) -> Fault:
     objection = counted.objection
     message = f"{target}{_VERBS[objection.status]}: {objection.reason} ({objection.source})."
     if counted.modules > 1:
         message += f" That holds for {counted.modules:,} modules."
     file, tensor = _place(model, objection.module) or (CONFIG, objection.module)
-    fix = fix_for(objection.rule, target, working_tp)
     data = {
+        "target": target,
         "status": objection.status,
         "source": objection.source,
         "limit": objection.limit,
         "modules": counted.modules,
     }
-    return Fault(objection.rule, message, file, tensor, fix, cause=f"{target}: {objection.reason}", data=data)
+    return Fault(objection.rule, message, file, tensor, cause=f"{target}: {objection.reason}", data=data)
 
 
 def _place(model: Model, module: str | None) -> Place | None:

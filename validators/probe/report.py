@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from gptqkit.formats.faults import Fault, errors_among
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.validators.findings import Policy, passes, to_findings
+from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.probe.base import DivergenceOutcome, WeightsOutcome
 from gptqkit.validators.probe.engine import EngineOutcome
 from gptqkit.validators.probe.records import ModuleResult, ProbeReport, PromptResult
@@ -55,7 +56,8 @@ def assemble_report(
     folder: Folder, base: Folder | None, zero_rule: str | None, evidence: Evidence, policy: Policy
 ) -> ProbeReport:
     """The report of a checkpoint that ran."""
-    findings = to_findings(policy.apply(evidence.checkpoint_faults() + evidence.engine_faults()))
+    faults = policy.apply(evidence.checkpoint_faults() + evidence.engine_faults())
+    findings = to_findings(with_real_paths(faults, folder))
     overall = evidence.base_predictions.overall if evidence.base_predictions else None
     engine = evidence.engine
     return ProbeReport(
@@ -80,7 +82,7 @@ def report_unrunnable(
     """The report of a checkpoint that these faults kept from running. No ignored rule can make it a pass."""
     return ProbeReport(
         ok=False,
-        findings=to_findings(faults),
+        findings=to_findings(with_real_paths(faults, folder)),
         source=folder.title,
         verdict="the checkpoint is at fault, and cannot be run",
         zero_rule=zero_rule,

@@ -1,13 +1,16 @@
 """Present the result of `inspect`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from gptqkit.validators.engines.records import Remedy, Verdict
 from gptqkit.validators.inspect import InspectReport, ModuleGroup
+from gptqkit.validators.pasting import quoted
 from gptqkit.validators.reports.document import BLANK_LINE, Block, Document, Section, Table, VerdictTable
 from gptqkit.validators.reports.words import size
 from gptqkit.validators.views.parts import layout_as_read, verdict_rows
 
 _GROUP_HEADER = ("modules", "bits", "group", "zero points", "rows", "scales", "names")
+_REMEDY_HEADER = ("engine", "convert cures it", "how exactly", "size", "command")
 
 
 def present_inspect(report: InspectReport) -> Document:
@@ -33,11 +36,31 @@ def _body(report: InspectReport) -> Iterator[Block]:
     if report.groups:
         yield Table([_group_row(group) for group in report.groups], header=_GROUP_HEADER)
         yield BLANK_LINE
-    yield VerdictTable(verdict_rows(report.verdicts))
-    for verdict in report.verdicts:
-        if verdict.reason:
-            yield f"  {verdict.engine}: {verdict.reason}"
-    yield "The codes were not read: `gptqkit validate` checks them. `gptqkit convert --for ENGINE` rewrites for one."
+    yield from _verdicts(report.verdicts)
+    yield f"The packed codes were not read. `gptqkit validate {quoted(report.source)}` checks them."
+
+
+def _verdicts(verdicts: Sequence[Verdict]) -> Iterator[Block]:
+    """Each engine's verdict. Below them stand the reasons, and what `convert` can do about each."""
+    yield VerdictTable(verdict_rows(verdicts))
+    refusing = [verdict for verdict in verdicts if verdict.status in ("refused", "silently wrong")]
+    if refusing:
+        yield Table([row for verdict in refusing for row in _remedy_rows(verdict)], header=_REMEDY_HEADER)
+        yield BLANK_LINE
+    reasons = [f"  {verdict.engine}: {verdict.reason}" for verdict in verdicts if verdict.reason]
+    if reasons:
+        yield from ("Why:", *reasons, BLANK_LINE)
+
+
+def _remedy_rows(verdict: Verdict) -> list[list[str]]:
+    if not verdict.remedies:
+        return [[verdict.engine, "no", "-", "-", "-"]]
+    return [_remedy_row(verdict.engine, remedy) for remedy in verdict.remedies]
+
+
+def _remedy_row(engine: str, remedy: Remedy) -> list[str]:
+    cures = "yes" if remedy.status == "served" else "unknown"
+    return [engine, cures, remedy.exactness, size(remedy.bytes), remedy.command]
 
 
 def _facts(report: InspectReport) -> Table:
