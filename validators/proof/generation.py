@@ -38,7 +38,7 @@ _DEFAULTS: Json = {
 
 def compare_templates(left: StoredTokenizer, right: StoredTokenizer) -> Iterator[Fault]:
     """A fault for each chat template that differs, wherever each side keeps it."""
-    for difference in differences(_templates(left), _templates(right)):
+    for difference in differences(templates_of(left), templates_of(right)):
         if difference.is_one_sided:
             message = f"Only one side has the {difference.key} chat template."
         else:
@@ -47,7 +47,7 @@ def compare_templates(left: StoredTokenizer, right: StoredTokenizer) -> Iterator
         yield Fault(GENERATION_DIFFERS, message, difference.file, cause="chat template", data={"name": difference.key})
 
 
-def _templates(stored: StoredTokenizer) -> Statements:
+def templates_of(stored: StoredTokenizer) -> Statements:
     """Each file's templates, by their names."""
     templates: Statements = {}
     for name, file in stored.folder.files.items():

@@ -73,12 +73,13 @@ def _identical_files(left: Model, right: Model, names: Iterable[str], workers: W
         left_file = left.folder.files.get(name)
         right_file = right.folder.files.get(name)
         if left_file and right_file and left_file.size == right_file.size:
-            tasks[name] = Task(partial(_same_bytes, left_file, right_file), left_file.size)
+            tasks[name] = Task(partial(same_bytes, left_file, right_file), left_file.size)
     results = workers.run(tasks.values(), "comparing files")
     return {name for name, same in zip(tasks, results, strict=True) if same}
 
 
-def _same_bytes(left: File, right: File) -> bool:
+def same_bytes(left: File, right: File) -> bool:
+    """Whether two files of one size hold the same bytes."""
     offsets = range(0, left.size, _CHUNK_BYTES)
     return all(left.read(offset, _CHUNK_BYTES) == right.read(offset, _CHUNK_BYTES) for offset in offsets)
 
@@ -109,7 +110,7 @@ def _compare_text_handling(left: Model, right: Model, changed: dict[str, FileKin
     left_tokenizer = StoredTokenizer(left.folder)
     right_tokenizer = StoredTokenizer(right.folder)
     tokenizer_files = [name for name, kind in changed.items() if kind is FileKind.TOKENIZER]
-    if _has_vocabulary(left) != _has_vocabulary(right):
+    if has_vocabulary(left) != has_vocabulary(right):
         yield from (_one_sided(name, left, right) for name in tokenizer_files if _is_one_sided(name, left, right))
     elif tokenizer_files:
         pair = TokenizerPair(left_tokenizer, right_tokenizer, tokenizer_files)
@@ -121,7 +122,7 @@ def _compare_text_handling(left: Model, right: Model, changed: dict[str, FileKin
         yield from compare_templates(left_tokenizer, right_tokenizer)
 
 
-def _has_vocabulary(model: Model) -> bool:
+def has_vocabulary(model: Model) -> bool:
     """Whether any tokenizer file does more than add to a vocabulary."""
     names = model.folder.files.keys() - {TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS}
     return any(is_tokenizer_file(name) for name in names)
@@ -148,7 +149,7 @@ def _compare_file(name: str, kind: FileKind, left: Model, right: Model) -> Itera
             yield Fault(FILE_DIFFERS, "The two files hold different weights.", name, cause="weights")
     elif kind is FileKind.SETTINGS:
         yield from _compare_settings(left_file, right_file)
-    elif _same_content(left_file, right_file):
+    elif same_content(left_file, right_file):
         return
     elif kind is FileKind.CODE and (_names_code(left) or _names_code(right)):
         yield Fault(FILE_DIFFERS, "The remote code differs.", name, cause="code")
@@ -173,13 +174,13 @@ def _same_tensor(left: Tensor, right: Tensor) -> bool:
 
 def _compare_settings(left: File, right: File) -> Iterator[Fault]:
     """Two values for a setting are an error. One that a single side states may be the default."""
-    left_settings = _flat_settings(read_value(left))
-    right_settings = _flat_settings(read_value(right))
+    left_settings = flat_settings(read_value(left))
+    right_settings = flat_settings(read_value(right))
     for difference in differences({left.name: left_settings}, {right.name: right_settings}):
         yield difference.as_fault(FILE_UNSETTLED if difference.is_one_sided else FILE_DIFFERS)
 
 
-def _flat_settings(content: Any, prefix: str = "") -> Json:
+def flat_settings(content: Any, prefix: str = "") -> Json:
     """A config's settings under flat keys, such as `size.height`, without its bookkeeping."""
     if not isinstance(content, dict):
         return {prefix.removesuffix(".") or "content": content}
@@ -188,11 +189,11 @@ def _flat_settings(content: Any, prefix: str = "") -> Json:
         if key in _UNORDERED and isinstance(value, list):
             flat[prefix + key] = sorted(value, key=str)
         elif key not in _BOOKKEEPING:
-            flat |= _flat_settings(value, f"{prefix}{key}.")
+            flat |= flat_settings(value, f"{prefix}{key}.")
     return flat
 
 
-def _same_content(left: File, right: File) -> bool:
+def same_content(left: File, right: File) -> bool:
     """Whether two files differ only as saving them again would make them."""
     if max(left.size, right.size) > limits.JSON_BYTES:
         return False

@@ -78,7 +78,7 @@ def compare_tokenizers(pair: TokenizerPair) -> list[Fault]:
         return faults
     doubts = [fault for fault in faults if fault.rule is FILE_UNSETTLED]
     faults = [fault for fault in faults if fault.rule is not FILE_UNSETTLED]
-    faults += _compare_pipelines(pair)
+    faults += compare_pipelines(pair)
     if any(fault.is_error for fault in faults):
         return faults
     return [*faults, *(_settled(pair, doubts) or _unseen_by_transformers(pair))]
@@ -188,7 +188,7 @@ def _option_fault(difference: Difference) -> Fault | None:
     return difference.as_fault(FILE_UNSETTLED)
 
 
-def _compare_pipelines(pair: TokenizerPair) -> Iterator[Fault]:
+def compare_pipelines(pair: TokenizerPair) -> Iterator[Fault]:
     """Compare the stages that tokenizer.json runs a text through."""
     if TOKENIZER_JSON not in pair.changed:
         return
