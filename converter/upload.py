@@ -1,6 +1,6 @@
 """`upload`: validate, check for publishing, push, and compare the Hub's copy with the local one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,19 +8,26 @@ from pathlib import Path
 from gptqkit.converter.advised import with_remedies
 from gptqkit.converter.stale_files import stale_files
 from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault
+from gptqkit.formats.file_names import is_weights
+from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.receipt import sha256_of
 from gptqkit.formats.sources.folder import File, Folder, open_folder
-from gptqkit.formats.sources.hub_upload import CommittedFile, Push, check_repo_id, files_at, open_head
+from gptqkit.formats.sources.hub_download import open_repository
+from gptqkit.formats.sources.hub_upload import CommittedFile, Head, Push, check_repo_id, files_at, open_head
 from gptqkit.formats.sources.resolve import Source
 from gptqkit.formats.workers import Task, Workers
 from gptqkit.validators.arguments import read_options, system_errors
+from gptqkit.validators.baseline.records import Comparison
+from gptqkit.validators.baseline.release import open_release
+from gptqkit.validators.baseline.rules import BASELINE_LOSS, BASELINE_STOPS_SERVING
 from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import EngineOptions
+from gptqkit.validators.failures import cannot_run
 from gptqkit.validators.findings import Report, to_findings
-from gptqkit.validators.requirements import Names, gather_requirements
+from gptqkit.validators.requirements import Names, Requirements, gather_requirements
 from gptqkit.validators.rules.publishing import UPLOAD_MISMATCH, check_publishing, publishable
-from gptqkit.validators.validate import validate_folder
+from gptqkit.validators.validate import CheckpointResult, validate_folder, with_changes
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class UploadReport(Report):
 
     `url` and `commit` are None unless a push was made. A pull request's `url` is its page.
     `stale` names the repository's older files that would mix with these. If there is a commit, it deleted them.
+    `baseline` holds what changed since the model that the repository held, if it held one and was asked.
     """
 
     source: str
@@ -47,6 +55,7 @@ class UploadReport(Report):
     url: str | None = None
     commit: str | None = None
     stale: tuple[str, ...] = ()
+    baseline: Comparison | None = None
 
 
 @with_remedies
@@ -74,6 +83,7 @@ def upload(
 ) -> UploadReport:
     """Push the folder `source` to the Hub in one commit, but only if it passes.
 
+    It is compared with the model that the repository holds, as `validate` does with a baseline.
     Older files there that would mix with these stop it, unless `delete_stale` lets that commit remove them.
     Raises CannotRunError for a bad argument, a missing path or a failure of the Hub.
     """
@@ -112,11 +122,43 @@ def upload(
         stale = stale_files(head.names, files.keys())
         if stale and not delete_stale:
             return replace(_with_errors(report, _stale_faults(stale)), stale=stale)
+
+        kept = set(head.names).difference(files, stale)
+        compared = _since_last_release(validated, folder, head, kept, options, requirements, workers)
+        report = replace(report, ok=compared.ok, findings=compared.findings, baseline=compared.baseline)
+        if not report.ok:
+            return report
+        if changes := _changes(folder):  # comparing took time too
+            return _with_errors(report, changes)
         commit = push.send(head, stale, create_pr)
 
         on_hub = files_at(commit)
         mismatches = [*_differences(files, digests, on_hub), *_stale_faults(stale_files(on_hub, files.keys()))]
         return replace(_with_errors(report, mismatches), url=commit.url, commit=commit.oid, stale=stale)
+
+
+def _since_last_release(
+    validated: CheckpointResult,
+    folder: Folder,
+    head: Head,
+    kept: Collection[str],
+    options: ReadOptions,
+    requirements: Requirements,
+    workers: Workers,
+) -> CheckpointResult:
+    """The folder's result, with what changed since the model in the repository, if there is one."""
+    if not any(is_weights(name) for name in head.names if name not in kept):
+        return validated
+    try:
+        with system_errors():
+            old = open_release(open_repository(head.repo_id, head.oid, headers_only=True), options, workers)
+            return with_changes(validated, folder, old, options, requirements, workers, kept)
+    except Exception as error:
+        if {BASELINE_LOSS, BASELINE_STOPS_SERVING} <= requirements.policy.ignored:
+            return validated  # nothing that it could have found would stop the upload
+        failure = cannot_run(error, f"{folder.title} could not be compared with {head.repo_id}")
+        failure = replace(failure, fix=f"{failure.fix} To upload without comparing, add `--ignore baseline`.")
+        return replace(validated, ok=False, findings=to_findings([failure]) + validated.findings)
 
 
 def _hash_files(files: dict[str, File], workers: Workers) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Turn one part's failure into a finding, so that it hides no other part's result."""
 
+import logging
 from collections.abc import Iterable
 
 from gptqkit.formats.faults import CANNOT_RUN, CannotRunError, Fault
@@ -9,6 +10,7 @@ from gptqkit.validators.findings import Finding
 def cannot_run(error: Exception, subject: str = "") -> Fault:
     """The fault for a failure. `subject` names what failed, where the finding's place does not."""
     if not isinstance(error, CannotRunError):
+        logging.getLogger("gptqkit").debug("Internal error", exc_info=error)
         error = CannotRunError(f"Internal error: {error!r}.", "Please report it, with the output of --debug.")
     message = f"{subject}: {error.message}" if subject else error.message
     return Fault(CANNOT_RUN, message, error.file, fix=error.fix, fatal=True, cause=message)

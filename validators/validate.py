@@ -1,20 +1,25 @@
 """`validate`: is a checkpoint sound, and will these engines read it correctly?"""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from gptqkit.formats.faults import CannotRunError, CheckpointError, Fault
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Model
+from gptqkit.formats.rule import Severity
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import audit_folder
+from gptqkit.validators.baseline.records import Comparison
+from gptqkit.validators.baseline.release import Release, open_baseline
 from gptqkit.validators.engines.dry_loads import shared_dry_loaders
 from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.engines.target import EngineOptions
+from gptqkit.validators.failures import cannot_run
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
 from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
@@ -24,7 +29,10 @@ from gptqkit.validators.scan import ModuleStatistics, scan
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointResult:
-    """One checkpoint's part of a ValidateReport. `layout` is None if it could not be opened."""
+    """One checkpoint's part of a ValidateReport. `layout` is None if it could not be opened.
+
+    `baseline` holds what changed since the last release, if one was given and could be compared.
+    """
 
     source: str
     ok: bool
@@ -36,11 +44,15 @@ class CheckpointResult:
     skipped: tuple[str, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
     statistics: tuple[ModuleStatistics, ...] = ()
+    baseline: Comparison | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidateReport(Report):
-    """The result of `validate`. `findings` holds those of every checkpoint."""
+    """The result of `validate`. `findings` holds those of every checkpoint.
+
+    A baseline that could not be compared follows the checkpoints, with a `cannot-run` finding of its own.
+    """
 
     checkpoints: tuple[CheckpointResult, ...]
 
@@ -71,7 +83,9 @@ def validate(
     """Find the faults of one or more checkpoints, and judge each for every `engine`, `gpu` and `tp` together.
 
     An installed vLLM, or the one in `engine_python`, is asked to load the headers, unless `dry_load` is false.
-    `settings` is a gptqkit.toml or pyproject.toml. Raises CannotRunError for a bad argument or a missing path.
+    `baseline` is the last release, as a folder or HUB_ID[@REVISION], and each checkpoint is compared with it.
+    `settings` is a gptqkit.toml or pyproject.toml. Raises CannotRunError for a bad argument, or if the only
+    checkpoint cannot be reached. Among several, such a one gets a `cannot-run` finding, and the rest are checked.
     """
     sources = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not sources:
@@ -81,9 +95,21 @@ def validate(
     workers = Workers(jobs, progress)
     with system_errors(), shared_dry_loaders():
         requirements = gather_requirements(engine, gpu, tp, engine_options, strict, select, ignore, settings)
-        folders = [resolve(each, revision, headers_only) for each in sources]
         check = adapter_check(adapter, options) if adapter else None
-        results = [validate_folder(folder, options, requirements, workers, statistics, check) for folder in folders]
+        results = []
+        folders = {}
+        for number, each in enumerate(sources):
+            try:
+                with system_errors():
+                    folder = resolve(each, revision, headers_only)
+                    results.append(validate_folder(folder, options, requirements, workers, statistics, check))
+                folders[number] = folder
+            except Exception as error:
+                if len(sources) == 1:
+                    raise
+                results.append(_not_checked(each, error))
+        if baseline is not None:
+            results = _since(baseline, results, folders, options, requirements, workers)
     return _combine(results)
 
 
@@ -129,6 +155,53 @@ def validate_folder(
         verdicts=verdicts,
         statistics=scanned.statistics,
     )
+
+
+def with_changes(
+    result: CheckpointResult,
+    folder: Folder,
+    old: Release,
+    options: ReadOptions,
+    requirements: Requirements,
+    workers: Workers,
+    kept: Collection[str] = (),
+) -> CheckpointResult:
+    """A folder's result, with what changed since the release `old`. The files in `kept` stay published."""
+    from gptqkit.validators.baseline.compare import compare_releases, faults_of  # most runs have no baseline
+
+    comparison = compare_releases(old, folder, options, result.verdicts, requirements, workers, kept)
+    findings = to_findings(requirements.policy.apply(faults_of(comparison)))
+    errors_first = sorted(result.findings + findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    ok = result.ok and passes(findings, requirements.strict)
+    return replace(result, ok=ok, findings=tuple(errors_first), baseline=comparison)
+
+
+def _since(
+    baseline: Source,
+    results: Sequence[CheckpointResult],
+    folders: Mapping[int, Folder],
+    options: ReadOptions,
+    requirements: Requirements,
+    workers: Workers,
+) -> list[CheckpointResult]:
+    """Compare each checked folder, by its place among the results, with the baseline. A failure blames no folder."""
+    compared = list(results)
+    try:
+        with system_errors():
+            old = open_baseline(baseline, options, workers)
+    except Exception as error:
+        return [*compared, _not_checked(baseline, error, "The baseline could not be opened")]
+    for number, folder in folders.items():
+        try:
+            with system_errors():
+                compared[number] = with_changes(results[number], folder, old, options, requirements, workers)
+        except Exception as error:
+            compared.append(_not_checked(baseline, error, f"{folder.title} could not be compared with the baseline"))
+    return compared
+
+
+def _not_checked(source: Source, error: Exception, subject: str = "") -> CheckpointResult:
+    return CheckpointResult(source=os.fspath(source), ok=False, findings=to_findings([cannot_run(error, subject)]))
 
 
 def _combine(results: Sequence[CheckpointResult]) -> ValidateReport:

@@ -22,7 +22,7 @@ from gptqkit.validators.rules.skipped import CHECK_SKIPPED
 
 _RULES = {"stops serving": BASELINE_STOPS_SERVING, "loss": BASELINE_LOSS, "neutral": BASELINE_CHANGED}
 _GRAVEST_FIRST: tuple[Effect, ...] = ("stops serving", "loss", "neutral")
-_VERDICT_FIX = "Name the engine with --for, as in `gptqkit validate SRC --for vllm`, to see what it objects to."
+_VERDICT_FIX = "If your users run this engine, follow the advice that --for gives on it."
 
 
 def compare_releases(
@@ -82,7 +82,7 @@ def faults_of(comparison: Comparison) -> Iterator[Fault]:
         # A report joins many faults of one cause. That suits a heap of new files, and nothing else.
         is_routine = change.aspect == "files" and change.effect == "neutral"
         cause = change.message if is_routine else f"{change.file}: {change.message}"
-        fix = _VERDICT_FIX if change.aspect == "verdicts" and change.effect == "loss" else None
+        fix = _VERDICT_FIX if (change.aspect, change.effect) == ("verdicts", "loss") else None
         data = {"aspect": change.aspect, "subject": change.subject, "old": change.old, "new": change.new}
         yield Fault(_RULES[change.effect], change.message, change.file, fix=fix, cause=cause, data=data)
     for gap in comparison.not_compared:

@@ -1,7 +1,7 @@
 """Open a release, as far as it can be read."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.config_files import read_config
@@ -25,7 +25,7 @@ class Release:
     model: Model
     tokenizer: StoredTokenizer
     audit: Audit | None
-    problem: str = field(default="", kw_only=True)
+    problem: str = ""
 
     @property
     def folder(self) -> Folder:
@@ -51,7 +51,9 @@ def open_baseline(source: Source, options: ReadOptions, workers: Workers) -> Rel
 
 
 def open_release(folder: Folder, options: ReadOptions, workers: Workers) -> Release:
-    """Audit a release. If that fails, its config and its other files can still be compared."""
+    """Audit a release, by its headers if it is on the Hub. If that fails, its other files can still be compared."""
+    if is_remote(folder):
+        options = replace(options, headers_only=True)
     if _has_only_remote_pickles(folder):
         return _without_weights(folder, "Its weights are pickles, which have no header to read alone.")
     try:

@@ -84,7 +84,9 @@ def changed_weights(old: Release, new: Release) -> Iterator[Change]:
         message = f"The weights no longer hold {_some_modules(gone)}."
         yield Change("weights", loss_if(is_lost), "modules gone", message, old=len(gone))
     if added:
-        yield Change("weights", "neutral", "modules added", f"The weights now hold {_some_modules(added)}.", new=len(added))
+        yield Change(
+            "weights", "neutral", "modules added", f"The weights now hold {_some_modules(added)}.", new=len(added)
+        )
     yield from _changed_size(old.model, new.model)
 
 

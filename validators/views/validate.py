@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from gptqkit.validators.failures import could_not_run
 from gptqkit.validators.reports.document import Document, Section, VerdictTable
 from gptqkit.validators.reports.heat_maps import HeatMap, Measure, arrange
 from gptqkit.validators.reports.words import count, outcome
 from gptqkit.validators.scan import ModuleStatistics
 from gptqkit.validators.validate import CheckpointResult, ValidateReport
+from gptqkit.validators.views.baseline import baseline_summary
 from gptqkit.validators.views.parts import verdict_rows
 
 # Where each heat map is darkest.
@@ -35,20 +37,23 @@ def present_validate(report: ValidateReport) -> Document:
 
 def _section(result: CheckpointResult) -> Section:
     verdicts = verdict_rows(result.verdicts)
+    changes = baseline_summary(result.baseline)
     return Section(
         title=result.source,
         root=result.source,
         ok=result.ok,
         findings=result.findings,
-        note=_what_was_skipped(result),
+        note=" ".join([*changes, _what_was_skipped(result)]).strip(),
         verdicts=verdicts,
         heat_maps=_heat_maps(result.statistics),
-        body=[VerdictTable(verdicts), _last_line(result)],
+        body=[VerdictTable(verdicts), *changes, _last_line(result)],
     )
 
 
 def _last_line(result: CheckpointResult) -> str:
     """The outcome and, if the checkpoint could be opened, how much was checked."""
+    if not result.layout and could_not_run(result.findings):
+        return f"{result.source}: could not be checked."
     line = f"{result.source}: {outcome(result.ok, result.findings)}."
     if result.layout:
         modules = count(result.modules, "packed module")
