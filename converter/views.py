@@ -11,6 +11,7 @@ from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.proof.records import Loss
 from gptqkit.validators.reports.document import BLANK_LINE, Block, Document, Section, Table, VerdictTable
 from gptqkit.validators.reports.words import count, has_skips, outcome, size
+from gptqkit.validators.views.baseline import baseline_summary
 from gptqkit.validators.views.parts import layout_as_read, proof_summary, verdict_rows
 
 _LOSSES_SHOWN = 10
@@ -95,15 +96,17 @@ def _serve_line(verdict: Verdict, command: str) -> str:
 
 
 def present_upload(report: UploadReport) -> Document:
-    """One section: the engines' verdicts, and what went to the Hub or would go."""
+    """One section: the engines' verdicts, what changed, and what went to the Hub or would go."""
     verdicts = verdict_rows(report.verdicts)
+    changes = baseline_summary(report.baseline)
     section = Section(
         title=report.source,
         root=report.source,
         ok=report.ok,
         findings=report.findings,
+        note=" ".join(changes),
         verdicts=verdicts,
-        body=[VerdictTable(verdicts), *_what_was_uploaded(report), *_skips(report)],
+        body=[VerdictTable(verdicts), *changes, *_what_was_uploaded(report), *_skips(report)],
     )
     return Document(report, [section])
 
