@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
-
-from support import run_process
 
 TOKEN = "hf_" + "a" * 34
 CARD = b"---\nlicense: apache-2.0\nbase_model: org/base\n---\n# A model\n"  # all that publishing asks of one
@@ -20,6 +21,15 @@ REFUSALS = {
     "missing": (404, {"X-Error-Code": "RepoNotFound"}),
     "busy": (429, {}),
 }
+# An answer in place of a status: the connection is closed at once, or halfway through the body, or after a silence.
+DROPPED, CUT_SHORT, SILENT = "dropped", "cut short", "silent"
+# The command, with a client that prints each wait of its backoff and does not sit through it.
+WITHOUT_WAITING = """
+import runpy, sys, time, types
+from huggingface_hub.utils import _http
+_http.time = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: print("waits", seconds, file=sys.stderr)})
+runpy.run_module("gptqkit", run_name="__main__")
+"""
 
 
 def is_large(name):
@@ -62,11 +72,14 @@ class Hub(ThreadingHTTPServer):
         self.commits = 0
         self.tokens = set()
         self.weight_bytes_sent = 0
+        self.waits = []  # the last command's, in seconds
 
         # How it misbehaves
         self.lists_sizes = True
         self.heeds_ranges = True
         self.ranges_to_fail = 0
+        self.trouble = lambda request: None  # may give a status, DROPPED, CUT_SHORT or SILENT
+        self.retry_after = None
         self.corrupted_file = None
         self.committed_meanwhile = {}  # files that someone else adds while an upload is under way
 
@@ -86,8 +99,11 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_XET": "1",
             "HF_TOKEN": TOKEN,
         }
-        done = run_process(*arguments, "--format", "json", env=settings | env)
+        command = [sys.executable, "-c", WITHOUT_WAITING, *map(str, arguments), "--format", "json"]
+        done = subprocess.run(command, env=os.environ | settings | env, capture_output=True, text=True, timeout=300)
+        assert "Traceback" not in done.stderr, done.stderr
         assert TOKEN not in done.stdout + done.stderr
+        self.waits = [float(seconds) for seconds in re.findall(r"waits ([\d.]+)", done.stderr)]
         return done.returncode, json.loads(done.stdout)
 
 
@@ -106,6 +122,9 @@ class Handler(BaseHTTPRequestHandler):
         for key, value in (headers or {}).items():
             self.send_header(key, value)
         self.end_headers()
+        if self.trouble == CUT_SHORT:
+            data = data[: len(data) // 2]
+            self.close_connection = True
         if self.command != "HEAD":
             self.wfile.write(data)
 
@@ -114,6 +133,9 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests.append((self.command, path))
+        self.trouble = hub.trouble(self)
+        if self.trouble not in (None, CUT_SHORT):
+            return self.fail()
         answers = {
             r"/api/repos/create": self.create,
             r"/api/validate-yaml": lambda: self.reply({}),
@@ -134,6 +156,15 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({}, 404)
 
     do_GET = do_HEAD = do_POST = do_PUT = route  # noqa: N815
+
+    def fail(self):
+        if self.trouble == SILENT:
+            self.rfile.read()  # until the client gives up
+        if self.trouble in (DROPPED, SILENT):
+            self.close_connection = True
+        else:
+            wait = self.server.retry_after
+            self.reply({}, self.trouble, {"Retry-After": str(wait)} if wait else {})
 
     def refuse(self, repo):
         _, name = repo.split("/")

@@ -39,7 +39,7 @@ def audit_folder(folder: Folder, options: ReadOptions, workers: Workers, archite
     Without `architecture`, its tensors are not compared with those that its config calls for.
     """
     model = open_model(folder, options)
-    faults = list(model.faults)
+    faults = [*folder.notes, *model.faults]
     skips = []
 
     receipt = None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gptqkit.formats import limits
-from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, unreadable
+from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault, unreadable
 
 # A workspace has thousands of files and a process few descriptors, so only some files keep theirs.
 _MOST_KEPT_OPEN = 96
@@ -130,7 +130,7 @@ class Unlisted(Enum):
     LINK_LOOP = "a link to a folder that may lead round in a loop"
     HIDDEN_FOLDER = "a hidden folder"
     SPECIAL_FILE = "a pipe, a socket or a device"
-    BESIDE_ONE_FILE = "a folder, and SRC names one weights file"
+    BESIDE_ONE_FILE = "a folder, and only one weights file was given as the source"
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,7 @@ class Folder:
     chosen: str | None = None  # the weights file, where the user named one
     revision: str | None = None  # the commit, for a model from the Hub
     unlisted: dict[str, Unlisted] = field(default_factory=dict)  # all else that it holds, but tools' own folders
+    notes: tuple[Fault, ...] = ()  # on where the files came from
 
     def changed_files(self) -> list[str]:
         """The local files that have changed since they were listed."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.sources.folder import File
 from gptqkit.formats.sources.hub_errors import hub_errors
+from gptqkit.formats.sources.hub_requests import model_info
 
 _RUN_AGAIN = "Run it again: files that arrived are not sent twice."
 
@@ -89,11 +90,9 @@ class Push:
 
 def open_head(repo_id: str, private: bool, create_pr: bool) -> Head:
     """List the repository's main branch, after making the repository if there is none."""
-    import huggingface_hub as hub
-
     with hub_errors(repo_id):
         full_id = _ensure_repository(repo_id, private, create_pr)
-        info = hub.HfApi().model_info(full_id)
+        info = model_info(full_id)
     if private and not info.private:
         raise CannotRunError(f"{full_id} exists and is public.", "Make it private on the Hub first, or drop --private.")
     return Head(full_id, info.sha, tuple(sibling.rfilename for sibling in info.siblings or ()))
@@ -113,10 +112,8 @@ def _ensure_repository(repo_id: str, private: bool, create_pr: bool) -> str:
 
 def files_at(commit: Commit) -> dict[str, CommittedFile]:
     """Every file of the repository as of this commit, by name."""
-    import huggingface_hub as hub
-
     with hub_errors(commit.repo_id):
-        info = hub.HfApi().model_info(commit.repo_id, revision=commit.oid, files_metadata=True)
+        info = model_info(commit.repo_id, commit.oid)
     files = {}
     for sibling in info.siblings or ():
         sha256 = sibling.lfs.sha256 if sibling.lfs else None
