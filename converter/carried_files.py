@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from enum import Enum
 from typing import NamedTuple
 
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.file_kinds import FileKind, classify_files
+from gptqkit.formats.file_names import is_leftover, is_run_record
 from gptqkit.formats.model import Model
 from gptqkit.formats.sources.folder import File, Unlisted
+from gptqkit.validators.rules.leaks import leaks_in
+from gptqkit.validators.rules.publishing import CLUTTER_LEFT_OUT
 from gptqkit.validators.rules.side_files import FILE_LEFT_OUT, adapter_misfits
 
 # The output has its own, or needs none.
@@ -26,8 +30,15 @@ _FIXES = {
     Unlisted.DANGLING_LINK: "Restore its target, or download the checkpoint again, and convert again.",
     Unlisted.LINK_TO_OUTSIDE: _FIX_BY_COPYING,
     Unlisted.LINK_LOOP: _FIX_BY_COPYING,
-    Unlisted.BESIDE_ONE_FILE: "If the model needs it, give the checkpoint's folder as SRC.",
+    Unlisted.BESIDE_ONE_FILE: "If the model needs it, convert the checkpoint's whole folder.",
 }
+
+
+class _Unfit(Enum):
+    """Why a document that no loader reads should not be published. Each value completes "It is ..."."""
+
+    LEFTOVER = "a log or a tool's leftover, which no loader reads"
+    PRIVATE_RECORD = "a record of an earlier run that holds a local path or a secret"
 
 
 class CarriedFiles(NamedTuple):
@@ -42,12 +53,14 @@ def carry_files(source: Model, rewrites: Collection[str], raw_output: bool) -> C
     folder = source.folder
     kinds = classify_files(source)
     copies = {}
-    left_out: dict[FileKind | Unlisted, list[str]] = defaultdict(list)
+    left_out: dict[FileKind | Unlisted | _Unfit, list[str]] = defaultdict(list)
     for name, kind in kinds.items():
         # lmdeploy's own converter keeps the index, and nothing reads it there.
         is_kept_index = raw_output and kind is FileKind.INDEX
         if kind in _REASONS:
             left_out[kind].append(name)
+        elif kind is FileKind.DOCUMENT and (unfit := _why_unfit(name, folder.files[name])):
+            left_out[unfit].append(name)
         elif is_kept_index or kind not in _SUPERSEDED:
             copies[name] = folder.files[name]
     for name, unlisted in sorted(folder.unlisted.items()):
@@ -63,15 +76,22 @@ def carry_files(source: Model, rewrites: Collection[str], raw_output: bool) -> C
     return CarriedFiles(copies, warnings)
 
 
-def _left_out(names: list[str], why: FileKind | Unlisted) -> Fault:
-    """The warning that names these files."""
-    if isinstance(why, Unlisted):
-        reason = why.value
-        fix = _FIXES.get(why)
-    else:
-        reason = _REASONS[why]
-        fix = None
+def _why_unfit(name: str, document: File) -> _Unfit | None:
+    """Why `upload --strict` would fail on this document, if it is one that the output can do without."""
+    if is_leftover(name):
+        return _Unfit.LEFTOVER
+    if is_run_record(name) and any(leaks_in(name, document)):
+        return _Unfit.PRIVATE_RECORD
+    return None
+
+
+def _left_out(names: list[str], why: FileKind | Unlisted | _Unfit) -> Fault:
+    """The fault that names these files."""
+    # Most quantizers leave a log, and nothing is lost with it.
+    rule = CLUTTER_LEFT_OUT if why is _Unfit.LEFTOVER else FILE_LEFT_OUT
+    reason = _REASONS[why] if isinstance(why, FileKind) else why.value
+    fix = _FIXES.get(why) if isinstance(why, Unlisted) else None
     subject = "It" if len(names) == 1 else "Each"
     message = f"Not copied: {', '.join(names)}. {subject} is {reason}."
     cause = why.name.lower().replace("_", " ")
-    return Fault(FILE_LEFT_OUT, message, names[0], fix=fix, cause=cause, data={"files": names})
+    return Fault(rule, message, names[0], fix=fix, cause=cause, data={"files": names})

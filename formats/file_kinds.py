@@ -36,7 +36,7 @@ class FileKind(Enum):
     UNKNOWN = auto()
 
     # No loader of the model reads these.
-    DOCUMENT = auto()  # a card, a licence, a log, a picture
+    DOCUMENT = auto()  # a card, a licence, a picture, a log or another leftover
     OTHER_COPY = auto()  # of the model's weights
     TRAINING_STATE = auto()
     HIDDEN = auto()
@@ -66,6 +66,8 @@ def kind_of(name: str, model: Model) -> FileKind:
         return FileKind.HIDDEN
     if is_training_state(name):
         return FileKind.TRAINING_STATE
+    if file_names.is_leftover(name):
+        return FileKind.DOCUMENT
     if name.startswith(WORKSPACE_FOLDER):
         return FileKind.OTHER_COPY
     if holds_weights(name):

@@ -15,7 +15,6 @@ WORKSPACE_FOLDER = "triton_models/"
 INDEX_SUFFIX = ".index.json"
 TEMPLATE_FOLDER = "additional_chat_templates/"
 _ANY_TEMPLATE_FOLDER = (TEMPLATE_FOLDER, "chat_templates/")
-_LOG_FOLDERS = ("logs/", "runs/", "wandb/")
 
 # recipe.yaml is llm-compressor's.
 _FORM_FILES = (CONFIG, *QUANTIZATION_FILES, RECEIPT, "recipe.yaml")
@@ -50,10 +49,24 @@ _ANY_DOCUMENT = re.compile(
     r"""
     .*\.(md | rst | pdf | html | docx | ipynb | bib | cff | log | png | jpe?g | gif | svg | webp | mp4)
     | (readme | licen[cs]e | notice | copying | authors | citation | changelog | use_policy | notes) [^.]* (\.txt)?
-    | .*[_-]licen[cs]e(\.txt)? | events\.out\..* | nohup\.out | trainer_state\.json
+    | .*[_-]licen[cs]e(\.txt)? | events\.out\..* | nohup\.out
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_RUN_RECORD = re.compile(
+    r"""
+    trainer_state\.json
     | (.*[_.-])? (logs? | results? | evals? | metrics | report | expected) ([_.-].*)? \.(jsonl? | csv | tsv | txt)
     """,
     re.VERBOSE | re.IGNORECASE,
+)
+_LEFTOVER = re.compile(
+    r"""
+    \.(log(\.\d+)? | tmp | bak | swp | orig | pyc)$ | ~$
+    | (^|/)(nohup\.out | slurm-\d+\.out | quant_log\.csv | events\.out\.)
+    | (^|/)(wandb | runs | mlruns | logs? | lightning_logs)/
+    """,
+    re.VERBOSE,
 )
 _TOOL_FILE = re.compile(r"\.(DS_Store|git|gitignore|gitkeep|gitmodules|gitattributes|msc|mv|mdl|_.*)|Thumbs\.db")
 
@@ -82,7 +95,17 @@ def is_generation_file(name: str) -> bool:
 
 def is_document(name: str) -> bool:
     """Whether it is a card, a licence, a log or a picture."""
-    return name.startswith(_LOG_FOLDERS) or bool(_ANY_DOCUMENT.fullmatch(base_name(name)))
+    return is_leftover(name) or is_run_record(name) or bool(_ANY_DOCUMENT.fullmatch(base_name(name)))
+
+
+def is_leftover(name: str) -> bool:
+    """Whether it is a log, or a tool's backup or scratch file. `convert` leaves it out, and `upload` warns of it."""
+    return bool(_LEFTOVER.search(name))
+
+
+def is_run_record(name: str) -> bool:
+    """Whether it is a document that a program wrote about a run, such as an evaluation's results or a notebook."""
+    return name.endswith(".ipynb") or bool(_RUN_RECORD.fullmatch(base_name(name)))
 
 
 def is_tool_file(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 
+import damage
 import numpy as np
 import pytest
 from mock_hub import running_hub
@@ -99,6 +100,20 @@ def test_what_is_left_out_is_named(source, out, name, dry_run):
     assert not (out / name).exists()
     if not dry_run:
         assert gptqkit.verify(source, out, strict=True).ok
+
+
+def test_output_of_a_folder_with_logs_can_be_published(source, out):
+    logs = ["quant_log.csv", "quantize.log", "nohup.out", "wandb/run-1/config.yaml", "config.json.bak"]
+    damage.ready_to_publish(source)
+    for name in logs:
+        put(source, name)
+    put(source, "eval_results.json", b'{"model": "/home/user/model"}')
+    put(source, "results.json", b'{"perplexity": 7.1}')
+    report = gptqkit.convert(source, out, to="gptq")
+    assert (rules(report, "info"), left_out(report)) == ({"clutter-left-out"}, {"eval_results.json"})
+    assert [name for name in (*logs, "results.json") if (out / name).exists()] == ["results.json"]
+    assert gptqkit.upload(out, "org/new", dry_run=True, strict=True).ok
+    assert gptqkit.verify(source, out, strict=True).ok
 
 
 def test_many_files_left_out_are_all_named(source, out):

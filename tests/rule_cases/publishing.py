@@ -3,6 +3,7 @@
 import os
 
 import damage as d
+import numpy as np
 from rule_cases.case import CONFIG, Damage, Sound
 from safetensors.numpy import save_file
 from support import load
@@ -11,6 +12,11 @@ CARD = "README.md"
 TOKEN = "hf_" + "a" * 34
 # The size of the pieces in which files are searched.
 CHUNK_BYTES = 4 << 20
+PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
+WRAPPER = d.config(architectures=["LlavaForConditionalGeneration"])
+VISION_CONFIG = d.config(vision_config={"hidden_size": 4})
+VISION_TOWER = d.add("vision_tower.norm.weight", np.ones(4, np.float16))
 
 
 def published(edit):
@@ -19,6 +25,15 @@ def published(edit):
 
 def card(text):
     return published(d.write(CARD, text))
+
+
+def seeing(*edits):
+    return published(d.together(WRAPPER, VISION_CONFIG, VISION_TOWER, *edits))
+
+
+def hearing(*edits):
+    tower = d.add("audio_tower.norm.weight", np.ones(4, np.float16))
+    return published(d.together(WRAPPER, d.config(audio_config={"hidden_size": 4}), tower, *edits))
 
 
 def link_from_outside(folder):
@@ -45,6 +60,14 @@ DAMAGE = {
     "no licence": Damage(card(d.CARD.replace(b"license", b"other")), "license-missing", file=CARD),
     "no base model": Damage(card(d.CARD.replace(b"base_model", b"other")), "base-model-missing", file=CARD),
     "no tokenizer": Damage(published(d.remove("tokenizer.json")), "tokenizer-missing", file=None),
+    "no image processor": Damage(seeing(), "processor-missing", "images", file=PREPROCESSOR),
+    "no feature extractor": Damage(hearing(), "processor-missing", "sound", file=PREPROCESSOR),
+    "a processor without its image processor": Damage(
+        seeing(d.write(PROCESSOR, {"patch_size": 14})), "processor-missing", "images", file=PREPROCESSOR
+    ),
+    "a processor that is cut short": Damage(
+        seeing(d.write(PREPROCESSOR, b"{")), "processor-missing", "unreadable", file=PREPROCESSOR
+    ),
     "a huge file": Damage(
         published(sparse_file_of_51_gb), "shard-oversized", file="extra.gguf", data={"bytes": 51 * 10**9}
     ),
@@ -78,6 +101,7 @@ SOUND = {
     "a card and a tokenizer": Sound(d.ready_to_publish),
     "a card saved on Windows": Sound(card(b"\xef\xbb\xbf" + d.CARD.replace(b"\n", b"\r\n"))),
     "a path in a vocabulary": Sound(published(d.write("tokenizer.json", {"model": {"vocab": {"/home/user/": 1}}}))),
+    "a text-only export that kept the tower's settings": Sound(published(VISION_CONFIG)),
     "a path in a URL": Sound(card(d.CARD + b"https://example.org/data/set")),
     "a token in a hidden file": Sound(published(d.write(".env", TOKEN.encode()))),
 }

@@ -9,6 +9,7 @@ from gptqkit.validators.rules.subject import Check
 _MODULES = (
     "formats.containers.rules",
     "formats.faults",
+    "formats.sources.hub_outage",
     "formats.receipt",
     "formats.config_files",
     "formats.layouts.rules",
@@ -42,6 +43,7 @@ _MODULES = (
     "validators.probe.rules",
     "validators.rules.model_card",
     "validators.rules.leaks",
+    "validators.rules.processor",
     "validators.rules.publishing",
     "validators.baseline.rules",
 )

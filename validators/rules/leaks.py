@@ -18,14 +18,21 @@ SECRET_EXPOSED = Rule(
     explanation=(
         "A file holds what looks like an access token or a private key, or links to a file outside the checkpoint."
     ),
-    fix="Remove it. If a token was ever shared, revoke it.",
+    fix="Remove the secret from the file. If the file was ever shared, revoke the secret too.",
+    why=(
+        "A repository keeps its history, so a secret stays readable after a later commit removes it. A link is"
+        " published with the content of its target."
+    ),
+    example="A script that ran the quantization lies in the folder, and its first line exports HF_TOKEN.",
 )
 LOCAL_PATH = Rule(
     "local-path",
     "warning",
     Topic.PUBLISHING,
     explanation="A file holds a path of the machine that made it.",
-    fix="Replace the path with the model's Hub id, or remove it.",
+    fix="Remove the path from the file, or put the Hub id of the model that it names in its place.",
+    why="A path gives away user and project names, and a loader that follows it fails on every other machine.",
+    example="`_name_or_path` in config.json names the folder in which its author kept the base model.",
 )
 
 # A vocabulary learned from code is full of paths that are nobody's.
@@ -54,13 +61,17 @@ def check_leaks(model: Model, name: str, file: File) -> Iterator[Fault]:
         metadata = repr(model.weight_files[name]).encode(errors="replace")
         yield from _search(name, metadata)
     elif _links_outside(model, file):
-        message = "It is a link to a file outside the folder, which would be published."
-        yield Fault(SECRET_EXPOSED, message, name, cause="link")
+        message = "The file is a link, and its target outside the folder would be published."
+        fix = "Remove the link, or put a copy of its target in its place if that is meant to be published."
+        yield Fault(SECRET_EXPOSED, message, name, fix=fix, cause="link")
     elif not name.endswith(WEIGHT_SUFFIXES):
-        faults: list[Fault] = []
-        for offset in range(0, file.size, _CHUNK_BYTES):
-            faults += _search(name, bytes(file.read(offset, _CHUNK_BYTES + _OVERLAP_BYTES)))
-        yield from dict.fromkeys(faults)  # each one once
+        yield from dict.fromkeys(leaks_in(name, file))  # each one once
+
+
+def leaks_in(name: str, file: File) -> Iterator[Fault]:
+    """Find secrets and paths in a file's content, reading no further than the caller asks."""
+    for offset in range(0, file.size, _CHUNK_BYTES):
+        yield from _search(name, bytes(file.read(offset, _CHUNK_BYTES + _OVERLAP_BYTES)))
 
 
 def _links_outside(model: Model, file: File) -> bool:
@@ -88,4 +99,4 @@ def _search(name: str, text: bytes) -> Iterator[Fault]:
         return
     if match := re.search(_MACHINE_PATH, text):
         path = match[0].decode()[:_SHOWN_CHARACTERS]
-        yield Fault(LOCAL_PATH, f"The file holds the path {path}...", name, data={"path": path})
+        yield Fault(LOCAL_PATH, f"The file holds a local path that begins with {path}.", name, data={"path": path})

@@ -13,20 +13,35 @@ CARD_MISSING = Rule(
     Topic.PUBLISHING,
     explanation="There is no README.md with valid metadata, so the Hub cannot say what the model is.",
     fix="Write a README.md that starts with YAML metadata between two `---` lines.",
+    why=(
+        "The Hub takes a model's licence, base model and tags from the YAML at the top of README.md, and its search"
+        " goes by them."
+    ),
+    example="README.md begins with a heading, so the model's page shows no licence and no filter finds it.",
 )
 LICENSE_MISSING = Rule(
     "license-missing",
     "error",
     Topic.PUBLISHING,
     explanation="The model card names no licence. A quantized model carries that of its base.",
-    fix="Add `license:` to the metadata of README.md.",
+    fix="Copy the `license:` line of the base model's card into the metadata of README.md.",
+    why=(
+        "Without a licence, users cannot tell whether they may run the model, and many base models require that"
+        " theirs is passed on."
+    ),
+    example="The base model's card says `license: apache-2.0`, and the quantized model's card has only `tags`.",
 )
 BASE_MODEL_MISSING = Rule(
     "base-model-missing",
     "warning",
     Topic.PUBLISHING,
     explanation="The model card names no base model, so the Hub will not list this among its quantizations.",
-    fix="Add `base_model: ORG/NAME` to the metadata of README.md.",
+    fix="Add `base_model:` to the metadata of README.md, with the Hub id of the model that was quantized.",
+    why=(
+        "People find a quantized model from its base model's page, and need the base to judge what the quantization"
+        " cost."
+    ),
+    example="With `base_model: Qwen/Qwen3-8B` in its card, a model is linked from the page of Qwen3-8B.",
 )
 
 CARD = "README.md"
@@ -43,9 +58,9 @@ def check_card(card: File | None) -> Iterator[Fault]:
         yield Fault(CARD_MISSING, str(error), CARD, cause=error.cause)
         return
     if not metadata.get("license"):
-        yield Fault(LICENSE_MISSING, "The metadata has no `license`.", CARD)
+        yield Fault(LICENSE_MISSING, "The model card's metadata has no `license`.", CARD)
     if not metadata.get("base_model"):
-        yield Fault(BASE_MODEL_MISSING, "The metadata has no `base_model`.", CARD)
+        yield Fault(BASE_MODEL_MISSING, "The model card's metadata has no `base_model`.", CARD)
 
 
 class _NoMetadataError(Exception):

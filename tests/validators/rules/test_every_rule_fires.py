@@ -93,6 +93,15 @@ def uploaded_to_a_hub_that_corrupts(tmp_path):
     return report
 
 
+def validated_in_an_outage(tmp_path):
+    with running_hub(tmp_path / "cache") as hub:
+        hub.publish("org/model", checkpoint(tmp_path))
+        hub.run("validate", "org/model")
+        hub.trouble = lambda request: 503
+        _, report = hub.run("validate", "org/model")
+    return report
+
+
 def runnable(tmp_path, edit=d.unchanged):
     """An untrained model with a tokenizer that has one token for each byte."""
     import tokenizers
@@ -170,6 +179,7 @@ def probed_against_a_wrong_server(tmp_path):
 COMMANDS = {
     "cannot-run": validated_without_a_folder,
     "source-changed": validated_while_it_changes,
+    "hub-cache-used": validated_in_an_outage,
     "layout-unsupported": converted({"to": "awq"}, act_order=True),
     "layout-caveat": converted({"to": "exllama"}, bits=8),
     "label-corrected": converted({"to": "gptq"}, d.label(bits=8)),
@@ -180,6 +190,7 @@ COMMANDS = {
     "setting-differs": verified_against(d.config(rope_theta=5e5)),
     "setting-one-sided": verified_against(d.config(novel_switch=3)),
     "quantization-key-lost": converted({"to": "dense"}, d.label(rotation="hadamard")),
+    "clutter-left-out": converted({"to": "gptq"}, d.write("quant_log.csv", b"layer,loss")),
     "file-left-out": converted({"to": "gptq"}, d.write("model.gguf", b"GGUF")),
     "adapter-misfit": converted(
         {"engine": "vllm@0.35", "act_order": "dense"}, d.write("adapter_model.bin", b""), act_order=True
