@@ -15,6 +15,7 @@ import gptqkit
 from gptqkit.validators.reports.document import Document, Section, Table, VerdictRow, VerdictTable
 from gptqkit.validators.reports.formats import FORMATS, render
 from gptqkit.validators.reports.heat_maps import Measure, arrange
+from gptqkit.validators.rules.catalogue import RULES
 from gptqkit.validators.views.validate import present_validate
 
 HOSTILE = (
@@ -99,6 +100,42 @@ def test_sarif_has_a_located_result_for_each_finding(validated):
     results = sarif_results(validated)
     assert [result["ruleId"] for result in results] == [finding.rule for finding in validated.record.findings]
     assert uri_of(results[0]) == "odd%2C%20one/model.safetensors"
+
+
+def test_sarif_has_all_that_github_requires_for_every_rule():
+    findings = [gptqkit.Finding(name, rule.severity, "Wrong.", None, None, rule.fix) for name, rule in RULES.items()]
+    section = Section(title="model", root="model", ok=False, findings=findings, body=[])
+    log = json.loads(render(Document(gptqkit.Report(ok=False), [section]), "sarif"))
+    assert {"$schema", "version", "runs"} <= log.keys()
+    (run,) = log["runs"]
+    described = run["tool"]["driver"]["rules"]
+    assert {rule["id"] for rule in described} == RULES.keys()
+    for rule in described:
+        assert 0 < len(rule["shortDescription"]["text"]) <= 1024
+        assert 0 < len(rule["fullDescription"]["text"]) <= 1024
+        assert rule["help"]["text"]
+    for result in run["results"]:
+        assert described[result["ruleIndex"]]["id"] == result["ruleId"]
+        assert result["partialFingerprints"]["primaryLocationLineHash"]
+        (location,) = result["locations"]
+        assert location["physicalLocation"]["region"].keys() == {"startLine", "startColumn", "endLine", "endColumn"}
+
+
+def test_sarif_knows_an_alert_again_when_its_figures_change():
+    messages = ("3 scales are NaN.", "1,024 scales are NaN.", "3 scales are negative.")
+    results = [sarif_results(document_of(finding_of(message=message)))[0] for message in messages]
+    first, grown, other = (result["partialFingerprints"] for result in results)
+    assert first == grown != other
+
+
+def test_sarif_places_a_finding_from_the_top_of_the_checkout(monkeypatch):
+    Path(".git").mkdir()
+    Path("models").mkdir()
+    model = make_checkpoint(Path("models/one")).resolve()
+    monkeypatch.chdir("models")
+    for root in ("one", str(model)):
+        (result,) = sarif_results(document_of(finding_of(file=None), root=root))
+        assert uri_of(result) == "models/one/config.json"
 
 
 def test_sarif_message_has_no_link_or_placeholder():
