@@ -63,7 +63,7 @@ def choose_kernel(layer: RankLayer, gpu: Gpu, kernels: KernelSet = BUILT_IN) -> 
 def refusals(kernel: Kernel, layer: RankLayer, gpu: Gpu, kernels: KernelSet = BUILT_IN) -> list[Reason]:
     """Every reason why a mixed-precision kernel declines the layer on this GPU."""
     runs_here = runs_on(kernel, layer.spec, gpu, kernels)
-    check = SpecCheck(layer.spec).require(runs_here, f"the kernel does not run it on {gpu.name}")
+    check = SpecCheck(layer.spec).require(runs_here, f"the kernel does not run such a layer on {gpu.name}")
     return check.reasons + _LAYER_REFUSALS[kernel](layer, kernels)
 
 
@@ -158,7 +158,7 @@ def _rdna_hybrid(layer: RankLayer, _: KernelSet) -> list[Reason]:
 def _exllama(layer: RankLayer, _: KernelSet) -> list[Reason]:
     spec = layer.spec
     check = SpecCheck(spec).bits(4, 8).symmetric()
-    check.require(layer.float16, "the model is not in float16", Limit.SCALE_DTYPE)
+    check.require(layer.float16, "the model must run in float16", Limit.SCALE_DTYPE)
     whole_words = _multiples(layer, outputs=32 // spec.bits)
     return [*check.reasons, *_stated_groups(spec), *whole_words, *_order_is_whole(layer)]
 
@@ -196,16 +196,16 @@ def _multiples(layer: RankLayer, inputs: int = 1, outputs: int = 1) -> list[Reas
 
 def _zeros_at(spec: Spec, widths: tuple[int, ...]) -> list[Reason]:
     """Require a symmetric layer, unless it has one of the widths at which the kernel takes zero points."""
-    text = f"it is asymmetric, and the kernel has no zero points at {spec.bits} bits"
+    text = f"the zero points must be symmetric at {spec.bits} bits, not asymmetric"
     return SpecCheck(spec).require(spec.symmetric or spec.bits in widths, text, Limit.ASYMMETRIC).reasons
 
 
 def _stated_groups(spec: Spec) -> list[Reason]:
     """Require a group size other than -1, which divides the whole module's inputs."""
     if spec.group_size == -1:
-        return [Reason(Limit.GROUP_SIZE, "its group size is -1")]
+        return SpecCheck(spec).stated_groups().reasons
     if spec.short_last_group:
-        return [Reason(Limit.SHORT_LAST_GROUP, f"its {spec.inputs} inputs are not whole groups of {spec.group_size}")]
+        return [Reason(Limit.SHORT_LAST_GROUP, f"{spec.inputs} inputs are not whole groups of {spec.group_size}")]
     return []
 
 
@@ -220,5 +220,5 @@ def _whole_groups_on_rank(layer: RankLayer) -> list[Reason]:
 def _order_is_whole(layer: RankLayer) -> list[Reason]:
     """Require that one rank has all the inputs of an act-order layer."""
     if layer.spec.act_order and layer.inputs != layer.spec.inputs:
-        return [Reason(Limit.ACT_ORDER, "its rows are in act-order, and split across ranks")]
+        return [Reason(Limit.ACT_ORDER, "rows in act-order must not be split across ranks")]
     return []

@@ -191,15 +191,15 @@ class Exllama(Prepacked):
 def _misreadings(spec: Spec) -> dict[str, list[Reason]]:
     """Why each project's build of the kernel would not read a layer that the layout holds."""
     exllamav2 = SpecCheck(spec).bits(4).multiples(outputs=32)
-    text = f"it has over {_EXLLAMAV2_MAX_INPUTS} inputs"
+    text = f"the layer has over {_EXLLAMAV2_MAX_INPUTS} inputs"
     exllamav2.require(spec.inputs <= _EXLLAMAV2_MAX_INPUTS, text, Limit.INPUTS)
-    text = f"it would misread the group size {spec.group_size}"
+    text = f"that build would misread the group size {spec.group_size}"
     exllamav2.require(exllamav2_reads_groups(spec), text, Limit.GROUP_SIZE)
 
-    text = "it would misread the short last group"
+    text = "that build would misread the short last group"
     vllm = SpecCheck(spec).require(vllm_reads_groups(spec), text, Limit.SHORT_LAST_GROUP)
 
-    text = f"it would wrap a zero point of {1 << spec.bits} to 0"
+    text = f"that build would wrap a zero point of {1 << spec.bits} to 0"
     autogptq = SpecCheck(spec).require(not spec.zero_past_top, text, Limit.ZERO_PAST_TOP)
     return {"exllamav2": exllamav2.reasons, "vLLM": vllm.reasons, "AutoGPTQ": autogptq.reasons}
 

@@ -132,7 +132,7 @@ class MarlinCodec(KernelCodec):
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(4, 8).group_size(ONE_GROUP, 32, 64, 128).whole_groups().multiples(8)
-        text = "it is asymmetric, and Marlin has zero points only at 4 bits"
+        text = "the layer is asymmetric, and Marlin has zero points only at 4 bits"
         check.require(spec.symmetric or spec.bits == _ZERO_BITS, text, Limit.ASYMMETRIC)
         return check.zeros_fit_fields().scales(self.scale_dtypes).reasons
 

@@ -34,7 +34,7 @@ class TritonCodec(KernelCodec):
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(4, 8).group_size(ONE_GROUP, 16, 32, 64, 128, 256).whole_groups()
-        text = "it is asymmetric, and the kernel has zero points only at 4 bits"
+        text = "the layer is asymmetric, and the kernel has zero points only at 4 bits"
         check.require(spec.symmetric or spec.bits == 4, text, Limit.ASYMMETRIC)
         per_word = 4 if spec.bits == 8 else 8
         return check.multiples(per_word, per_word).zeros_fit_fields().scales(_HALF_FLOATS).reasons
@@ -108,7 +108,7 @@ class Rdna3Codec(ExllamaCodec):
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(4).symmetric().whole_groups().multiples(32, 8).scales(_HALF_FLOATS)
-        text = f"its group size {spec.group_size} is no multiple of 32"
+        text = f"the group size must be a multiple of 32, not {spec.group_size}"
         return check.require(spec.group_size % 32 == 0, text, Limit.GROUP_SIZE).reasons
 
 

@@ -40,7 +40,7 @@ def _check_setting(setting: MistypedSetting, transformers_versions: SpecifierSet
     stated = f"`{setting.key}` is {json.dumps(setting.stated)[:_SHOWN_CHARACTERS]}"
     strict = []
     if setting.is_declared:
-        reason = f"{stated}, a JSON type that the config class refuses from transformers 5.4"
+        reason = f"{stated}, a JSON type that transformers 5.4 and later refuse there"
         refusal = refused(ENGINE_CANNOT_LOAD, reason, "configuration_utils.py")
         strict = list(in_releases(refusal, _WITH_STRICT_CONFIGS, transformers_versions))
     if any(objection.stops_serving for objection in strict) or not (setting.is_quoted and setting.is_computed_with):
@@ -48,5 +48,5 @@ def _check_setting(setting: MistypedSetting, transformers_versions: SpecifierSet
     if setting.meant is True:
         return strict  # any word is true
     if setting.meant is False:
-        return [wrong(ENGINE_CANNOT_LOAD, f"{stated}, a string that it takes for true", "model code")]
-    return [refused(ENGINE_CANNOT_LOAD, f"{stated}, a string where it computes with a number", "model code")]
+        return [wrong(ENGINE_CANNOT_LOAD, f"{stated}, a string that the engine takes for true", "model code")]
+    return [refused(ENGINE_CANNOT_LOAD, f"{stated}, a string where the engine needs a number", "model code")]

@@ -18,7 +18,7 @@ class Objection(NamedTuple):
 
     status: Status
     rule: Rule
-    reason: str
+    reason: str  # a clause that names who does what, and can be read with nothing around it
     source: str  # where in the engine the fact comes from
     module: str | None = None
     limit: Limit = Limit.OTHER  # the property of the layer that stands in the way, for the planner
@@ -82,30 +82,38 @@ def caution(rule: Rule, reason: str, source: str) -> Objection:
     return Objection("served", rule, reason, source)
 
 
-def refused_for(reasons: Iterable[Reason], lead: str, source: str) -> Iterator[Objection]:
-    """A refusal of the layer's scheme for each reason. `lead` is the clause before the reason's own."""
+def refused_for(reasons: Iterable[Reason], who: str, source: str) -> Iterator[Objection]:
+    """A refusal of the layer's scheme for each reason. `who` is the loader or the kernel that has the limits."""
     for reason in reasons:
-        yield refused(SCHEME_UNSUPPORTED, f"{lead}: {reason}", source, limit=reason.limit)
+        yield refused(SCHEME_UNSUPPORTED, f"for {who}, {reason}", source, limit=reason.limit)
 
 
 def check_words(spec: Spec) -> Iterator[Objection]:
     """For a loader that reads only int32 words."""
     if spec.word_bits != 32:
-        reason = f"it reads only int32 words, and these are int{spec.word_bits}"
+        reason = f"the engine reads only codes that are packed in int32 words, not in int{spec.word_bits}"
         yield refused(SCHEME_UNSUPPORTED, reason, "weight loader")
 
 
 def check_unwrapped_zeros(spec: Spec, source: str) -> Iterator[Objection]:
     """For a kernel that adds one to each v1 field, with no wrap and no carry."""
     if spec.zero_at_floor:
-        yield wrong(SCHEME_UNSUPPORTED, f"it reads a stored zero point of 0 as {1 << spec.bits}", source)
+        reason = f"the checkpoint has a zero point of 0, which the kernel reads as {1 << spec.bits}"
+        yield wrong(SCHEME_UNSUPPORTED, reason, source)
 
 
 def check_exllama_overflow(spec: Spec, tokens: int) -> Iterator[Objection]:
     """For an exllama kernel that sums unscaled products for up to so many tokens."""
     if spec.bits != 8:
-        reason = f"its exllama kernel sums in float16 for up to {tokens} tokens, where large activations overflow"
+        reason = f"the exllama kernel sums inputs of up to {tokens} tokens in float16, where large activations overflow"
         yield caution(FP16_OVERFLOW, reason, "q_gemm.cu")
+
+
+def misread_zero_format(who: str, source: str, *, stored_v2: bool) -> Objection:
+    """For a loader that reads v2 zero points as v1, or the reverse."""
+    stored, read = ("v2", "v1") if stored_v2 else ("v1", "v2")
+    reason = f"{who} reads the checkpoint's {stored} zero points as {read}, so every weight is one step off"
+    return wrong(SCHEME_UNSUPPORTED, reason, source)
 
 
 def has_all_ones_zeros(spec: Spec) -> bool:

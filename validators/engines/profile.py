@@ -37,7 +37,7 @@ from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, un
 
 # Linear attention never repeats a head across ranks.
 _LINEAR_HEAD_COUNTS = ("linear_num_key_heads", "linear_num_value_heads")
-KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "it keeps this module dense, and has no place for its tensors", "model code")
+KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "the engine takes the module only dense, not packed", "model code")
 
 
 class Profile(ABC):
@@ -88,6 +88,11 @@ class Profile(ABC):
         """How to serve the checkpoint."""
 
     # What an engine may state differently
+
+    @property
+    def title(self) -> str:
+        """The engine's name, as the subject of a reason."""
+        return self.name
 
     @property
     def uniform(self) -> bool:
@@ -178,11 +183,9 @@ class Profile(ABC):
         if self.must_be_dense(name, spec):
             yield self.objection_to_packing(name) or KEPT_DENSE
         elif scheme is None or self._is_undeclared_head(name):
-            yield refused(ENGINE_CANNOT_LOAD, "the config tells it that this packed module is dense", "config")
+            yield declared_dense(self.title, "config")
         elif scheme.bits not in (None, spec.bits) or scheme.group_size not in (None, spec.group_size):
-            claim = f"{scheme.bits} bits and group size {scheme.group_size}"
-            reason = f"it takes this module to have {claim}, and fails on the shapes"
-            yield refused(SCHEME_UNSUPPORTED, reason, "config")
+            yield declared_otherwise(self.title, scheme, spec, "config")
         else:
             believed = self.as_declared(spec, scheme)
             yield from self.check_layer(name, believed)
@@ -194,9 +197,10 @@ class Profile(ABC):
     def _check_hidden(self, name: str, stored: Spec, believed: Spec) -> Iterator[Objection]:
         """Find the stored values that the config makes it ignore."""
         if stored.act_order and not believed.act_order:
-            yield wrong(ACT_ORDER_UNSUPPORTED, "`desc_act` is false, so it ignores a g_idx that is shuffled", "config")
+            reason = f"the rows are in act-order, but `desc_act` is false, so {self.title} ignores g_idx"
+            yield wrong(ACT_ORDER_UNSUPPORTED, reason, "config")
         if believed.symmetric and not stored.symmetric and not self.reads_zeros(name, believed):
-            reason = "`sym` is true, so it ignores zero points that are not the midpoint"
+            reason = f"the zero points are asymmetric, but `sym` is true, so {self.title} ignores them"
             yield wrong(SCHEME_UNSUPPORTED, reason, "config")
 
     def check_quantization_keys(self) -> Iterator[Objection]:
@@ -205,7 +209,7 @@ class Profile(ABC):
             if not self.applies(key):
                 yield self.objection_to_key(key)
         if self.layout is AWQ and not field_format(self.model.quantization).is_standard:
-            reason = "it reads Quark's fields as AWQ's usual ones, whatever `pack_method` and `zero_point` say"
+            reason = f"{self.title} reads Quark's fields as plain AWQ, whatever `pack_method` and `zero_point` say"
             yield wrong(SCHEME_UNSUPPORTED, reason, "config reader")
         if not self.applies_activation_scales:
             for name in applied_activation_scales(self.model).values():
@@ -213,12 +217,12 @@ class Profile(ABC):
 
     def objection_to_activation_scales(self, name: str) -> Objection:
         """What comes of AWQ's activation scales. If a loader passed over them, the answers would be wrong."""
-        reason = "it has no place for AWQ's activation scales"
+        reason = f"{self.title} has no place for AWQ's activation scales"
         return refused(ENGINE_CANNOT_LOAD, reason, "model code", name).unseen_by_load()
 
     def objection_to_key(self, key: UnknownKey) -> Objection:
         """What comes of a key that it does not apply."""
-        reason = f"it is not known to apply the quantization key `{key.name}`, which may change the model's function"
+        reason = f"{self.title} is not known to apply the quantization key `{key.name}`, which may change the answers"
         return wrong(QUANTIZATION_KEY_LOST, reason, "config reader")
 
     # Tensor parallelism
@@ -266,10 +270,10 @@ class Profile(ABC):
     def refuse_partial_group(self, name: str, spec: Spec, source: str) -> Objection | None:
         """The refusal of a layer whose last group is short, or whose groups the ranks cut."""
         if spec.short_last_group:
-            reason = f"{spec.inputs} inputs are not whole groups of {spec.group_size}"
+            reason = f"a layer's {spec.inputs} inputs are not whole groups of {spec.group_size}"
             return refused(SCHEME_UNSUPPORTED, reason, source)
         if self.cuts_group(name, spec):
-            share = f"{self.rank_inputs(name, spec):g} of {spec.inputs} inputs"
+            share = f"{self.rank_inputs(name, spec):g} of a layer's {spec.inputs} inputs"
             return refused(TP_MISALIGNED, f"each rank gets {share}, which cuts a group of {spec.group_size}", source)
         return None
 
@@ -281,12 +285,12 @@ class Profile(ABC):
         if heads and heads % tp:
             yield refused(TP_MISALIGNED, f"{heads} attention heads do not divide among {tp} ranks", "model code")
         elif kv_heads and kv_heads % tp and tp % kv_heads:
-            reason = f"{kv_heads} kv heads neither divide nor repeat among {tp} ranks"
+            reason = f"{kv_heads} key-value heads can be neither divided nor repeated evenly among {tp} ranks"
             yield refused(TP_MISALIGNED, reason, "model code")
         for key in _LINEAR_HEAD_COUNTS:
             count = as_int(self.model.config.text.effective.get(key))
             if count and count % tp:
-                yield refused(TP_MISALIGNED, f"`{key}` is {count}, which {tp} ranks cannot share", "model code")
+                yield refused(TP_MISALIGNED, f"{count} heads (`{key}`) do not divide among {tp} ranks", "model code")
 
     def tp_flag(self, flag: str) -> str:
         """The end of a command that sets the TP size, if one is needed."""
@@ -298,14 +302,14 @@ class Profile(ABC):
         """Judge the modules' names, the rotary settings and the fused layers."""
         summary = self.summary
         if summary.renamed and not self.knows_gptqmodel_names:
-            reason = "it does not know the names under which GPTQModel saved this model's MLP"
+            reason = f"{self.title} does not know the names under which GPTQModel saved the model's MLP"
             yield refused(ENGINE_CANNOT_LOAD, reason, "model code", summary.renamed)
         if summary.needs_rope_parameters and not self.knows_rope_parameters:
-            reason = "it predates `rope_parameters`, and falls back to the default rotary settings"
+            reason = f"{self.title} does not read the config's `rope_parameters`, and uses the default rotary settings"
             yield wrong(ENGINE_TOO_OLD, reason, "config reader")
         for served, members in summary.mixed_layers.items():
             if self.makes(roles.fusion_of(served)):
-                reason = f"it joins these modules as {served}, but they differ in bits, group size or packing"
+                reason = f"{self.title} joins modules into {served}, but they differ in bits, group size or packing"
                 yield refused(SCHEME_UNSUPPORTED, reason, "weight loader", members[0])
 
     def disagreeing_orders(self) -> list[str]:
@@ -315,20 +319,41 @@ class Profile(ABC):
     def lacks_quantization_config(self) -> Objection | None:
         """The refusal of packed modules that config.json says nothing about."""
         if self.model.linears and not self.summary.written_settings:
-            reason = f"it looks for `quantization_config` in {CONFIG}, which has none"
+            reason = f"{self.title} looks for `quantization_config` in {CONFIG}, which has none"
             return refused(ENGINE_CANNOT_LOAD, reason, "config reader")
         return None
 
     def unknown_layout(self) -> Objection:
-        return refused(ENGINE_CANNOT_LOAD, f"it does not load the {self.layout.name} layout from disk", "config reader")
+        reason = f"{self.title} does not load checkpoints in the {self.layout.name} layout"
+        return refused(ENGINE_CANNOT_LOAD, reason, "config reader")
 
     def check_float16(self, spec: Spec) -> Iterator[Objection]:
         """For a kernel that computes only in float16."""
         if not spec.scales_fit_fp16:
-            reason = "it casts the scales to float16, which they do not survive"
+            reason = f"{self.title} casts the scales to float16, which cannot hold some of them"
             yield wrong(SCHEME_UNSUPPORTED, reason, "weight loader")
         elif self.model.dtype == BFLOAT16:
-            yield caution(DTYPE_MISMATCH, "it runs this bfloat16 model in float16", "kernel")
+            yield caution(DTYPE_MISMATCH, "the kernel runs the bfloat16 model in float16", "kernel")
+
+
+def declared_dense(engine: str, source: str) -> Objection:
+    """The refusal of a packed module that the config leaves out."""
+    reason = f"the config tells {engine} that the module is dense, but the tensors are packed"
+    return refused(ENGINE_CANNOT_LOAD, reason, source)
+
+
+def declared_otherwise(engine: str, scheme: Scheme, spec: Spec, source: str) -> Objection:
+    """The refusal of a module whose bits or groups are not those that the engine reads from the config."""
+    declared = []
+    stored = []
+    if scheme.bits not in (None, spec.bits):
+        declared.append(f"{scheme.bits} bits")
+        stored.append(f"{spec.bits} bits")
+    if scheme.group_size not in (None, spec.group_size):
+        declared.append(f"group size {scheme.group_size}")
+        stored.append(f"group size {spec.group_size}")
+    reason = f"{engine} reads {' and '.join(declared)} from the config, but the tensors have {' and '.join(stored)}"
+    return refused(SCHEME_UNSUPPORTED, reason, source)
 
 
 def quoted(path: str) -> str:

@@ -11,11 +11,11 @@ from gptqkit.validators.engines.tables import Release, Table
 from gptqkit.validators.engines.target import Target
 
 Ask = Callable[[Target], list[CountedObjection]]
-_SOURCE = "its releases"
+_SOURCE = "known releases"
 _DEEDS: dict[Status, str] = {
-    "served": "takes it",
-    "refused": "refuses it",
-    "silently wrong": "misreads it",
+    "served": "serves the checkpoint",
+    "refused": "refuses the checkpoint",
+    "silently wrong": "misreads the checkpoint",
     "unknown": "has no verdict",
 }
 
@@ -34,9 +34,9 @@ def objections_of_release(ask: Ask, table: Table, target: Target, load: Load = N
     if before:
         # A later release may have gained whatever the newest table lacks.
         found = [counted for counted in found if counted.objection.evidence != "table"]
-        reason = f"it is newer than {nearest.version}, the newest known"
+        reason = f"{target} is newer than {nearest.version}, the newest release that gptqkit knows"
     else:
-        reason = f"it is older than {nearest.version}, the oldest known"
+        reason = f"{target} is older than {nearest.version}, the oldest release that gptqkit knows"
     # A dry load settles whether it loads. The warning stays, since its silent misreads are not known.
     status: Status = "served" if load.decided else "unknown"
     return [*found, CountedObjection(Objection(status, ENGINE_VERSION_UNKNOWN, reason, _SOURCE), 1)]
@@ -55,7 +55,7 @@ def _between(ask: Ask, target: Target, before: Release, after: Release, load: Lo
         return earlier
     verdicts = f"{before.version} {_DEEDS[earlier_status]} and {after.version} {_DEEDS[later_status]}"
     reasons = [objection.reason for objection in earlier_standing + later_standing if not objection.is_caution]
-    doubt = unknown(f"this release was not checked, while {verdicts}: {reasons[0]}", _SOURCE)
+    doubt = unknown(f"{target} was not checked, while {verdicts} ({reasons[0]})", _SOURCE)
     # Whatever a dry load could settle was left out above.
     return [CountedObjection(doubt.unseen_by_load(), 1)]
 

@@ -19,12 +19,11 @@ Result = TypeVar("Result")
 
 
 class LikeModules(NamedTuple):
-    """Modules alike in role, spec and declared settings. A scheme is None where the config calls them dense."""
+    """Modules alike in role, spec and declared settings. The scheme is None where the config calls them dense."""
 
     first: Linear
     size: int
     stored_scheme: Scheme | None  # by the stored name, as GPTQModel reads the config
-    fused_scheme: Scheme | None  # by the fused name, as vLLM does
 
 
 class ModelSummary:
@@ -54,7 +53,7 @@ class ModelSummary:
     def needs_rope_parameters(self) -> bool:
         return self.model.config.needs_rope_parameters
 
-    def fused_scheme(self, module: str) -> Scheme | None:
+    def _fused_scheme(self, module: str) -> Scheme | None:
         """A module's settings by the first `dynamic` rule that matches its fused name. None if that excludes it."""
         quantization = self.model.quantization
         rule = quantization.dynamic_rule(self.served_name(module), exclusions_first=False)
@@ -71,14 +70,15 @@ class ModelSummary:
         sizes: Counter[object] = Counter()
         for name, linear in self.model.linears.items():
             stored = quantization.scheme(name)
-            fused = self.fused_scheme(name) if has_dynamic_rules else stored
+            # vLLM tries the rules on fused names, so modules that differ there are not alike.
+            fused = self._fused_scheme(name) if has_dynamic_rules else stored
             if quantization.listed(name) is False and not roles.is_head(name):
                 stored = None
                 fused = None
             key = (roles.wildcard(name), linear.spec, stored, fused, linear.places("g_idx") is None)
             sizes[key] += 1
             if sizes[key] == 1:
-                firsts[key] = LikeModules(linear, 1, stored, fused)
+                firsts[key] = LikeModules(linear, 1, stored)
         return [modules._replace(size=sizes[key]) for key, modules in firsts.items()]
 
     @cached_property

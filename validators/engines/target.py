@@ -36,6 +36,11 @@ class Target:
         stated = self.version.release
         return stated >= Version(first).release[: len(stated)]
 
+    @property
+    def on_each_rank(self) -> str:
+        """The words that follow a rank's sizes in a reason. One rank needs none."""
+        return f" on each of {self.tp} ranks" if self.tp > 1 else ""
+
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"
 

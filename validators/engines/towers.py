@@ -4,14 +4,21 @@ import re
 
 from gptqkit.formats.architectures.roles import Split
 
-_TOWER = re.compile(r"(?:model\.)?(?:visual|vision_tower|vision_model|audio_tower|multi_modal_projector)\.")
+_NAMES = r"(?:visual|vision_\w+|audio_\w+|vpm|apm|resampler|merger|multi_modal_projector)\."
+# A wrapper or two may come first. Such a name within a decoder's layer, as CogVLM's `vision_mlp`, is no tower.
+_TOWER = re.compile(rf"(?:\w+\.){{0,2}}{_NAMES}")
 # The two projections of Qwen2-VL's merger differ only in a number, which the families' roles pass over.
 _MERGER_SPLITS: dict[str, Split] = {"visual.merger.mlp.0": "column", "visual.merger.mlp.2": "row"}
 
 
 def is_in_tower(module: str) -> bool:
-    """Whether the module belongs to a tower or its projector, and so not to the decoder."""
+    """Whether the module belongs to an encoder of images or sound, or to what joins one to the decoder."""
     return _TOWER.match(module) is not None
+
+
+def begins_with_tower(module: str) -> bool:
+    """Whether the module is in a tower that has no wrapper around it, or only `model`."""
+    return re.match(_NAMES, module.removeprefix("model.")) is not None
 
 
 def merger_split(module: str) -> Split | None:

@@ -17,7 +17,8 @@ def in_releases(objection: Objection, affected: SpecifierSet, allowed: Specifier
     if verdicts == {True}:
         yield objection
     elif True in verdicts:
-        yield caution(ENGINE_LIBRARY_RELEASE, f"it depends on what is installed: {objection.reason}", objection.source)
+        reason = f"loading depends on which release of a library is installed, since {objection.reason}"
+        yield caution(ENGINE_LIBRARY_RELEASE, reason, objection.source)
 
 
 def _around_bounds(ranges: SpecifierSet) -> list[Version]:

@@ -16,22 +16,22 @@ def check_architecture(model: Model, release: Release) -> Iterator[Objection]:
     """Require the modules that it looks for, and doubt an architecture that it only takes for Llama."""
     architecture = model.config.architecture
     if architecture is None:
-        yield refused(ENGINE_CANNOT_LOAD, "it chooses its code by `architectures`, which is absent", "config.py")
+        yield refused(ENGINE_CANNOT_LOAD, "exllamav2 needs `architectures` in the config, which has none", "config.py")
     elif not release.has("architectures", architecture):
         yield _taken_for_llama(model, release, architecture).from_table()
     elif missing := _missing_module(model, release, architecture):
-        yield refused(ENGINE_CANNOT_LOAD, f"it looks for {missing}, and finds none", "config.py").from_table()
+        yield refused(ENGINE_CANNOT_LOAD, f"exllamav2 needs {missing}, which is absent", "config.py").from_table()
 
 
 def _taken_for_llama(model: Model, release: Release, architecture: str) -> Objection:
-    lead = f"it has no {architecture} and takes it for Llama"
+    lead = f"exllamav2 lacks the architecture {architecture} and loads the model as Llama"
     if missing := _missing_module(model, release, _LLAMA):
-        return refused(ENGINE_CANNOT_LOAD, f"{lead}, whose {missing} it does not find", _SOURCE)
+        return refused(ENGINE_CANNOT_LOAD, f"{lead}, whose {missing} the checkpoint lacks", _SOURCE)
     read = tuple(f"{_FIRST_LAYER}{names[0]}." for names in release.get("layer modules", _LLAMA))
     for name in model.tensors:
         if name.startswith(_FIRST_LAYER) and name.endswith(".weight") and not name.startswith(read):
             return wrong(ENGINE_CANNOT_LOAD, f"{lead}, which has no {name}", _SOURCE)
-    return unknown(f"{lead}. The tensors fit, but it is not known whether the two compute alike", _SOURCE)
+    return unknown(f"{lead}, whose tensors fit but which may compute something else", _SOURCE)
 
 
 def _missing_module(model: Model, release: Release, architecture: str) -> str | None:

@@ -18,6 +18,7 @@ from gptqkit.validators.engines.objections import (
     check_exllama_overflow,
     check_unwrapped_zeros,
     check_words,
+    misread_zero_format,
     refused,
     refused_for,
     wrong,
@@ -75,39 +76,38 @@ class Exllamav2(Profile):
         if self.layout not in (GPTQ, GPTQ_V2, DENSE):
             return self.unknown_layout()
         if any(name.endswith(PICKLE_SUFFIXES) for name in self.model.weight_files):
-            return refused(ENGINE_CANNOT_LOAD, "it reads only .safetensors files", "config.py")
+            return refused(ENGINE_CANNOT_LOAD, "exllamav2 reads only .safetensors files, not pickles", "config.py")
         return None
 
     def check_model(self) -> Iterator[Objection]:
         yield from check_architecture(self.model, self.release)
         yield from self.check_common()
         for name in sorted(self._leaders_of_partly_dense_blocks):
-            reason = "where this module is packed it needs the rest of its attention or MLP packed too"
+            reason = "exllamav2 takes a whole attention or MLP block to be packed, but part of the block is dense"
             yield refused(ENGINE_CANNOT_LOAD, reason, "attn.py, mlp.py, moe_mlp.py", name)
         if self.target.tp > 1 and self.model.linears:
-            yield refused(TP_MISALIGNED, "it has no tensor parallelism for GPTQ", "linear.py")
+            yield refused(TP_MISALIGNED, "exllamav2 has no tensor parallelism for GPTQ", "linear.py")
         stored_v2 = self.layout is GPTQ_V2
         declared_v2 = self.summary.written_settings.get("checkpoint_format") == "gptq_v2"
         if stored_v2 != declared_v2:
-            reason = "it trusts `checkpoint_format`, so every weight is one step off"
-            yield wrong(SCHEME_UNSUPPORTED, reason, "config.py")
+            yield misread_zero_format("exllamav2, going by `checkpoint_format`,", "config.py", stored_v2=stored_v2)
         for name in self.summary.zero_biases(in_architecture=True):
-            reason = "it discards a bias of zeros, and then fails because the architecture has one"
+            reason = "exllamav2 discards a bias of zeros, and then fails because the architecture has one"
             yield refused(ENGINE_CANNOT_LOAD, reason, "linear.py", name)
 
     def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
         linear = modules.first
         if roles.is_router(linear.name):
-            yield refused(ENGINE_CANNOT_LOAD, "it keeps routers dense", "moe_mlp.py")
+            yield refused(ENGINE_CANNOT_LOAD, "exllamav2 needs dense routers, not packed ones", "moe_mlp.py")
         yield from self.check_layer(linear.name, linear.spec)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         yield from check_words(spec)
         if roles.leaf(name) in _FUSED:
-            yield refused(ENGINE_CANNOT_LOAD, "it cannot split a fused GPTQ module", "module.py")
-        yield from refused_for(SpecCheck(spec).bits(4).reasons, "it does not take this layer", "ext_qmatrix.cpp")
+            yield refused(ENGINE_CANNOT_LOAD, "exllamav2 cannot split a fused GPTQ module", "module.py")
+        yield from refused_for(SpecCheck(spec).bits(4).reasons, "exllamav2's kernel", "ext_qmatrix.cpp")
         for broken in _broken_assumptions(spec):
-            reason = f"it misreads this layer without checking: {broken}"
+            reason = f"for exllamav2's kernel, which does not check, {broken}"
             yield wrong(SCHEME_UNSUPPORTED, reason, "q_matrix.cu", limit=broken.limit)
         yield from check_unwrapped_zeros(spec, "q_matrix.cu")
         yield from self.check_float16(spec)
@@ -123,6 +123,7 @@ class Exllamav2(Profile):
 def _broken_assumptions(spec: Spec) -> list[Reason]:
     """What the kernel takes for granted, and this layer does not have."""
     check = SpecCheck(spec).multiples(_BLOCK, _BLOCK).full_groups()
-    check.require(spec.inputs <= _MOST_INPUTS, f"it has over {_MOST_INPUTS} inputs", Limit.INPUTS)
-    text = f"its group size {spec.group_size} is not the power of two from 32 up that the kernel assumes"
+    text = f"the number of inputs must be at most {_MOST_INPUTS}, not {spec.inputs}"
+    check.require(spec.inputs <= _MOST_INPUTS, text, Limit.INPUTS)
+    text = f"the group size must be a power of two from 32 up, not {spec.group_size}"
     return check.require(exllamav2_reads_groups(spec), text, Limit.GROUP_SIZE).reasons

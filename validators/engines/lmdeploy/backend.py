@@ -17,10 +17,8 @@ from gptqkit.validators.engines.objections import Objection
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.summary import LikeModules
 
-# The towers and projectors of the multimodal models that bring their own code.
-_REMOTE_TOWER = re.compile(
-    r"(model\.|transformer\.)?(visual|vision|vision_backbone|vit|vpm|resampler|mlp1|mm_projector)\."
-)
+# More names of towers and projectors, in the multimodal models that bring their own code.
+_REMOTE_TOWER = re.compile(r"(model\.|transformer\.)?(vision|vit|mlp1|mm_projector)\.")
 
 
 class Backend(ABC):

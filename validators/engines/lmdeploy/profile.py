@@ -82,12 +82,13 @@ class Lmdeploy(Profile):
 
     def _cannot_open_workspace(self) -> Objection | None:
         if self.target.since("0.10"):
-            return refused(ENGINE_CANNOT_LOAD, "it has read no workspace since 0.10", "turbomind.py")
+            return refused(ENGINE_CANNOT_LOAD, "lmdeploy dropped TurboMind workspaces in 0.10", "turbomind.py")
         if self.target.since("0.8"):
-            return wrong(ENGINE_DEFECT, "0.8 and 0.9 accept a workspace and never load its weights", "commit c6e7fd579")
+            reason = "lmdeploy 0.8 and 0.9 accept a workspace, but never load the weights"
+            return wrong(ENGINE_DEFECT, reason, "commit c6e7fd579")
         tp = stated_tp(self.model)
         if tp != self.target.tp:
-            return refused(TP_MISALIGNED, f"the workspace was split for --tp {tp}", "config.yaml")
+            return refused(TP_MISALIGNED, f"the workspace was split for TP {tp}, not {self.target.tp}", "config.yaml")
         return None
 
     def check_model(self) -> Iterator[Objection]:

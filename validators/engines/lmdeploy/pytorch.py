@@ -17,7 +17,7 @@ from gptqkit.validators.engines.objections import Objection, refused, refused_fo
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED, ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.summary import LikeModules
 
-_LEAD = "TurboMind does not take this model, and the PyTorch engine"
+_LEAD = "TurboMind does not take the model, and lmdeploy's PyTorch engine"
 _AWQ_GROUP_SIZES = (32, 64, 128)  # its Triton kernel takes a group as one block of inputs
 _EXPERT_GROUP_SIZE = 32
 _WITH_PACKED_EXPERTS = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration")
@@ -49,7 +49,7 @@ class PyTorchEngine(Backend):
     def cannot_open(self) -> Objection | None:
         architecture = self.model.config.architecture or "unnamed"
         if not self.release.has("pytorch architectures", architecture):
-            reason = f"neither TurboMind nor the PyTorch engine takes this {architecture} model"
+            reason = f"neither TurboMind nor lmdeploy's PyTorch engine takes this {architecture} model"
             return refused(ENGINE_CANNOT_LOAD, reason, "module_map.py").from_table()
         return self.profile.lacks_quantization_config()
 
@@ -63,7 +63,7 @@ class PyTorchEngine(Backend):
 
     def check_model(self) -> Iterator[Objection]:
         if self.target.gpu.capability < _OLDEST_CAPABILITY:
-            yield unknown(f"{_LEAD} was read only for NVIDIA GPUs of sm70 or later", "backends/cuda")
+            yield unknown(f"{_LEAD} was checked only for NVIDIA GPUs of sm70 or later", "backends/cuda")
         if self.target.expert_parallel and self.target.tp > 1:
             yield unknown(f"{_LEAD} leaves expert parallelism to DeepEP, whose limits are not known", "nn/moe")
         if self.layout is DENSE:
@@ -79,15 +79,15 @@ class PyTorchEngine(Backend):
 
     def _check_awq_model(self) -> Iterator[Objection]:
         for name in self.summary.zero_biases(in_architecture=False):
-            yield refused(ENGINE_CANNOT_LOAD, f"{_LEAD} has no place for this bias", "model code", name)
+            yield refused(ENGINE_CANNOT_LOAD, f"{_LEAD} has no place for a stored bias", "model code", name)
         if self.model.config.text is not self.model.config:
-            yield unknown(f"{_LEAD} is not known to pass the label on to a nested decoder", "model code")
+            yield unknown(f"{_LEAD} is not known to pass `quantization_config` on to a nested decoder", "model code")
         for name in self.dense_projections():
             if self.target.since("0.12.1") and self.model.quantization.listed(name) is False:
                 reason = f"{_LEAD} follows `modules_to_not_convert` in only some models' code"
                 yield unknown(reason, "config.py", name)
             else:
-                yield refused(ENGINE_CANNOT_LOAD, f"{_LEAD} expects this projection to be packed", "nn/linear", name)
+                yield refused(ENGINE_CANNOT_LOAD, f"{_LEAD} expects a dense projection to be packed", "nn/linear", name)
 
     def _check_groups(self) -> Iterator[Objection]:
         groups = as_object(self.summary.written_settings.get("config_groups"))
@@ -111,5 +111,6 @@ class PyTorchEngine(Backend):
             yield refused(SCHEME_UNSUPPORTED, f"{_LEAD} has no AWQ experts", "nn/moe").from_table()
         else:
             check = check.group_size(*_AWQ_GROUP_SIZES)
-        yield from refused_for(check.reasons, f"{_LEAD} refuses this layer", "nn/linear")
+        who = "lmdeploy's PyTorch engine, which runs the models that TurboMind lacks"
+        yield from refused_for(check.reasons, who, "nn/linear")
         yield from self.check_attention_cut(name, spec, "nn/linear/awq.py")

@@ -23,6 +23,7 @@ from gptqkit.validators.engines.objections import (
     Objection,
     check_unwrapped_zeros,
     check_words,
+    misread_zero_format,
     refused,
     refused_for,
     unknown,
@@ -85,7 +86,8 @@ class TurboMind(Backend):
 
     def cannot_open(self) -> Objection | None:
         if self.target.gpu.capability < _OLDEST_CAPABILITY:
-            return refused(ENGINE_CANNOT_LOAD, "TurboMind needs an NVIDIA GPU of sm70 or later", "gemm kernels")
+            reason = f"TurboMind needs an NVIDIA GPU of sm70 or later, not {self.target.gpu.name}"
+            return refused(ENGINE_CANNOT_LOAD, reason, "gemm kernels")
         if self.layout is DENSE or self.layout.is_workspace:
             return None
         if self.layout not in _METHODS:
@@ -100,9 +102,10 @@ class TurboMind(Backend):
             reason = f"TurboMind does not take the `quant_method` {method!r}"
             return refused(ENGINE_CANNOT_LOAD, reason, "converter.py").from_table()
         if method == "awq" and settings.get("version") != "gemm":
-            return refused(ENGINE_CANNOT_LOAD, "it takes AWQ only if `version` is exactly 'gemm'", "converter.py")
+            reason = f"TurboMind takes AWQ only if `version` is exactly 'gemm', not {settings.get('version')!r}"
+            return refused(ENGINE_CANNOT_LOAD, reason, "converter.py")
         if method == "compressed-tensors" and self._first_group.get("format") != "pack-quantized":
-            reason = "it needs `config_groups.group_0.format`, and does not look at the top-level `format`"
+            reason = "TurboMind needs 'pack-quantized' in `config_groups.group_0.format`, and ignores the top level"
             return refused(ENGINE_CANNOT_LOAD, reason, "converter.py")
         return None
 
@@ -121,15 +124,17 @@ class TurboMind(Backend):
         yield from self._check_tower()
         for name in self.dense_projections():
             if not self._takes_dense(name):
-                yield refused(ENGINE_CANNOT_LOAD, "it expects this dense projection to be packed", "policy.py", name)
+                yield refused(ENGINE_CANNOT_LOAD, "TurboMind needs every projection packed", "policy.py", name)
         for name in self.summary.nonzero_biases():
             if not self._adds_bias(name):
-                yield wrong(ENGINE_DEFECT, "it never adds this bias", "the engine's layers", name)
+                yield wrong(ENGINE_DEFECT, "TurboMind drops the module's bias", "the engine's layers", name)
 
     def _check_repeated_kv_heads(self) -> Iterator[Objection]:
         kv_heads = self.model.config.text.kv_heads
         if self.model.linears and not self.target.since("0.9.2") and kv_heads and self.target.tp > kv_heads:
-            yield refused(TP_MISALIGNED, "before 0.9.2 it cannot repeat quantized kv heads across ranks", "module.py")
+            heads = f"{kv_heads} packed key-value heads"
+            reason = f"lmdeploy before 0.9.2 cannot repeat {heads} across {self.target.tp} ranks"
+            yield refused(TP_MISALIGNED, reason, "module.py")
 
     def _check_tower(self) -> Iterator[Objection]:
         """From 0.14 it runs Qwen's towers itself, with kernels for the published head sizes alone."""
@@ -138,14 +143,14 @@ class TurboMind(Backend):
         width = as_int(tower.get("embed_dim")) or as_int(tower.get("hidden_size"))
         heads = as_int(tower.get("num_heads"))
         if self._types_each_layer and sizes and width and heads and width // heads not in sizes:
-            reason = f"it has no kernel for a vision tower whose head size is {width // heads}"
+            reason = f"TurboMind needs a vision tower whose head size is {sizes[0]} or {sizes[1]}, not {width // heads}"
             yield refused(ENGINE_CANNOT_LOAD, reason, "models/")
 
     def _check_expert_parallel(self) -> Iterator[Objection]:
         if not self.target.expert_parallel or self.target.tp == 1:
             return
         if not self.target.since("0.15"):
-            yield refused(ENGINE_CANNOT_LOAD, "TurboMind has expert parallelism from 0.15", "cli/serve.py")
+            yield refused(ENGINE_CANNOT_LOAD, "TurboMind has expert parallelism only from 0.15 on", "cli/serve.py")
             return
         config = self.model.config
         experts = config.stated_size("num_experts") or config.stated_size("n_routed_experts")
@@ -184,7 +189,7 @@ class TurboMind(Backend):
 
     def doubt_of_packed(self, name: str) -> Objection | None:
         if self._types_each_layer and roles.is_head(name):
-            return unknown("its loader takes a packed head, but it is not known whether TurboMind runs one", "models/")
+            return unknown("TurboMind loads a packed head, but is not known to run one", "models/")
         return None
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
@@ -193,13 +198,13 @@ class TurboMind(Backend):
             yield wrong(ACT_ORDER_UNSUPPORTED, "TurboMind never reads `weight_g_idx`", "weight_format.py")
         elif spec.act_order:
             yield refused(ACT_ORDER_UNSUPPORTED, "TurboMind has no act-order (`desc_act`)", "converter.py")
-        yield from refused_for(self._scheme_refusals(spec), "it does not take this layer", "converter.py")
+        yield from refused_for(self._scheme_refusals(spec), "TurboMind", "converter.py")
         if self.layout.is_gptq:
             yield from self._check_gptq_unpacking(spec)
         if ".linear_attn." in name:
             yield from self._check_linear_attention(name, spec)
         if roles.leaf(name) == "kv_b_proj" and self.target.since("0.12.2") and not self._types_each_layer:
-            yield unknown("it is not known whether 0.12.2 to 0.13 can fold packed latent attention", "module.py")
+            yield unknown("lmdeploy 0.12.2 to 0.13 is not known to load packed latent attention", "module.py")
         yield from self.check_attention_cut(name, spec, "attention.py")
 
     def _scheme_refusals(self, spec: Spec) -> list[Reason]:
@@ -213,9 +218,9 @@ class TurboMind(Backend):
         """It unpacks every GPTQ layer as 4-bit v1, without checking."""
         source = "weight_format.py"
         if spec.bits != 4:
-            yield wrong(SCHEME_UNSUPPORTED, f"it unpacks these {spec.bits}-bit codes as 4-bit ones", source)
+            yield wrong(SCHEME_UNSUPPORTED, f"TurboMind unpacks {spec.bits}-bit codes as 4-bit ones", source)
         if self.layout is GPTQ_V2:
-            yield wrong(SCHEME_UNSUPPORTED, "it reads v2 zero points as v1, so every weight is one step off", source)
+            yield misread_zero_format("TurboMind", source, stored_v2=True)
         else:
             yield from check_unwrapped_zeros(spec, source)
 
@@ -224,13 +229,13 @@ class TurboMind(Backend):
         if self._types_each_layer:
             inputs = [roles.sibling(name, leaf) for leaf in _LINEAR_ATTENTION_INPUTS]
             if self.layout.is_gptq and name in inputs and not all(part in self.model.linears for part in inputs):
-                reason = "it joins this with dense inputs of linear attention, and cannot dequantize GPTQ for that"
+                reason = "TurboMind joins linear attention's input projections, and cannot join GPTQ with dense ones"
                 yield refused(SCHEME_UNSUPPORTED, reason, "builders/deltanet.py")
             return
         source = "source_model/qwen.py"
         if self.layout.is_gptq:
-            yield refused(SCHEME_UNSUPPORTED, "it dequantizes linear attention as if it were AWQ", source)
+            yield refused(SCHEME_UNSUPPORTED, "TurboMind unpacks GPTQ's linear attention as AWQ", source)
         elif self.layout is COMPRESSED_TENSORS and not self.target.since("0.12.3"):
-            yield refused(SCHEME_UNSUPPORTED, "it dequantizes linear attention only from AWQ", source)
+            yield refused(SCHEME_UNSUPPORTED, "TurboMind unpacks linear attention only from AWQ", source)
         elif self.layout is COMPRESSED_TENSORS and not spec.symmetric:
-            yield wrong(SCHEME_UNSUPPORTED, "it dequantizes linear attention without its zero points", source)
+            yield wrong(SCHEME_UNSUPPORTED, "TurboMind drops the zero points of linear attention", source)

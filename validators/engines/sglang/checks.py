@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from gptqkit.formats.dtypes import BFLOAT16
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.reasons import Limit, SpecCheck, joined
+from gptqkit.formats.kernels.linear import MARLIN_TILE_INPUTS, MARLIN_TILE_OUTPUTS
+from gptqkit.formats.kernels.reasons import SpecCheck, joined
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.layouts.exllama import kernel_finds_groups
@@ -17,6 +18,7 @@ from gptqkit.validators.engines.objections import (
     check_unwrapped_zeros,
     check_words,
     has_all_ones_zeros,
+    misread_zero_format,
     refused,
     refused_for,
     unknown,
@@ -51,9 +53,9 @@ def check_layer(layer: SglangLayer) -> Iterator[Objection]:
 def _no_kernel(layer: SglangLayer) -> Objection:
     reasons = layer.marlin_refusals
     if layer.is_fused_expert and layer.profile.layout is AWQ:
-        reason = f"without Marlin it builds AWQ experts as dense ones, and {joined(reasons)}"
+        reason = f"SGLang loads AWQ experts only for the Marlin kernel, where {joined(reasons)}"
         return refused(SCHEME_UNSUPPORTED, reason, "awq/awq.py", limit=reasons[0].limit)
-    reason = f"it has only Marlin for this layer, and {joined(reasons)}"
+    reason = f"SGLang has only the Marlin kernel for the layer, where {joined(reasons)}"
     source = "compressed_tensors.py" if layer.profile.layout is COMPRESSED_TENSORS else "gptq/gptq.py"
     return refused(SCHEME_UNSUPPORTED, reason, source, limit=reasons[0].limit)
 
@@ -63,7 +65,9 @@ def _check_split(layer: SglangLayer) -> Iterator[Objection]:
     step = math.lcm(32, layer.spec.bits) // layer.spec.bits
     for side, size in (("inputs", layer.rank_inputs), ("outputs", layer.rank_outputs)):
         if size % step:
-            yield refused(_size_rule(layer), f"a rank's {size:g} {side} do not fill whole packed words", "linear.py")
+            share = f"{size:g} {side}{layer.profile.target.on_each_rank}"
+            reason = f"a layer has {share}, and SGLang needs a multiple of {step} to fill whole packed words"
+            yield refused(_size_rule(layer), reason, "linear.py")
 
 
 def _size_rule(layer: SglangLayer) -> Rule:
@@ -84,20 +88,22 @@ def _check_marlin(layer: SglangLayer) -> Iterator[Objection]:
     if partial := layer.profile.refuse_partial_group(layer.name, layer.spec, source):
         yield partial
     elif not layer.fits_marlin_tiles:
-        share = f"{layer.rank_inputs:g} x {layer.fused_rank_outputs:g}"
-        yield refused(_size_rule(layer), f"a rank's {share} is not whole Marlin tiles, and it has no fallback", source)
+        share = f"{layer.rank_inputs:g} x {layer.fused_rank_outputs:g}{layer.profile.target.on_each_rank}"
+        tile = f"{MARLIN_TILE_INPUTS} x {MARLIN_TILE_OUTPUTS}"
+        reason = f"SGLang's Marlin kernel needs whole tiles of {tile}, but a layer is {share}"
+        yield refused(_size_rule(layer), reason, source)
 
 
 def _check_awq(layer: SglangLayer) -> Iterator[Objection]:
     source = "awq_linear.py"
     gpu = layer.profile.target.gpu
     if not gpu.rocm and gpu.capability < _AWQ_CAPABILITY:
-        yield refused(ENGINE_CANNOT_LOAD, f"it has no AWQ kernel for {gpu.name}", "awq/awq.py")
+        yield refused(ENGINE_CANNOT_LOAD, f"SGLang has no AWQ kernel for {gpu.name}", "awq/awq.py")
     check = SpecCheck(layer.spec).bits(4)
     if gpu.rocm and layer.spec.groups > 1:
         check.group_size(32, 64, 128)
-    check.require(layer.spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE)
-    yield from refused_for(check.reasons, "its plain AWQ kernel does not take this layer", source)
+    check.stated_groups()
+    yield from refused_for(check.reasons, "SGLang's plain AWQ kernel", source)
     yield from _check_whole_groups(layer, source)
 
 
@@ -106,13 +112,14 @@ def _check_triton(layer: SglangLayer) -> Iterator[Objection]:
     spec = layer.spec
     profile = layer.profile
     if spec.act_order:
-        yield refused(ACT_ORDER_UNSUPPORTED, "it has no act-order (`desc_act`) on ROCm", source)
+        yield refused(ACT_ORDER_UNSUPPORTED, "SGLang has no act-order (`desc_act`) on ROCm", source)
     check = SpecCheck(spec).bits(4).group_size(-1, 32, 64, 128, 256)
-    yield from refused_for(check.reasons, "its ROCm kernel does not take this layer", source)
+    yield from refused_for(check.reasons, "SGLang's ROCm kernel", source)
     yield from _check_whole_groups(layer, "gptq_linear.py")
     yield from _check_zero_format(layer, source)
     if profile.layout is GPTQ and has_all_ones_zeros(spec) and profile.model.zero_rule != "wrap":
-        yield wrong(SCHEME_UNSUPPORTED, "it wraps all-ones zero points, which this file's producer did not", source)
+        reason = "SGLang reads an all-ones zero point as 0, which is not how the checkpoint's producer wrote them"
+        yield wrong(SCHEME_UNSUPPORTED, reason, source)
 
 
 def _check_zero_format(layer: SglangLayer, source: str) -> Iterator[Objection]:
@@ -122,7 +129,7 @@ def _check_zero_format(layer: SglangLayer, source: str) -> Iterator[Objection]:
         return  # a plan writes a true label
     declared_v2 = profile.summary.written_settings.get("checkpoint_format") == "gptq_v2"
     if declared_v2 != (profile.layout is GPTQ_V2):
-        yield wrong(SCHEME_UNSUPPORTED, "it trusts `checkpoint_format`, so every weight is one step off", source)
+        yield misread_zero_format("SGLang, going by `checkpoint_format`,", source, stored_v2=not declared_v2)
 
 
 def _check_exllama(layer: SglangLayer) -> Iterator[Objection]:
@@ -130,13 +137,13 @@ def _check_exllama(layer: SglangLayer) -> Iterator[Objection]:
     spec = layer.spec
     profile = layer.profile
     if profile.target.gpu.rocm:
-        yield unknown("it is not known whether its exllama kernel is built for ROCm", source)
+        yield unknown("gptqkit does not know whether SGLang's exllama kernel is built for ROCm", source)
     yield from _check_whole_groups(layer, source)
     if layer.rank_inputs % _EXLLAMA_ROWS or (spec.groups > 1 and not kernel_finds_groups(spec.group_size)):
-        reason = f"its exllama kernel misreads groups of {spec.group_size} in {layer.rank_inputs:g} inputs"
+        reason = f"SGLang's exllama kernel misreads {layer.rank_inputs:g} inputs with group size {spec.group_size}"
         yield wrong(SCHEME_UNSUPPORTED, reason, "q_gemm.cu")
     if profile.layout is GPTQ_V2:
-        yield wrong(SCHEME_UNSUPPORTED, "it reads these zero points as v1, so every weight is one step off", source)
+        yield misread_zero_format("SGLang", source, stored_v2=True)
     else:
         yield from check_unwrapped_zeros(spec, "q_gemm.cu")
     yield from check_exllama_overflow(spec, profile.exllama_tokens)
@@ -148,12 +155,12 @@ def _check_exllama(layer: SglangLayer) -> Iterator[Objection]:
 def _check_marlin_expert(layer: SglangLayer) -> Iterator[Objection]:
     spec = layer.spec
     channels = layer.expert_channels
+    experts = f"experts of {layer.expert_sizes} with group size {spec.group_size}"
     if not layer.fits_marlin_experts:
-        share = f"{layer.hidden_size} x {channels:g} in groups of {spec.group_size}"
-        reason = f"a rank's experts of {share} do not fit Marlin, and it has no fallback for them"
+        reason = f"SGLang's Marlin kernel needs whole tiles and groups, which {experts} are not"
         yield refused(_size_rule(layer), reason, "gptq_moe.py")
     elif channels == spec.group_size < layer.hidden_size and layer.profile.layout is not COMPRESSED_TENSORS:
-        reason = f"with {channels:g} expert channels a rank, equal to the group size, it permutes the scales wrongly"
+        reason = f"SGLang permutes the scales wrongly for {experts}"
         yield wrong(ENGINE_DEFECT, reason, "gptq_kernels.py, awq_kernels.py")
     if layer.profile.layout.is_gptq and layer.features.missizes_expert_scales:
         yield from _check_split_expert_scales(layer)
@@ -162,7 +169,7 @@ def _check_marlin_expert(layer: SglangLayer) -> Iterator[Objection]:
 def _check_split_expert_scales(layer: SglangLayer) -> Iterator[Objection]:
     """For releases that give a rank all of down_proj's scales where it needs its share, and the reverse."""
     if layer.rank_inputs != layer.spec.inputs and layer.spec.group_size != -1:
-        reason = "0.5 gives the scales of GPTQ experts the wrong size when ranks share one, and fails or misreads"
+        reason = "SGLang 0.5 gives the scales the wrong size when ranks split a GPTQ expert, and fails or misreads"
         yield refused(TP_MISALIGNED, reason, "gptq_moe.py")
 
 
@@ -171,21 +178,21 @@ def _check_triton_expert(layer: SglangLayer) -> Iterator[Objection]:
     spec = layer.spec
     layout = layer.profile.layout
     check = SpecCheck(spec).bits(4, 8).whole_groups()
-    check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE)
+    check.stated_groups()
     step = min(spec.group_size, _TRITON_EXPERT_GROUP)
     if layout is COMPRESSED_TENSORS:
         # This way to the kernel hands it no zero points, and splits no groups.
         source = "compressed_tensors_wNa16_moe.py"
         check.bits(4).symmetric()
         step = spec.group_size
-    yield from refused_for(check.reasons, "its Triton expert kernel fails here", source)
+    yield from refused_for(check.reasons, "SGLang's Triton expert kernel", source)
     if spec.act_order:
-        yield refused(ACT_ORDER_UNSUPPORTED, "its Triton expert kernel has no act-order", source)
+        yield refused(ACT_ORDER_UNSUPPORTED, "SGLang's Triton expert kernel has no act-order", source)
     if step > 0 and layer.expert_channels % step:
-        reason = f"a rank's {layer.expert_channels:g} expert channels are no multiple of {step}"
+        reason = f"the experts are {layer.expert_sizes}, and SGLang needs their channels to be a multiple of {step}"
         yield refused(_size_rule(layer), reason, source)
     if layout is GPTQ_V2 and not spec.symmetric:
-        yield wrong(SCHEME_UNSUPPORTED, "it reads the experts' zero points as v1", source)
+        yield wrong(SCHEME_UNSUPPORTED, "SGLang reads the experts' v2 zero points as v1", source)
     elif layout is GPTQ:
         yield from check_unwrapped_zeros(spec, source)
 

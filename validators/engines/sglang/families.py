@@ -24,10 +24,10 @@ def objection_to_packing(profile: Profile, features: Features, module: str) -> O
         return _objection_to_kv_b_proj(profile, features)
     is_latent = profile.joins(module) and roles.fusion_of(roles.fused_name(module)) is roles.Fusion.LATENT_ATTENTION
     if is_latent and profile.layout.is_gptq and not features.joins_gptq_latents:
-        reason = "it joins GPTQ's q_a_proj and kv_a_proj_with_mqa along their inputs"
+        reason = "SGLang joins GPTQ's q_a_proj and kv_a_proj_with_mqa along the wrong dimension"
         return refused(ENGINE_CANNOT_LOAD, reason, _LATENT_LOADER)
     if profile.model.model_type == "llama4" and leaf in ("q_proj", "k_proj") and "language_model" in module:
-        reason = "it permutes Llama 4's q and k for its rotary embedding only where they are dense"
+        reason = "SGLang permutes Llama 4's q and k for the rotary embedding only where they are dense"
         return wrong(ENGINE_DEFECT, reason, "mllama4.py")
     return None
 
@@ -41,9 +41,9 @@ def _takes_packed_head(profile: Profile, features: Features) -> bool:
 def _objection_to_kv_b_proj(profile: Profile, features: Features) -> Objection | None:
     """It unpacks this module on loading, to absorb it into the queries and the outputs."""
     if profile.layout.is_gptq:
-        return refused(ENGINE_CANNOT_LOAD, "it hands GPTQ's kv_b_proj to its AWQ dequantizer", _LATENT_LOADER)
+        return refused(ENGINE_CANNOT_LOAD, "SGLang unpacks GPTQ's kv_b_proj as AWQ", _LATENT_LOADER)
     if profile.layout is COMPRESSED_TENSORS and not features.unpacks_compressed_kv_b_proj:
-        return refused(ENGINE_CANNOT_LOAD, "it reads kv_b_proj's dense weight, and there is none", _LATENT_LOADER)
+        return refused(ENGINE_CANNOT_LOAD, "SGLang needs a dense kv_b_proj, not a packed one", _LATENT_LOADER)
     return None
 
 
@@ -54,10 +54,10 @@ def check_experts(profile: Profile) -> Iterator[Objection]:
     if expert is None:
         return
     if profile.model.model_type == "llama4":
-        yield unknown("it is not known whether it finds Llama 4's packed experts", "mllama4.py", expert)
+        yield unknown("gptqkit does not know whether SGLang finds Llama 4's packed experts", "mllama4.py", expert)
     elif roles.is_unstacked_expert(profile.model.decoder_type, expert):
-        reason = "it expects this family's experts stacked, and leaves them uninitialised"
+        reason = "SGLang expects GPT-OSS's experts stacked, and leaves separate ones uninitialised"
         yield wrong(ENGINE_DEFECT, reason, "gpt_oss.py", expert)
     for name in summary.nonzero_biases():
         if roles.expert_of(name):
-            yield wrong(ENGINE_DEFECT, "it builds packed experts without their biases", "gptq_moe.py", name)
+            yield wrong(ENGINE_DEFECT, "SGLang builds packed experts without their biases", "gptq_moe.py", name)

@@ -49,6 +49,13 @@ class SglangLayer:
         """An expert's width on one rank."""
         return self.rank_inputs if roles.split_of(self.name) == "row" else self.rank_outputs
 
+    @property
+    def expert_sizes(self) -> str:
+        """An expert's sizes on one rank, for a reason."""
+        target = self.profile.target
+        sizes = f"{self.hidden_size} x {self.expert_channels:g}"
+        return sizes if target.expert_parallel else sizes + target.on_each_rank
+
     # Marlin
 
     @property
@@ -61,7 +68,8 @@ class SglangLayer:
         takes_zeros = layout is AWQ or (layout is COMPRESSED_TENSORS and self.features.compressed_tensors_zeros)
         if not takes_zeros or spec.bits != 4:
             check.symmetric()
-        return check.require(gpu.capability >= _MARLIN_CAPABILITY, f"Marlin does not run on {gpu.name}").reasons
+        text = f"the GPU must be sm{_MARLIN_CAPABILITY} or later, not {gpu.name}"
+        return check.require(gpu.capability >= _MARLIN_CAPABILITY, text).reasons
 
     @property
     def fits_marlin_tiles(self) -> bool:

@@ -9,10 +9,10 @@ from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.quantization_schemes import Scheme, names_in
 from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.sglang.features import Features
+from gptqkit.validators.engines.towers import is_in_tower
 
 # How the names of a wrapped decoder's layers begin, in checkpoints and in engines.
 _DECODER_SPELLINGS = ("model.language_model.layers.", "language_model.model.layers.", "model.layers.")
-_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|vpm|apm|resampler|merger|multi_modal_projector)\.")
 _LAYER_NUMBER = re.compile(r"\.layers\.(\d+)\.")
 _DRAFT = re.compile(r"(?:^|\.)mtp[._]")
 
@@ -40,11 +40,6 @@ _WRAPPERS = {
     "llava.py": _Wrapper("language_model.model.layers.", "as configured"),
     "mistral.py": _Wrapper("language_model.model.layers.", "as configured"),
 }
-
-
-def is_in_tower(module: str) -> bool:
-    """Whether the module belongs to an encoder of images or sound, or to what joins one to the decoder."""
-    return _TOWER.search(module) is not None
 
 
 class Names:

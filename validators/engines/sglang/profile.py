@@ -34,13 +34,14 @@ from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class
 
-_NAMES_NOT_READ = "the config treats this module differently under the names that it may have in this wrapper"
+_NAMES_NOT_READ = "the config's effect depends on SGLang's own name for the module, which gptqkit does not know"
 
 
 class Sglang(Profile):
     """SGLang's server, without speculative decoding."""
 
     name = "sglang"
+    title = "SGLang"
     package = "sglang"
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
@@ -91,7 +92,7 @@ class Sglang(Profile):
 
     def cannot_open(self) -> Objection | None:
         if self.layout.method is QuantMethod.MARLIN and self.release.has("methods", "marlin"):
-            return unknown("its loader for Marlin's `B` and `s` was not read", "quantization/__init__.py")
+            return unknown("SGLang's loader for Marlin's `B` and `s` was not checked", "quantization/__init__.py")
         if self.layout not in (*self.output_layouts, DENSE):
             return self.unknown_layout()
         architecture = start.objection_to_architecture(self)
@@ -104,7 +105,7 @@ class Sglang(Profile):
         if doubt := start.objection_to_architecture(self):
             yield doubt
         if self.features.borrows_vllm and self.model.linears:
-            yield caution(ENGINE_TOO_OLD, "it needs vLLM installed for packed layers", "quantization/__init__.py")
+            yield caution(ENGINE_TOO_OLD, "packed layers need vLLM installed too", "quantization/__init__.py")
         yield from check_config_types(self.model, self.transformers_versions, own_config=self.has_own_config)
         yield from check_tokenizer_class(self.model, self.transformers_versions)
         yield from self.check_heads()
@@ -113,7 +114,7 @@ class Sglang(Profile):
         yield from self._check_expert_parallelism()
         yield from self._check_dense_modules()
         for name in self.disagreeing_orders():
-            reason = "it keeps one g_idx for a fused layer, and the parts disagree"
+            reason = "SGLang keeps one g_idx for modules that are joined into one layer, but theirs differ"
             yield wrong(ACT_ORDER_UNSUPPORTED, reason, "gptq_marlin.py", name)
 
     def _check_expert_parallelism(self) -> Iterator[Objection]:
@@ -124,7 +125,7 @@ class Sglang(Profile):
             reason = f"{len(experts)} experts do not divide among {self.target.tp} ranks"
             yield refused(TP_MISALIGNED, reason, "fused_moe_triton/layer.py")
         if not self.features.ep_size_flag:
-            yield unknown("its layer for expert parallelism was not read in this release", "ep_moe/layer.py")
+            yield unknown("SGLang's expert parallelism was not checked in this release", "ep_moe/layer.py")
 
     @property
     def _spreads_experts(self) -> bool:
@@ -144,17 +145,15 @@ class Sglang(Profile):
             if all(scheme is None for scheme in schemes):
                 continue
             if is_expert and self.layout.is_gptq and not self._is_auto_round:
-                reason = "it packs every block of GPTQ experts, whatever `dynamic` says"
+                reason = "SGLang expects all GPTQ experts to be packed, whatever `dynamic` says, but some are dense"
                 yield refused(ENGINE_CANNOT_LOAD, reason, "gptq/gptq.py", name)
             elif None in schemes:
                 yield unknown(_NAMES_NOT_READ, "model code", name)
             elif names.is_known_to_follow_config(name):
-                reason = "it expects this dense module to be packed, since the config does not exclude its own name"
+                reason = "the config does not exclude a dense module by SGLang's name, so SGLang expects packed tensors"
                 yield refused(ENGINE_CANNOT_LOAD, reason, "model code", name)
             else:
-                reason = (
-                    "the config does not exclude this dense module, and it is not known whether it builds it packed"
-                )
+                reason = "the config does not exclude a dense module, and gptqkit does not know whether SGLang minds"
                 yield unknown(reason, "model code", name)
 
     # Modules
@@ -174,7 +173,7 @@ class Sglang(Profile):
             yield unknown(_NAMES_NOT_READ, "model code")
             yield from self.check_layer(name, spec)
         elif self._ignores_rule(name, spec):
-            reason = "it builds all experts with the top-level bits and group size, whatever `dynamic` says"
+            reason = "SGLang builds all experts with the top-level bits and group size, whatever `dynamic` says"
             yield refused(SCHEME_UNSUPPORTED, reason, "gptq/gptq.py")
         else:
             yield from super().check_modules(modules)

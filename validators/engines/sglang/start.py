@@ -30,8 +30,8 @@ def check_release(profile: Profile) -> Iterator[Objection]:
     nearest = profile.release
     if nearest.table.release(version) or version.release[:2] != nearest.version.release[:2]:
         return
-    reason = f"its third number marks a new release, and the nearest that was read is {nearest.name}"
-    yield Objection("unknown", ENGINE_VERSION_UNKNOWN, reason, "its releases")
+    reason = f"SGLang {version} was not checked, and may differ from {nearest.name}, the nearest release that was"
+    yield Objection("unknown", ENGINE_VERSION_UNKNOWN, reason, "known releases")
     model = profile.model
     if version < nearest.version and model.config.ties_embeddings and "lm_head.weight" in model.tensors:
         yield caution(ENGINE_TOO_OLD, "early 0.4 releases fail on a tied head that is stored as well", "llama.py")
@@ -46,9 +46,10 @@ def objection_to_label(profile: Profile) -> Objection | None:
     if method == "gptq" and not _has_method(profile, method):
         method = "gptq_marlin"
     if not _has_method(profile, method):
-        return refused(ENGINE_CANNOT_LOAD, f"it has no quantization method {method!r}", "model_config.py").from_table()
+        reason = f"SGLang has no quantization method {method!r} on {profile.target.gpu.name}"
+        return refused(ENGINE_CANNOT_LOAD, reason, "model_config.py").from_table()
     if absent := [key for key in _REQUIRED_KEYS.get(method, ()) if written.get(key) is None]:
-        reason = f"it needs {', '.join(f'`{key}`' for key in absent)} in the config"
+        reason = f"the config lacks {', '.join(f'`{key}`' for key in absent)}, which SGLang needs"
         return refused(ENGINE_CANNOT_LOAD, reason, "base_config.py")
     return _objection_to_auto_round(written) if method == "auto-round" else None
 
@@ -61,7 +62,7 @@ def _has_method(profile: Profile, method: str) -> bool:
 def _objection_to_auto_round(written: Json) -> Objection | None:
     for key, choices in _AUTO_ROUND_CHOICES.items():
         if key in written and written[key] not in choices:
-            return refused(ENGINE_CANNOT_LOAD, f"it knows no AutoRound `{key}` {written[key]!r}", "auto_round.py")
+            return refused(ENGINE_CANNOT_LOAD, f"SGLang knows no AutoRound `{key}` {written[key]!r}", "auto_round.py")
     return None
 
 
@@ -70,20 +71,20 @@ def objection_to_architecture(profile: Profile) -> Objection | None:
     config = profile.model.config
     architecture = config.architecture
     if architecture is None:
-        return refused(ENGINE_CANNOT_LOAD, "it chooses its code by `architectures`, which is absent", "registry.py")
+        return refused(ENGINE_CANNOT_LOAD, "SGLang needs `architectures` in the config, which has none", "registry.py")
     release = profile.release
     if release.has("architectures", architecture):
         return None
     if config.has_remote_code or _transformers_knows_model(profile):
-        reason = f"it has no class for {architecture}, and it is not known whether its fallback to transformers works"
+        reason = f"SGLang has no architecture {architecture}, and falls back on transformers, which is not checked"
         return unknown(reason, "model_loader/utils.py").from_table()
     later = [
         other for other in release.table.releases_with("architectures", architecture) if other.version > release.version
     ]
     if later:
-        reason = f"it lacks {architecture}, which {later[0].name} has"
+        reason = f"SGLang lacks the architecture {architecture}, which came with {later[0].name}"
         return refused(ENGINE_TOO_OLD, reason, "registry.py").from_table()
-    reason = f"neither it nor its transformers has {architecture}"
+    reason = f"neither SGLang nor the transformers that SGLang requires has the architecture {architecture}"
     return refused(ENGINE_CANNOT_LOAD, reason, "registry.py").from_table()
 
 

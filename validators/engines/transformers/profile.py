@@ -32,7 +32,7 @@ _QUANTIZERS: dict[Layout, type[Quantizer]] = {AWQ: Awq, COMPRESSED_TENSORS: Comp
 _AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config")  # its inference/convert_model.py sets them up
 # In version 4, these families' routers are linear modules, which a quantizer takes like any other.
 _WITH_LINEAR_ROUTERS = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "phimoe")
-_STACKS_EXPERTS = "it stacks each layer's experts in one dense tensor, finds none, and initialises them at random"
+_STACKS_EXPERTS = "transformers looks for each layer's experts in one dense stack, finds none, and uses random ones"
 
 
 class Transformers(Profile):
@@ -93,12 +93,12 @@ class Transformers(Profile):
         if self.layout not in (GPTQ, GPTQ_V2, AWQ, COMPRESSED_TENSORS, DENSE):
             return self.unknown_layout()
         if not has_standard_names(self.model):
-            reason = "it finds no model.safetensors, pytorch_model.bin or index"
+            reason = "transformers finds no model.safetensors, pytorch_model.bin or index"
             return refused(ENGINE_CANNOT_LOAD, reason, "modeling_utils.py")
         if not self._has_model_type and not self.model.config.has_remote_code:
             return self._lacks_model_type()
         if self.lacks_quantization_config():
-            reason = "config.json has no `quantization_config`, so it starts from random weights"
+            reason = "config.json has no `quantization_config`, so transformers starts from random weights"
             return wrong(ENGINE_CANNOT_LOAD, reason, "loader")
         return self._lacks_method() if self.model.linears else None
 
@@ -108,7 +108,7 @@ class Transformers(Profile):
 
     def _lacks_model_type(self) -> Objection:
         model_type = self.model.model_type
-        reason = f"it does not know the model_type {model_type!r}"
+        reason = f"transformers does not know the model_type {model_type!r}"
         having = self.release.table.releases_with("model types", model_type)
         if having:
             reason += f", which {having[0].name} to {having[-1].name} have"
@@ -119,13 +119,14 @@ class Transformers(Profile):
         if method is None:
             return refused(ENGINE_CANNOT_LOAD, "`quantization_config` has no `quant_method`", "quantizers/auto.py")
         if not self.release.has("methods", str(method)):
-            reason = f"it passes over the `quant_method` {method!r}, and starts from random weights"
+            reason = f"transformers passes over the `quant_method` {method!r}, and starts from random weights"
             return wrong(ENGINE_CANNOT_LOAD, reason, "quantizers/auto.py").from_table()
         return None
 
     def check_model(self) -> Iterator[Objection]:
         if not self._has_model_type and self.target.since("5"):
-            yield unknown("it runs the checkpoint's own code, which may be written for transformers 4", "auto_map")
+            reason = "transformers 5 runs the checkpoint's own code, which may be written for transformers 4"
+            yield unknown(reason, "auto_map")
         if any(self._is_lost_expert(linear.name) for linear in self.summary.samples) or self._has_dense_experts_apart():
             yield wrong(ENGINE_DEFECT, _STACKS_EXPERTS, "conversion_mapping.py")
         else:
@@ -134,7 +135,7 @@ class Transformers(Profile):
             yield from self._quantizer.check_model()
             yield from self._check_dense_modules()
         if self.target.tp > 1 and self.model.linears:
-            yield refused(TP_MISALIGNED, "it has no tensor parallelism for quantized layers", "tensor_parallel.py")
+            yield refused(TP_MISALIGNED, "transformers cannot split packed layers among ranks", "tensor_parallel.py")
         yield from check_tokenizer_class(self.model, self.transformers_versions)
         yield from check_config_types(self.model, self.transformers_versions)
 
@@ -151,7 +152,7 @@ class Transformers(Profile):
         """Find the dense modules in whose place the quantizer builds packed ones."""
         for name, dimensions in unpacked_weights(self.model).items():
             if dimensions == 2 and self._is_linear(name) and self._quantizer.replaces(name):
-                reason = "it expects this dense module to be packed, and leaves it uninitialised"
+                reason = "transformers expects a dense module to be packed, and leaves the weights uninitialised"
                 yield wrong(ENGINE_DEFECT, reason, self._quantizer.source, name)
 
     def _is_linear(self, module: str) -> bool:
@@ -177,7 +178,7 @@ class Transformers(Profile):
         if isinstance(self._quantizer, Optimum) and not self._quantizer.finds_layers:
             return  # check_model refuses the whole
         if self.must_be_dense(name, spec) or not self._quantizer.replaces(name):
-            reason = "it takes this packed module to be dense, and initialises it at random"
+            reason = "transformers takes a packed module to be dense, and gives the module random weights"
             yield wrong(ENGINE_DEFECT, reason, self._quantizer.source)
         else:
             yield from super().check_modules(modules)

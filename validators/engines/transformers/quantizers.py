@@ -23,6 +23,7 @@ from gptqkit.validators.engines.objections import (
     Objection,
     check_words,
     has_all_ones_zeros,
+    misread_zero_format,
     refused,
     refused_for,
     unknown,
@@ -35,7 +36,7 @@ from gptqkit.validators.engines.rules import (
     SCHEME_UNSUPPORTED,
 )
 from gptqkit.validators.engines.summary import LikeModules
-from gptqkit.validators.engines.towers import is_in_tower
+from gptqkit.validators.engines.towers import begins_with_tower
 from gptqkit.validators.engines.transformers.quantizer import Quantizer
 
 _GPTQMODEL_GROUP_SIZES = (-1, 16, 32, 64, 128, 256, 512, 1024)
@@ -87,23 +88,23 @@ class Optimum(Quantizer):
 
     def check_model(self) -> Iterator[Objection]:
         if not self.finds_layers:
-            reason = "optimum does not find this model's layers, and the label has no `block_name_to_quantize`"
+            reason = "optimum does not find the model's layers, and the config has no `block_name_to_quantize`"
             yield refused(ENGINE_CANNOT_LOAD, reason, "optimum's utils.py")
         yield from _check_zero_format(self)
         # A plan's modules still point at the source's tensors, and every GPTQ output has g_idx.
         if self.target.since("5") and not self.quantization.written_by_us:
             for linear in self.summary.samples:
                 if linear.places("g_idx") is None:
-                    reason = "it leaves an absent g_idx uninitialised"
+                    reason = "the checkpoint has no g_idx, and transformers leaves that tensor uninitialised"
                     yield wrong(ENGINE_DEFECT, reason, "modeling_utils.py", linear.name)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         yield from check_words(spec)
         check = SpecCheck(spec).group_size(*_GPTQMODEL_GROUP_SIZES)
-        yield from refused_for(check.reasons, "GPTQModel has no kernel for this layer", "qlinear/torch.py")
+        yield from refused_for(check.reasons, "GPTQModel's kernels, which transformers runs", "qlinear/torch.py")
         zero_rule = "wrap" if spec.bits == 3 else "carry"
         if self.layout is GPTQ and has_all_ones_zeros(spec) and self.model.zero_rule != zero_rule:
-            reason = f"it reads all-ones zero points by the rule `{zero_rule}`"
+            reason = f"GPTQModel reads all-ones zero points by the rule `{zero_rule}`, which is not the checkpoint's"
             yield wrong(SCHEME_UNSUPPORTED, reason, "utils/model.py")
 
 
@@ -126,7 +127,7 @@ class Awq(Quantizer):
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         check = SpecCheck(spec).bits(4).whole_groups()
-        yield from refused_for(check.reasons, "it has no AWQ kernel for this layer", "qlinear/torch_awq.py")
+        yield from refused_for(check.reasons, "transformers' AWQ kernels", "qlinear/torch_awq.py")
 
 
 class AutoRound(Quantizer):
@@ -160,9 +161,9 @@ class AutoRound(Quantizer):
         if spec.act_order:
             yield wrong(ACT_ORDER_UNSUPPORTED, "auto-round never reads g_idx", self.source)
         if self.layout is GPTQ and has_all_ones_zeros(spec):
-            yield unknown("it is not known how each of auto-round's kernels reads all-ones zero points", self.source)
+            yield unknown("gptqkit does not know how auto-round's kernels read all-ones zero points", self.source)
         if self.target.since("5") and roles.expert_of(name) and roles.leaf(name) == "w1" and not self.runs_remote_code:
-            yield unknown("it is not known whether auto-round finds experts named w1, w2 and w3", self.source)
+            yield unknown("gptqkit does not know whether auto-round finds experts named w1, w2 and w3", self.source)
 
 
 class CompressedTensors(Quantizer):
@@ -194,28 +195,28 @@ class CompressedTensors(Quantizer):
         if self.target.since("5.13") and not self.runs_remote_code and self.model.decoder_type != "llama4_text":
             for name in self.summary.dense_modules:
                 if roles.expert_of(name) and not is_draft(self.model, name):
-                    reason = "under this label it takes every expert to be packed, and cannot stack dense ones"
+                    reason = "transformers expects all compressed-tensors experts to be packed, but some are dense"
                     yield refused(ENGINE_CANNOT_LOAD, reason, self.source, name)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         if spec.act_order and self.is_plan:
             yield refused(ACT_ORDER_UNSUPPORTED, "compressed-tensors 0.19 removed `actorder: group`", "quant_args.py")
         if is_embedding(name):
-            yield unknown("it is not known whether compressed-tensors fills a packed embedding", self.source)
+            yield unknown("gptqkit does not know whether compressed-tensors fills a packed embedding", self.source)
         if spec.symmetric:
             return
         if self.target.since("5.23"):
-            reason = "it checks zero points against the unpacked shape that compressed-tensors 0.20 makes for them"
+            reason = "transformers rejects packed zero points, since compressed-tensors 0.20 gives them another shape"
             yield refused(SCHEME_UNSUPPORTED, reason, "core_model_loading.py")
         elif self.target.since("5.13") and roles.expert_of(name) and not self.runs_remote_code:
-            yield refused(SCHEME_UNSUPPORTED, "it dequantizes experts without their zero points", self.source)
+            yield refused(SCHEME_UNSUPPORTED, "transformers drops the experts' zero points", self.source)
 
 
 def _name_in_memory(module: str) -> str:
     """Version 5 keeps a multimodal model's tower and decoder under `model`, and its head beside that."""
     if roles.is_head(module):
         return roles.leaf(module)
-    if is_in_tower(module):
+    if begins_with_tower(module):
         return f"model.{module.removeprefix('model.')}"
     return module.replace(_RENAMED_STACK, "model.language_model.layers.", 1)
 
@@ -229,5 +230,4 @@ def _check_zero_format(quantizer: Quantizer) -> Iterator[Objection]:
     stored_v2 = quantizer.layout is GPTQ_V2
     declared_v2 = declared_format(quantizer.quantization).format == "gptq_v2"
     if stored_v2 != declared_v2:
-        reason = "it trusts the label's format of zero points, so every weight is one step off"
-        yield wrong(SCHEME_UNSUPPORTED, reason, quantizer.source)
+        yield misread_zero_format("transformers, going by the config,", quantizer.source, stored_v2=stored_v2)

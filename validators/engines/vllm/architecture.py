@@ -104,29 +104,30 @@ class Architecture:
         elif (name := self.registered) is None:
             yield self._unregistered().from_table()
         elif self.release.get("architectures", name) == "draft":
-            yield unknown(f"it loads {name} only as another model's draft, which is not checked", _REGISTRY)
+            yield unknown(f"vLLM loads {name} only as another model's draft, which is not checked", _REGISTRY)
         else:
             yield from (objection.from_table() for objection in self._check_config_class())
 
     def _without_a_name(self) -> Objection:
         if self.target.since(_DEFAULT_ARCHITECTURE_SINCE) and self._is_in_transformers:
-            reason = "the config has no `architectures`, so it takes the model for one that only embeds text"
+            reason = "the config has no `architectures`, so vLLM takes the model for one that only embeds text"
             return refused(ENGINE_CANNOT_LOAD, reason, _CONFIG_READER).unseen_by_load()
-        return refused(ENGINE_CANNOT_LOAD, "it needs `architectures` in the config", _REGISTRY)
+        return refused(ENGINE_CANNOT_LOAD, "vLLM needs `architectures` in the config, which has none", _REGISTRY)
 
     def _check_config_class(self) -> Iterator[Objection]:
         model_type = self.model.model_type
         if self.has_own_config or self._is_in_transformers or self.model.config.remote_class("AutoConfig"):
             return
         if allowed := first_with("model types", model_type, self.transformers_versions):
-            reason = f"it reads the model_type {model_type!r} only with transformers {_series(allowed)} or later"
+            reason = f"vLLM reads the model_type {model_type!r} only with transformers {_series(allowed)} or later"
             yield caution(ENGINE_LIBRARY_RELEASE, reason, _CONFIG_READER)
         elif releases := table_of("transformers").releases_with("model types", model_type):
             known = f"transformers {_series(releases[0])} to {_series(releases[-1])}"
-            reason = f"the model_type {model_type!r} is in {known}, and it requires {self.transformers_versions}"
+            required = f"transformers{self.transformers_versions}"
+            reason = f"the model_type {model_type!r} is in {known}, but vLLM requires {required}"
             yield refused(ENGINE_TOO_OLD, reason, _CONFIG_READER)
         else:
-            reason = f"it has no config class for the model_type {model_type!r}, and `auto_map` names none"
+            reason = f"vLLM has no config class for the model_type {model_type!r}, and `auto_map` names none"
             yield refused(ENGINE_CANNOT_LOAD, reason, _CONFIG_READER)
 
     def _unregistered(self) -> Objection:
@@ -135,15 +136,15 @@ class Architecture:
         releases = self.release.table.releases_with("architectures", name)
         later = [release for release in releases if release.version > self.release.version]
         if later:
-            lack = f"it has the architecture {name} from {later[0].version}"
+            lack = f"vLLM has the architecture {name} only from {later[0].version} on"
         elif self.release.has("moved to plugins", name):
-            lack = f"it has the architecture {name} only through a plugin"
+            lack = f"vLLM has the architecture {name} only through a plugin"
         elif releases:
-            lack = f"it dropped the architecture {name} after {releases[-1].version}"
+            lack = f"vLLM dropped the architecture {name} after {releases[-1].version}"
         else:
-            lack = f"it has no architecture {name}"
+            lack = f"vLLM has no architecture {name}"
         if self._may_use_backend(counts_on_upgrade=not later):
-            return unknown(f"{lack}, and tries its transformers backend, which is not checked", _REGISTRY)
+            return unknown(f"{lack}, and tries the transformers backend, which is not checked", _REGISTRY)
         return refused(ENGINE_TOO_OLD if later else ENGINE_CANNOT_LOAD, lack, _REGISTRY)
 
     def _may_use_backend(self, *, counts_on_upgrade: bool) -> bool:

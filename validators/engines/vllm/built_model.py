@@ -12,7 +12,8 @@ from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_auto_round import METHODS as AUTO_ROUND_METHODS
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.objections import Objection, caution, refused, unknown
-from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED
+from gptqkit.validators.engines.profile import declared_dense, declared_otherwise
+from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.vllm.labels.auto_round import AutoRoundLabel
@@ -88,7 +89,7 @@ class BuiltModel:
             return _Outcome(None, [])
         likely, *others = [self._compare(label, served, members) for label in self._labels]
         if any(bool(other.objections) != bool(likely.objections) for other in others):
-            reason = "whether the config matches this module depends on a renaming that only a dry load can show"
+            reason = "whether the config matches the module depends on a renaming in vLLM that only a dry load shows"
             return _Outcome(None, [unknown(reason, "model code", first)])
         return likely
 
@@ -108,28 +109,27 @@ class BuiltModel:
         if misfit is None:
             return _Outcome(scheme, [])
         if takes_label is None and roles.wildcard(first) not in self._packed_wildcards:
-            reason = "the config does not exclude this dense module, and only a dry load can show whether it must"
+            reason = "the config does not exclude a dense module, and only a dry load shows whether vLLM minds"
             return _Outcome(None, [unknown(reason, "model code", first)])
         return _Outcome(None, [misfit._replace(module=member) for member in members])
 
     def _for_drafter(self, refusal: Objection) -> Objection:
         """The model is served all the same, since it leaves its draft layers unread."""
         rule = LAYOUT_CAVEAT if refusal.module in self._model.linears else MODULE_UNLISTED
-        reason = f"with speculative decoding its drafter fails: {refusal.reason}"
+        reason = f"the draft model for speculative decoding fails, since {refusal.reason}"
         return caution(rule, reason, refusal.source)._replace(module=refusal.module)
 
 
 def _misfit(linear: Linear | None, scheme: Scheme | None, source: str) -> Objection | None:
     """Why a module does not load into a layer that is built with this scheme. `linear` is None for a dense one."""
     if linear is None:
-        reason = "it builds this dense module packed, since the config does not exclude it by the name it has there"
+        reason = "the config does not exclude a dense module by vLLM's name, so vLLM expects packed tensors"
         return refused(ENGINE_CANNOT_LOAD, reason, source) if scheme else None
     if scheme is None:
-        return refused(ENGINE_CANNOT_LOAD, "the config tells it that this packed module is dense", source)
+        return declared_dense("vLLM", source)
     if scheme.bits in (None, linear.spec.bits) and scheme.group_size in (None, linear.spec.group_size):
         return None
-    claim = f"{scheme.bits} bits and group size {scheme.group_size}"
-    return refused(SCHEME_UNSUPPORTED, f"it takes this module to have {claim}, and fails on the shapes", source)
+    return declared_otherwise("vLLM", scheme, linear.spec, source)
 
 
 def has_label(model: Model) -> bool:

@@ -15,7 +15,7 @@ from gptqkit.formats.kernels.linear import (
     choose_kernel,
     runs_on,
 )
-from gptqkit.formats.kernels.reasons import Limit, Reason, SpecCheck
+from gptqkit.formats.kernels.reasons import Limit, Reason, SpecCheck, scheme_in_words
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import QuantMethod
@@ -29,6 +29,7 @@ from gptqkit.validators.engines.objections import (
     check_unwrapped_zeros,
     check_words,
     deciding,
+    misread_zero_format,
     refused,
     refused_for,
     unknown,
@@ -93,7 +94,7 @@ def _check_unknown_split(layer: VllmLayer) -> Iterator[Objection]:
     for split, side in splits.items():
         worst = deciding(_follow(replace(layer, split=split)))
         if worst and worst.stops_serving:
-            doubt = f"it is not known whether ranks split the {side} of {roles.leaf(name)}, which a dry load would show"
+            doubt = f"only a dry load shows whether vLLM's ranks split the {side} of {roles.leaf(name)}"
             yield unknown(f"{doubt}; if they do, {worst.reason}", "model code")
             return
 
@@ -104,11 +105,14 @@ def _check_unknown_split(layer: VllmLayer) -> Iterator[Objection]:
 def _check_settings(layer: VllmLayer) -> Iterator[Objection]:
     """What it refuses on reading the config."""
     if layer.spec.act_order and not layer.features.act_order:
-        yield refused(ACT_ORDER_UNSUPPORTED, "it dropped act-order (`desc_act`) in 0.30", "PR 54809")
-    yield from refused_for(_scheme_refusals(layer), "it does not take this layer", "auto_gptq.py")
+        yield refused(ACT_ORDER_UNSUPPORTED, "vLLM dropped act-order (`desc_act`) in 0.30", "PR 54809")
+    method = layer.profile.layout.method.value
+    yield from refused_for(_scheme_refusals(layer), f"vLLM's {method} loader", "auto_gptq.py")
     gpu = layer.profile.target.gpu
-    if not gpu.rocm and gpu.capability < _needed_capability(layer):
-        yield refused(ENGINE_CANNOT_LOAD, f"it has no kernel for this layout on {gpu.name}", "get_min_capability")
+    needed = _needed_capability(layer)
+    if not gpu.rocm and gpu.capability < needed:
+        reason = f"vLLM's {method} loader needs a GPU of sm{needed} or later, not {gpu.name}"
+        yield refused(ENGINE_CANNOT_LOAD, reason, "get_min_capability")
 
 
 def _needed_capability(layer: VllmLayer) -> int:
@@ -155,14 +159,16 @@ def _check_split(layer: VllmLayer) -> Iterator[Objection]:
     sides = (("inputs", layer.rank_inputs, inputs_step), ("outputs", layer.rank_outputs, outputs_step))
     for side, size, multiple in sides:
         if size % multiple:
-            yield refused(_size_rule(layer), f"a rank's {size:g} {side} do not fill whole packed words", "linear.py")
+            share = f"{size:g} {side}{layer.profile.target.on_each_rank}"
+            reason = f"a layer has {share}, and vLLM needs a multiple of {multiple} to fill whole packed words"
+            yield refused(_size_rule(layer), reason, "linear.py")
 
 
 def _partial_group(layer: VllmLayer, source: str) -> Objection | None:
     """The refusal of a layer whose last group is short, or whose groups the ranks cut."""
     spec = layer.spec
     if spec.short_last_group:
-        reason = f"{spec.inputs} inputs are not whole groups of {spec.group_size}"
+        reason = f"a layer's {spec.inputs} inputs are not whole groups of {spec.group_size}"
         return refused(SCHEME_UNSUPPORTED, reason, source, limit=Limit.SHORT_LAST_GROUP)
     # Only GPTQ and compressed-tensors give each rank a copy of the scales of a group size of -1.
     if spec.group_size == -1 and layer.profile.layout is not AWQ:
@@ -170,7 +176,7 @@ def _partial_group(layer: VllmLayer, source: str) -> Objection | None:
     rows = spec.inputs if spec.group_size == -1 else spec.group_size
     if layer.rank_inputs % rows == 0:
         return None
-    reason = f"each rank gets {layer.rank_inputs:g} of {spec.inputs} inputs, which cuts a group of {rows}"
+    reason = f"each rank gets {layer.rank_inputs:g} of a layer's {spec.inputs} inputs, which cuts a group of {rows}"
     return refused(TP_MISALIGNED, reason, source, limit=Limit.CUT_BY_RANKS)
 
 
@@ -189,9 +195,12 @@ def _check_original_marlin(layer: VllmLayer) -> Iterator[Objection]:
     # The kernel would take a rank's single group for the whole layer's, whose scales have another order.
     one_group_left = inputs == spec.group_size and inputs != spec.inputs
     if layer.profile.target.gpu.capability < _ORIGINAL_MARLIN_CAPABILITY or spec.group_size not in (-1, 128):
-        yield refused(ENGINE_CANNOT_LOAD, "`B` and `s` need sm80 or later, and group size -1 or 128", "marlin.py")
+        found = f"{layer.profile.target.gpu.name} and {spec.group_size}"
+        reason = f"Marlin's `B` and `s` need sm80 or later and group size -1 or 128, not {found}"
+        yield refused(ENGINE_CANNOT_LOAD, reason, "marlin.py")
     elif inputs % MARLIN_TILE_INPUTS or outputs % MARLIN_TILE_OUTPUTS or one_group_left:
-        reason = f"a rank's {inputs:g} x {outputs:g} cannot be cut from Marlin's tiles"
+        share = f"{inputs:g} x {outputs:g}{layer.profile.target.on_each_rank}"
+        reason = f"a layer of {share} cannot be cut from Marlin's tiles"
         yield refused(TP_MISALIGNED, reason, "marlin.py")
     yield from layer.profile.check_float16(spec)
 
@@ -203,11 +212,11 @@ def _check_gptq_method(layer: VllmLayer) -> Iterator[Objection]:
     profile = layer.profile
     spec = layer.spec
     if partial := _partial_group(layer, "gptq.py"):
-        yield partial._replace(reason=f'{partial.reason} ("input size is not aligned")')
+        yield partial._replace(reason=f'{partial.reason}, so vLLM stops with "input size is not aligned"')
     else:
         yield from _check_exllama_groups(layer.rank_inputs, spec)
     if spec.act_order and layer.rank_inputs != spec.inputs and profile.target.gpu.rocm and spec.bits in (4, 8):
-        reason = "on ROCm, its kernel for an act-order layer split across ranks truncates partial sums"
+        reason = "vLLM's exllama kernel on ROCm truncates the partial sums of an act-order layer split across ranks"
         yield wrong(ACT_ORDER_UNSUPPORTED, reason, "q_gemm.cu, issue 7374")
     yield from _check_zero_format(layer)
     yield from profile.check_float16(spec)
@@ -223,16 +232,14 @@ def _check_zero_format(layer: VllmLayer) -> Iterator[Objection]:
         declared_v2 = profile.model.quantization.format == "gptq_v2"
     read_as_v2 = declared_v2 and layer.features.honours_v2
     if stored_v2 != read_as_v2:
-        reading = "v2" if read_as_v2 else "v1"
-        reason = f"it reads these zero points as {reading}, so every weight is one step off"
-        yield wrong(SCHEME_UNSUPPORTED, reason, "gptq.py")
+        yield misread_zero_format("vLLM", "gptq.py", stored_v2=stored_v2)
     elif not stored_v2:
         yield from check_unwrapped_zeros(layer.spec, "q_gemm.cu")
 
 
 def _check_exllama_groups(inputs: float, spec: Spec) -> Iterator[Objection]:
     if inputs % _EXLLAMA_ROWS or (spec.groups > 1 and not kernel_finds_groups(spec.group_size)):
-        reason = f"its exllama kernel misreads groups of {spec.group_size} in {inputs:g} inputs"
+        reason = f"vLLM's exllama kernel misreads a layer of {inputs:g} inputs with group size {spec.group_size}"
         yield wrong(SCHEME_UNSUPPORTED, reason, "q_gemm.cu")
 
 
@@ -261,7 +268,7 @@ def _overlooks_partial_group(layer: VllmLayer) -> bool:
 
 
 def _unnoticed(partial: Objection, kernel: Kernel) -> Objection:
-    reason = f"{partial.reason}, and its {kernel.value} kernel does not notice"
+    reason = f"{partial.reason}, and vLLM's {kernel.value} kernel does not notice"
     return partial._replace(status="silently wrong", reason=reason)
 
 
@@ -273,36 +280,39 @@ def _check_kernel(layer: VllmLayer, kernel: Kernel) -> Iterator[Objection]:
     if kernel is Kernel.AWQ:
         yield from _check_awq_kernel(layer)
     elif not runs_on(kernel, spec, gpu, layer.linear_facts.kernels):
-        reason = f"it chooses its {kernel.value} kernel, which it has not built for {gpu.name}"
+        reason = f"vLLM chooses the {kernel.value} kernel, which is not built for {gpu.name}"
         yield refused(ENGINE_CANNOT_LOAD, reason, _KERNELS).unseen_by_load()
     elif kernel is Kernel.EXLLAMA:
         yield from _check_exllama_groups(layer.on_rank.inputs, spec)
         yield from check_exllama_overflow(spec, profile.exllama_tokens)
     elif kernel is Kernel.CONCH and spec.act_order:
-        yield wrong(ACT_ORDER_UNSUPPORTED, "its Conch kernel ignores g_idx", "conch.py", limit=Limit.ACT_ORDER)
+        yield wrong(ACT_ORDER_UNSUPPORTED, "vLLM's Conch kernel ignores g_idx", "conch.py", limit=Limit.ACT_ORDER)
     elif kernel is Kernel.HUMMING and choose_kernel(layer.on_rank, gpu) is None:
         yield only_humming(layer)
     elif kernel is Kernel.RDNA_HYBRID and profile.layout.is_gptq and layer.features.hands_hybrid_kernel_zeros:
-        reason = "it hands this kernel GPTQ's unused `qzeros`, in a shape that the kernel's source rejects"
+        reason = "the RDNA hybrid kernel gets GPTQ's unused `qzeros` in a shape that the kernel's source rejects"
         yield caution(ENGINE_SUSPECT, reason, "rdna_hybrid_w4a16.py")
 
 
 def _check_awq_kernel(layer: VllmLayer) -> Iterator[Objection]:
     """Judge a layer on AWQ's own kernel. ROCm has one in Triton, which takes any sizes."""
     spec = layer.spec
-    lead = "its AWQ kernel does not take this layer"
-    if spec.group_size == -1 and not layer.linear_facts.awq_one_group:
-        yield refused(SCHEME_UNSUPPORTED, f"{lead}: its group size is -1", "awq.py", limit=Limit.GROUP_SIZE)
+    who = "vLLM's AWQ kernel"
+    if not layer.linear_facts.awq_one_group:
+        yield from refused_for(SpecCheck(spec).stated_groups().reasons, who, "awq.py")
     if layer.profile.target.gpu.rocm:
         return
     rows = spec.inputs if spec.group_size == -1 else spec.group_size
     outputs = layer.on_rank.outputs
     check = SpecCheck(spec)
-    text = f"its groups of {rows} are no multiple of {_AWQ_GROUP_STEP}"
+    text = f"the group size must be a multiple of {_AWQ_GROUP_STEP}, not {rows}"
     check.require(rows % _AWQ_GROUP_STEP == 0, text, Limit.GROUP_SIZE)
     step = math.lcm(_AWQ_TILE_OUTPUTS, rows)
-    check.require(outputs % step == 0, f"a rank's {outputs} outputs are no multiple of {step}", Limit.OUTPUTS)
-    for objection in refused_for(check.reasons, lead, "gemm_kernels.cu"):
+    text = f"the number of outputs must be a multiple of {step}, not {outputs}"
+    if layer.rank_outputs != spec.outputs:
+        text += layer.profile.target.on_each_rank
+    check.require(outputs % step == 0, text, Limit.OUTPUTS)
+    for objection in refused_for(check.reasons, who, "gemm_kernels.cu"):
         yield objection.unseen_by_load()
 
 
@@ -312,5 +322,5 @@ def _no_kernel(layer: VllmLayer) -> Objection:
     gpu = layer.profile.target.gpu
     if spec.act_order and share.inputs != spec.inputs and gpu.rocm:
         return refused(ACT_ORDER_UNSUPPORTED, "no ROCm kernel takes an act-order layer split across ranks", _KERNELS)
-    form = f"{share.inputs} x {share.outputs}, {spec.bits} bits, group size {spec.group_size}"
-    return refused(_size_rule(layer), f"no kernel on {gpu.name} takes a layer of {form}", _KERNELS)
+    form = f"{share.inputs} x {share.outputs}{layer.profile.target.on_each_rank} with {scheme_in_words(spec)}"
+    return refused(_size_rule(layer), f"vLLM has no kernel on {gpu.name} for a layer of {form}", _KERNELS)

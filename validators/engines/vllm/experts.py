@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
-from gptqkit.formats.kernels.reasons import Limit, SpecCheck
+from gptqkit.formats.kernels.reasons import Limit, SpecCheck, scheme_in_words
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.validators.engines.objections import Objection, check_unwrapped_zeros, refused, refused_for, wrong
@@ -30,14 +30,15 @@ def check_expert(layer: VllmLayer) -> Iterator[Objection]:
     """Judge one projection of an expert that is built as part of a fused block."""
     kernel = layer.kernel
     if kernel is None:
-        yield refused(SCHEME_UNSUPPORTED, "it has no kernel for these experts", "get_quant_method")
+        reason = f"vLLM has no kernel for experts of {scheme_in_words(layer.spec)} on {layer.profile.target.gpu.name}"
+        yield refused(SCHEME_UNSUPPORTED, reason, "get_quant_method")
         return
     yield from _check_rules_are_read(layer)
     yield from _check_unstacked_bias(layer)
     if layer.is_compressed_tensors:
         yield from _check_compressed_tensors(layer)
     elif not layer.expert_facts.ungated and _has_no_gate(layer):
-        yield refused(ENGINE_TOO_OLD, "before 0.28 it expects every GPTQ or AWQ expert to have a gate", _TRITON)
+        yield refused(ENGINE_TOO_OLD, "vLLM takes GPTQ or AWQ experts without a gate only from 0.28 on", _TRITON)
 
     if kernel is Kernel.HUMMING_MOE:
         yield only_humming(layer)
@@ -54,7 +55,7 @@ def _check_rules_are_read(layer: VllmLayer) -> Iterator[Objection]:
         return
     base = profile.model.quantization.base
     if base.bits not in (None, layer.spec.bits) or base.group_size not in (None, layer.spec.group_size):
-        reason = "before 0.9.2 it builds all experts from the top-level settings, whatever a rule says"
+        reason = "vLLM before 0.9.2 builds all experts from the top-level settings, whatever `dynamic` says"
         yield refused(ENGINE_TOO_OLD, reason, "gptq_marlin.py, PR 19395")
 
 
@@ -65,7 +66,8 @@ def _check_unstacked_bias(layer: VllmLayer) -> Iterator[Objection]:
         return
     is_unstacked = roles.is_unstacked_expert(model.decoder_type, layer.name)
     if is_unstacked and layer.is_down and f"{layer.name}.bias" in model.tensors and layer.expert_facts.renames_biases:
-        yield refused(ENGINE_CANNOT_LOAD, "it expects this family's experts stacked, and fails on a bias", "gpt_oss.py")
+        reason = "vLLM expects GPT-OSS's experts stacked, and fails on the bias of a single expert"
+        yield refused(ENGINE_CANNOT_LOAD, reason, "gpt_oss.py")
 
 
 def _has_no_gate(layer: VllmLayer) -> bool:
@@ -79,7 +81,7 @@ def _cut_groups(layer: VllmLayer) -> Objection | None:
     channels = layer.expert_channels
     if size == -1 or (layer.hidden_size % size == 0 and channels % size == 0):
         return None
-    reason = f"a rank's experts are {layer.hidden_size} x {channels}, which is not whole groups of {size}"
+    reason = f"the experts are {layer.expert_sizes}, which is not whole groups of {size}"
     if layer.spec.inputs % size == 0 and layer.spec.outputs % size == 0:
         return refused(TP_MISALIGNED, reason, "create_weights", limit=Limit.CUT_BY_RANKS)
     return refused(SCHEME_UNSUPPORTED, reason, "create_weights", limit=Limit.SHORT_LAST_GROUP)
@@ -87,7 +89,7 @@ def _cut_groups(layer: VllmLayer) -> Objection | None:
 
 def _with_scales_unread(cut: Objection) -> Objection:
     """What comes of cut groups in a method that does not look for them."""
-    return cut._replace(status="silently wrong", reason=f"{cut.reason}, and it leaves some of their scales unread")
+    return cut._replace(status="silently wrong", reason=f"{cut.reason}, and vLLM leaves some of their scales unread")
 
 
 # compressed-tensors' own method, whichever kernel follows
@@ -104,12 +106,13 @@ def _check_compressed_tensors(layer: VllmLayer) -> Iterator[Objection]:
         if not takes_zeros or spec.bits != 4:
             check.symmetric()
     if layer.kernel is not Kernel.MARLIN_MOE:
-        check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE).in_order()
+        check.stated_groups().in_order()
     elif not facts.compressed_tensors_marlin_bfloat16:
-        check.require(layer.runs_in_float16, "the model is not in float16", Limit.SCALE_DTYPE)
+        check.require(layer.runs_in_float16, "the model must run in float16", Limit.SCALE_DTYPE)
     if spec.bits == 8 and not facts.compressed_tensors_eight_bit_groups:
-        check.require(spec.group_size == -1, "it has groups at 8 bits", Limit.GROUP_SIZE)
-    yield from refused_for(check.reasons, "it does not take these experts", _COMPRESSED_TENSORS)
+        text = f"the group size at 8 bits must be -1, not {spec.group_size}"
+        check.require(spec.group_size == -1, text, Limit.GROUP_SIZE)
+    yield from refused_for(check.reasons, "vLLM's loader of compressed-tensors experts", _COMPRESSED_TENSORS)
 
     if cut := _cut_groups(layer):
         cut = cut._replace(source=_COMPRESSED_TENSORS)
@@ -125,28 +128,26 @@ def _check_marlin_takes(layer: VllmLayer) -> Iterator[Objection]:
     facts = layer.expert_facts
     source = "fused_marlin_moe.py"
     if target.gpu.capability < layer.features.marlin_capability:
-        reason = f"it gives these experts to Marlin, which it has not built for {target.gpu.name}"
+        reason = f"vLLM gives the experts to the Marlin kernel, which is not built for {target.gpu.name}"
         yield refused(ENGINE_CANNOT_LOAD, reason, source).unseen_by_load()
     check = SpecCheck(layer.spec).group_size(*MARLIN_GROUP_SIZES)
     if layer.profile.layout is AWQ:
-        check.require(layer.spec.group_size != -1, "it divides by the group size, which is -1", Limit.GROUP_SIZE)
+        check.stated_groups()
     if not layer.fits_marlin_experts:
-        sizes = f"{layer.hidden_size} x {layer.expert_channels}"
-        check.require(False, f"a rank's {sizes} are not whole tiles and groups", Limit.INPUTS)
-    yield from refused_for(check.reasons, "its Marlin expert method fails here", source)
+        check.require(False, f"the experts must be whole tiles and groups, not {layer.expert_sizes}", Limit.INPUTS)
+    yield from refused_for(check.reasons, "vLLM's Marlin expert kernel", source)
     if target.expert_parallel and target.tp > 1 and not facts.marlin_whole_experts:
-        yield refused(ENGINE_TOO_OLD, "its Marlin expert kernel has expert parallelism from 0.8.5", source)
+        yield refused(ENGINE_TOO_OLD, "vLLM's Marlin kernel has expert parallelism only from 0.8.5 on", source)
 
 
 def _check_marlin_reads(layer: VllmLayer) -> Iterator[Objection]:
     """Find the values that are lost on the way to the kernel."""
     if _permutes_scales_wrongly(layer):
-        channels = layer.expert_channels
         size = layer.spec.group_size
-        reason = f"with {channels} expert channels a rank in groups of {size}, it permutes the scales wrongly"
+        reason = f"vLLM permutes the scales wrongly for experts of {layer.expert_sizes} with group size {size}"
         yield wrong(ENGINE_DEFECT, reason, "int_wna16.py, PRs 13750 and 50196", limit=Limit.GROUP_SIZE)
     if not _has_place_for_biases(layer) and _has_bias(layer):
-        yield wrong(ENGINE_DEFECT, "its Marlin expert method has no place for the experts' biases", "create_weights")
+        yield wrong(ENGINE_DEFECT, "vLLM's Marlin expert kernel drops the experts' biases", "create_weights")
 
 
 def _permutes_scales_wrongly(layer: VllmLayer) -> bool:
@@ -186,23 +187,24 @@ def _check_triton_takes(layer: VllmLayer) -> Iterator[Objection]:
     facts = layer.expert_facts
     target = layer.profile.target
     check = SpecCheck(spec).bits(4, 8).whole_groups()
-    check.require(spec.group_size != -1, "its group size is -1", Limit.GROUP_SIZE)
+    check.stated_groups()
     if _is_regrouped_by_plan(layer):
         check.group_size(*_USUAL_TRITON_GROUPS)
     if _triton_reads_zeros(layer):
         if spec.bits == 8 and not facts.triton_eight_bit_zeros:
             check.symmetric()
         if target.expert_parallel and target.tp > 1:
-            check.require(False, "it cuts zero points by rank even under expert parallelism", Limit.ASYMMETRIC)
-    yield from refused_for(check.reasons, "its Triton expert kernel fails here", _TRITON)
+            check.require(False, "the zero points must be symmetric under expert parallelism", Limit.ASYMMETRIC)
+    yield from refused_for(check.reasons, "vLLM's Triton expert kernel", _TRITON)
 
     if not check.reasons and not _halving_fits(layer):
-        sizes = f"{layer.hidden_size} x {layer.expert_channels}"
-        reason = f"a rank's experts are {sizes}, which it cannot cut into groups of {_SMALLEST_TRITON_GROUP} or more"
+        sizes = layer.expert_sizes
+        reason = f"the experts are {sizes}, which vLLM cannot cut into groups of {_SMALLEST_TRITON_GROUP} or more"
         rule = TP_MISALIGNED if target.tp > 1 else SCHEME_UNSUPPORTED
         yield refused(rule, reason, _TRITON, limit=Limit.CUT_BY_RANKS)
     if not facts.triton_any_activation and not layer.has_silu:
-        yield refused(ENGINE_TOO_OLD, "its Triton expert kernel has only SiLU before 0.23", _TRITON).unseen_by_load()
+        reason = "vLLM's Triton expert kernel has activations other than SiLU only from 0.23 on"
+        yield refused(ENGINE_TOO_OLD, reason, _TRITON).unseen_by_load()
 
 
 def _is_regrouped_by_plan(layer: VllmLayer) -> bool:
@@ -232,14 +234,14 @@ def _check_triton_reads(layer: VllmLayer) -> Iterator[Objection]:
     spec = layer.spec
     layout = layer.profile.layout
     if spec.act_order:
-        reason = "its Triton expert kernel has no act-order, and skips the experts' g_idx"
+        reason = "vLLM's Triton expert kernel has no act-order, and skips the experts' g_idx"
         yield wrong(ACT_ORDER_UNSUPPORTED, reason, _TRITON, limit=Limit.ACT_ORDER)
     if spec.symmetric:
         return
     if not _triton_reads_zeros(layer):
-        reason = "it takes GPTQ experts to be symmetric, and skips their zero points"
+        reason = "vLLM takes GPTQ experts to be symmetric, and skips their asymmetric zero points"
         yield wrong(SCHEME_UNSUPPORTED, reason, "gptq.py", limit=Limit.ASYMMETRIC)
     elif layout is GPTQ_V2:
-        yield wrong(SCHEME_UNSUPPORTED, "it reads the experts' zero points as v1", _TRITON)
+        yield wrong(SCHEME_UNSUPPORTED, "vLLM reads the experts' v2 zero points as v1", _TRITON)
     elif layout is GPTQ:
         yield from check_unwrapped_zeros(spec, _TRITON)

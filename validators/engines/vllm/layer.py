@@ -190,6 +190,13 @@ class VllmLayer:
         return width if target.expert_parallel else width // target.tp
 
     @property
+    def expert_sizes(self) -> str:
+        """An expert's sizes on one rank, for a reason."""
+        target = self.profile.target
+        sizes = f"{self.hidden_size} x {self.expert_channels}"
+        return sizes if target.expert_parallel else sizes + target.on_each_rank
+
+    @property
     def has_silu(self) -> bool:
         """Whether the experts' activation is the usual one."""
         settings = self.profile.model.config.text.effective

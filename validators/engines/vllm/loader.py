@@ -102,7 +102,7 @@ class VllmLoader(Profile):
         if self.layout not in (*self.output_layouts, DENSE):
             return self.unknown_layout()
         if absent := self._absent_keys():
-            reason = f"it needs {', '.join(f'`{key}`' for key in absent)} in the config, with JSON's own types"
+            reason = f"the config lacks {', '.join(f'`{key}`' for key in absent)} in the JSON type that vLLM needs"
             return refused(ENGINE_CANNOT_LOAD, reason, "auto_gptq.py")
         return self.lacks_quantization_config()
 
@@ -166,7 +166,7 @@ class VllmLoader(Profile):
             yield from self._check_fused_orders()
         yield from self._check_stacked_experts()
         for name in self.biased_triton_experts():
-            yield wrong(ENGINE_DEFECT, "its Triton expert kernel drops the experts' biases", "moe_wna16.py", name)
+            yield wrong(ENGINE_DEFECT, "vLLM's Triton expert kernel drops the experts' biases", "moe_wna16.py", name)
 
     def check_common(self) -> Iterator[Objection]:
         yield from super().check_common()
@@ -188,20 +188,20 @@ class VllmLoader(Profile):
         if self.features.skips_spare_biases:
             return
         for name in self.summary.zero_biases(in_architecture=False):
-            reason = "it fails with a KeyError on a bias that the model lacks"
+            reason = "vLLM fails with a KeyError on a stored bias that the architecture does not have"
             yield refused(ENGINE_CANNOT_LOAD, reason, "issue 3980", name)
 
     def _check_fused_orders(self) -> Iterator[Objection]:
         if not self.features.act_order:
             return
         for name in self.disagreeing_orders():
-            reason = "it keeps one g_idx for a fused layer, and the parts disagree"
+            reason = "vLLM keeps one g_idx for modules that are joined into one layer, but theirs differ"
             yield wrong(ACT_ORDER_UNSUPPORTED, reason, "gptq.py", name)
 
     def _check_stacked_experts(self) -> Iterator[Objection]:
         for linear in self.summary.samples:
             if roles.is_unstacked_expert(self.model.decoder_type, linear.name):
-                reason = "it expects this family's experts stacked, and leaves them uninitialised"
+                reason = "vLLM expects GPT-OSS's experts stacked, and leaves separate ones uninitialised"
                 yield wrong(ENGINE_DEFECT, reason, "gpt_oss.py", linear.name)
 
     # Layers

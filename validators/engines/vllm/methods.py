@@ -25,12 +25,12 @@ def check_method(profile: Profile) -> Iterator[Objection]:
     method = _method_for(label, profile)
     if not profile.release.has("methods", method):
         releases = profile.release.table.releases_with("methods", method)
-        reason = f"it has no quantization method {label!r}"
+        reason = f"vLLM has no quantization method {label!r}"
         if releases and releases[0].version > profile.release.version:
             reason += f" before {releases[0].version}"
         yield refused(ENGINE_CANNOT_LOAD, reason, "quantization/__init__.py").from_table()
     elif profile.target.gpu.rocm and not _runs_on_rocm(method, profile):
-        yield refused(ENGINE_CANNOT_LOAD, f"it does not take the quantization method {label!r} on ROCm", "rocm.py")
+        yield refused(ENGINE_CANNOT_LOAD, f"vLLM has no quantization method {label!r} on ROCm", "rocm.py")
     if profile.layout is COMPRESSED_TENSORS and (pinned := profile.release.get("requires", "compressed-tensors")):
         yield from check_config_groups(settings, SpecifierSet(pinned))
 

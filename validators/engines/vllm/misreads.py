@@ -48,7 +48,7 @@ def check_misreads(profile: Profile) -> Iterator[Objection]:
         return
     for name in profile.summary.nonzero_biases():
         if roles.leaf(name) in without_bias and not is_in_tower(name):
-            yield wrong(ENGINE_DEFECT, f"it builds {roles.leaf(name)} without its bias", "model code", name)
+            yield wrong(ENGINE_DEFECT, f"vLLM drops the stored bias of {roles.leaf(name)}", "model code", name)
 
 
 def runs_on_transformers(profile: Profile) -> bool:
@@ -65,7 +65,7 @@ def objection_to_packing(profile: Profile, name: str) -> Objection | None:
     if decoder in _READ_MISTRAL_FORMAT and roles.leaf(name) in _MISTRAL_ROTARY and not is_in_tower(name):
         return _misses_permutation("maybe_remap_mistral")
     if decoder == "bloom" and roles.leaf(name) == "query_key_value" and profile.target.since("0.26"):
-        reason = "it reorders this module's tensors along their first dimension, as suits only a dense weight"
+        reason = "vLLM reorders Bloom's query_key_value in a way that suits only a dense weight"
         return refused(ENGINE_CANNOT_LOAD, reason, "bloom.py").unseen_by_load()
     return None
 
@@ -73,7 +73,7 @@ def objection_to_packing(profile: Profile, name: str) -> Objection | None:
 def check_permuted_zeros(profile: Profile, name: str, spec: Spec) -> Iterator[Objection]:
     """Find the zero points that stay in place while their codes and scales are permuted."""
     if not spec.symmetric and _is_llama4_rotary(profile, name) and _permutes_packed_weight(profile):
-        reason = "it permutes this module's codes and scales for the rotary embedding, but not its zero points"
+        reason = "vLLM permutes the codes and scales of q and k for the rotary embedding, but not their zero points"
         yield wrong(ENGINE_DEFECT, reason, "llama4.py", limit=Limit.ASYMMETRIC)
 
 
@@ -91,5 +91,5 @@ def _permutes_packed_weight(profile: Profile) -> bool:
 
 
 def _misses_permutation(source: str) -> Objection:
-    reason = "it permutes q and k for its rotary embedding by their tensors' names, and misses these packed ones"
+    reason = "vLLM permutes dense q and k weights for the rotary embedding, but leaves packed ones unpermuted"
     return wrong(ENGINE_DEFECT, reason, source)

@@ -33,5 +33,5 @@ def odd_prefixes(model: Model, target: Target) -> dict[str, str]:
 def check_tower_nesting(model: Model) -> Iterator[Objection]:
     """Refuse a vision tower that lacks the level `vision_model`."""
     if flat := nested_tower_names(model):
-        reason = "it expects the vision tower's tensors under `vision_tower.vision_model`"
+        reason = "vLLM expects the vision tower under `vision_tower.vision_model`, a level that the checkpoint lacks"
         yield refused(ENGINE_CANNOT_LOAD, reason, "siglip.py, clip.py", next(iter(flat)))

@@ -8,6 +8,7 @@ from gptqkit.formats.dtypes import BFLOAT16
 from gptqkit.formats.kernels import plugin, plugin_claims
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.linear import EXLLAMA_CAPABILITY
+from gptqkit.formats.kernels.reasons import scheme_in_words
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod
 from gptqkit.formats.layouts.gptq import GPTQ
@@ -79,15 +80,15 @@ class VllmWithPlugin(Vllm):
             return super().cannot_open()
         gpu = self.target.gpu
         if not self.target.since(_OLDEST):
-            return refused(ENGINE_TOO_OLD, f"the plugin needs the internals of {_OLDEST}", _SOURCE)
+            return refused(ENGINE_TOO_OLD, f"the plugin needs vLLM {_OLDEST} or later", _SOURCE)
         if not gpu.rocm and gpu.capability < EXLLAMA_CAPABILITY:
-            return refused(ENGINE_CANNOT_LOAD, f"it has no kernel on {gpu.name}", _SOURCE)
+            return refused(ENGINE_CANNOT_LOAD, f"the plugin has no kernel on {gpu.name}", _SOURCE)
         return self.lacks_quantization_config()
 
     def objection_to_key(self, key: UnknownKey) -> Objection:
         if not self.claimed:
             return super().objection_to_key(key)
-        return refused(QUANTIZATION_KEY_LOST, f"it does not apply the quantization key `{key.name}`", _SOURCE)
+        return refused(QUANTIZATION_KEY_LOST, f"the plugin does not apply the quantization key `{key.name}`", _SOURCE)
 
     def check_model(self) -> Iterator[Objection]:
         if not self.claimed:
@@ -98,13 +99,13 @@ class VllmWithPlugin(Vllm):
         yield from self.check_common()
         for linear in self.summary.samples:
             if roles.is_unstacked_expert(self.model.decoder_type, linear.name):
-                reason = "it reads this family's experts only stacked and dense"
+                reason = "vLLM reads GPT-OSS's experts only stacked and dense, but the checkpoint has them packed"
                 yield refused(ENGINE_CANNOT_LOAD, reason, _SOURCE, linear.name)
         for name in self.disagreeing_orders():
-            reason = "it keeps one input order for a fused layer, and the parts disagree"
+            reason = "the plugin keeps one input order for modules that vLLM joins, but their g_idx differ"
             yield refused(ACT_ORDER_UNSUPPORTED, reason, _SOURCE, name)
         for name in self.biased_triton_experts():
-            yield refused(ENGINE_DEFECT, "its Triton expert kernel would drop the experts' biases", _SOURCE, name)
+            yield refused(ENGINE_DEFECT, "the Triton expert kernel would drop the experts' biases", _SOURCE, name)
 
     def check_modules(self, modules: LikeModules) -> Iterator[Objection]:
         """Judge stored modules by their tensors, as the plugin does."""
@@ -112,7 +113,7 @@ class VllmWithPlugin(Vllm):
         if not self.claimed:
             yield from super().check_modules(modules)
         elif self._is_reordered_wrongly(linear.name):
-            yield refused(ENGINE_CANNOT_LOAD, "it reorders this module's outputs wrongly if packed", "model code")
+            yield refused(ENGINE_CANNOT_LOAD, "vLLM reorders the module's outputs wrongly if packed", "model code")
         elif self.must_be_dense(linear.name, linear.spec):
             yield KEPT_DENSE
         else:
@@ -128,7 +129,7 @@ class VllmWithPlugin(Vllm):
         spec = linear.spec
         order_is_known = linear.places("g_idx") or self.model.quantization.static_groups
         if scheme.desc_act and spec.groups > 1 and not order_is_known:
-            yield refused(ACT_ORDER_UNSUPPORTED, "`desc_act` is true, but there is no g_idx", _SOURCE)
+            yield refused(ACT_ORDER_UNSUPPORTED, "`desc_act` is true, but the checkpoint has no g_idx", _SOURCE)
         # A block of experts has its kernel chosen before any tensor is seen.
         if roles.expert_of(linear.name) and scheme.sym is not False and not plugin.expert_coding(spec).symmetric:
             yield refused(SCHEME_UNSUPPORTED, "`sym` is true, but the experts are asymmetric", _SOURCE)
@@ -140,18 +141,20 @@ class VllmWithPlugin(Vllm):
         yield from self._check_values(spec)
         is_falcon_qkv = self.model.model_type == "falcon" and roles.leaf(name) == "query_key_value"
         if is_falcon_qkv and not self.layout.is_gptq:
-            yield refused(ENGINE_CANNOT_LOAD, "it rearranges this module, which needs plain GPTQ", "model code")
+            reason = "vLLM rearranges Falcon's query_key_value as it loads, which only plain GPTQ survives"
+            yield refused(ENGINE_CANNOT_LOAD, reason, "model code")
         elif not spec.full_groups:
-            yield refused(SCHEME_UNSUPPORTED, "its g_idx makes groups of unequal size", _SOURCE)
+            yield refused(SCHEME_UNSUPPORTED, "for the plugin, g_idx must make groups of one size", _SOURCE)
         else:
             yield from self._check_kernel(name, spec)
 
     def _check_values(self, spec: Spec) -> Iterator[Objection]:
         all_ones = self.layout is GPTQ and has_all_ones_zeros(spec)
         if all_ones and not plugin.reads_all_ones_zeros(self.model.quantization):
-            yield refused(SCHEME_UNSUPPORTED, "its all-ones zero points have several readings", _SOURCE)
+            reason = "the checkpoint has all-ones zero points, and the config does not say which reading is meant"
+            yield refused(SCHEME_UNSUPPORTED, reason, _SOURCE)
         if not spec.scales_fit_fp16 and self._computes_in_float16:
-            yield refused(SCHEME_UNSUPPORTED, "the scales do not survive float16", _SOURCE)
+            yield refused(SCHEME_UNSUPPORTED, "the model runs in float16, which cannot hold some scales", _SOURCE)
 
     def _check_kernel(self, name: str, spec: Spec) -> Iterator[Objection]:
         kernel = self.kernel(name, spec)
@@ -164,12 +167,14 @@ class VllmWithPlugin(Vllm):
 
     def _no_kernel(self, name: str, spec: Spec) -> Objection:
         """The refusal of a layer that no kernel takes. It blames the ranks unless the zero points may be the cause."""
-        form = f"{spec.inputs} x {spec.outputs}, {spec.bits} bits, group size {spec.group_size}"
+        form = f"{spec.inputs} x {spec.outputs} with {scheme_in_words(spec)}"
         reason = f"no kernel on {self.target.gpu.name} takes a layer of {form}"
         rule = SCHEME_UNSUPPORTED
         has_awkward_zeros = spec.zero_past_top or _needs_exllama(name, spec)
-        if has_awkward_zeros:
-            reason += " and these zero points"
+        if spec.zero_past_top:
+            reason += f", and a zero point of {1 << spec.bits}"
+        elif has_awkward_zeros:
+            reason += ", and asymmetric zero points"
         if self.target.tp > 1:
             reason += f", split among {self.target.tp} ranks"
             if not has_awkward_zeros:

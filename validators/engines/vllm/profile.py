@@ -33,6 +33,7 @@ class Vllm(VllmLoader):
     """vLLM as released, without our plugin."""
 
     name = "vllm"
+    title = "vLLM"
     package = "vllm"
     with_plugin: ClassVar[str | None] = PLUGIN_ENGINE
 
@@ -42,7 +43,7 @@ class Vllm(VllmLoader):
 
     def cannot_open_original_marlin(self) -> Objection | None:
         if self.target.since("0.10.2"):
-            return refused(ENGINE_CANNOT_LOAD, "it dropped Marlin's `B` and `s` checkpoints in 0.10.2", "PR 23204")
+            return refused(ENGINE_CANNOT_LOAD, "vLLM dropped Marlin's `B` and `s` checkpoints in 0.10.2", "PR 23204")
         return None
 
     # The config and the tokenizer
@@ -67,7 +68,7 @@ class Vllm(VllmLoader):
     def objection_to_activation_scales(self, name: str) -> Objection:
         if self.target.since("0.6.4"):
             return super().objection_to_activation_scales(name)
-        reason = "its `awq` method applies AWQ's activation scales, and its `awq_marlin` method does not"
+        reason = "vLLM applies AWQ's activation scales with the `awq` method, but not with `awq_marlin`"
         return unknown(reason, "awq.py, awq_marlin.py", name).unseen_by_load()
 
     def check_start(self) -> Iterator[Objection]:
@@ -83,7 +84,7 @@ class Vllm(VllmLoader):
             return
         if not self.release.has("flags", _EXPERT_PARALLEL):
             first = self.release.table.releases_with("flags", _EXPERT_PARALLEL)[0]
-            reason = f"it has `{_EXPERT_PARALLEL}` from {first.version}"
+            reason = f"vLLM has `{_EXPERT_PARALLEL}` only from {first.version} on"
             yield refused(ENGINE_TOO_OLD, reason, "arg_utils.py").from_table()
         elif not (self.summary.has_experts or self.model.config.text.has_experts):
             yield refused(ENGINE_CANNOT_LOAD, "expert parallelism needs a model with experts", _FLOAT_TYPE_SOURCE)
@@ -127,17 +128,17 @@ class Vllm(VllmLoader):
 
     def _check_float_type(self) -> Iterator[Objection]:
         if self.float_type == FLOAT32 and self.model.linears:
-            lacks = f"{self.target.gpu.name} has no bfloat16, it forbids float16 for {self.model.model_type}"
-            reason = f"no float type is left: {lacks}, and its kernels for packed weights take no float32"
+            lacks = f"{self.target.gpu.name} has no bfloat16, vLLM forbids float16 for {self.model.model_type}"
+            reason = f"{lacks}, and the kernels for packed weights take no float32"
             yield refused(ENGINE_CANNOT_LOAD, reason, _FLOAT_TYPE_SOURCE).from_table()
         elif self.float_type != self.float_types.automatic:
-            reason = f"it starts only with `--dtype {name_of(self.float_type)}`"
+            reason = f"the server starts only with `--dtype {name_of(self.float_type)}`"
             yield caution(DTYPE_MISMATCH, reason, _FLOAT_TYPE_SOURCE)
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         yield from super().check_layer(name, spec)
         if self.float_type == BFLOAT16 and self.float_types.forbids_float16 and self._method_needs_float16(name, spec):
-            reason = f"its method for this layer has only float16, which it forbids for {self.model.model_type}"
+            reason = f"the layer's kernel runs only in float16, which vLLM forbids for {self.model.model_type}"
             yield refused(SCHEME_UNSUPPORTED, reason, _FLOAT_TYPE_SOURCE).from_table()
 
     # The command

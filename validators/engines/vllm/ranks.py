@@ -73,4 +73,4 @@ def _check_kv_heads(profile: Profile) -> Iterator[Objection]:
     kv_heads = profile.model.config.text.kv_heads
     tp = profile.target.tp
     if profile.model.decoder_type == "gpt_oss" and kv_heads and kv_heads < tp:
-        yield refused(TP_MISALIGNED, f"{kv_heads} kv heads do not divide among {tp} ranks", "gpt_oss.py")
+        yield refused(TP_MISALIGNED, f"{kv_heads} key-value heads do not divide among {tp} ranks", "gpt_oss.py")

@@ -69,7 +69,7 @@ def _flags_of(profile: Profile) -> list[str]:
 
 def _as_load(answer: Answer) -> Load:
     if answer.failure:
-        reason = f"its dry load broke, so the verdict is that of the tables: {answer.failure}"
+        reason = f"the dry load broke ({answer.failure}), so the verdict comes from gptqkit's tables"
         return Load(cautions=(caution(DRY_LOAD_FAILED, reason, _SOURCE),))
     objection = None
     if answer.problem:
@@ -77,7 +77,7 @@ def _as_load(answer: Answer) -> Load:
         objection = Objection(status, ENGINE_CANNOT_LOAD, answer.problem, _SOURCE, evidence="engine")
     cautions = []
     if answer.draft_problem:
-        reason = f"its draft model does not load, since {answer.draft_problem}"
+        reason = f"the draft model does not load, since {answer.draft_problem}"
         cautions.append(caution(DRAFT_CANNOT_LOAD, reason, _SOURCE))
     return Load(
         decided=True,

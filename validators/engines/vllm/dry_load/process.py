@@ -103,7 +103,7 @@ class WorkerProcess:
         with suppress(BrokenPipeError):  # reading then says how it ended
             self._process.stdin.write(json.dumps(asdict(question)).encode() + b"\n")
         line = self._read_line(_MOST_TRIALS * seconds)
-        return _parse(line.replace(os.fsencode(folder), b"SRC"))
+        return _parse(line.replace(os.fsencode(folder), b"<checkpoint>"))
 
     def _receive(self, seconds: float) -> Answer:
         return _parse(self._read_line(seconds))

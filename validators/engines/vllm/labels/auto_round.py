@@ -27,11 +27,13 @@ class AutoRoundLabel(Label):
     def check_settings(self) -> Iterator[Objection]:
         packing = self.written.get("packing_format")
         if packing is not None and packing not in _PACKINGS:
-            reason = f"it takes only the `packing_format` {' or '.join(_PACKINGS)}"
+            reason = f"vLLM takes only the `packing_format` {' or '.join(_PACKINGS)}, not {packing!r}"
             yield refused(ENGINE_CANNOT_LOAD, reason, self.source)
         backends = _BACKENDS if self.since("0.20") else (*_BACKENDS, "ipex")
-        if self.written.get("backend", self.written.get("vllm_backend", "auto")) not in backends:
-            yield refused(ENGINE_CANNOT_LOAD, f"it takes only a `backend` among {', '.join(backends)}", self.source)
+        backend = self.written.get("backend", self.written.get("vllm_backend", "auto"))
+        if backend not in backends:
+            reason = f"vLLM takes only a `backend` among {', '.join(backends)}, not {backend!r}"
+            yield refused(ENGINE_CANNOT_LOAD, reason, self.source)
 
     def scheme(self, layer: BuiltLayer) -> Scheme | None:
         if layer.kind is Kind.EMBEDDING or self._is_known_dense(layer):

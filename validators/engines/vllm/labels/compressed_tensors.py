@@ -55,7 +55,7 @@ class CompressedTensorsLabel(Label):
         if target := self._target_of(layer):
             return self._schemes[target]
         if layer.kind is Kind.LINEAR and not self.since("0.21"):
-            raise UnbuildableError("it requires `targets` or `ignore` to name this module")
+            raise UnbuildableError("vLLM needs `targets` or `ignore` to name the module, and neither does")
         return None
 
     def _scheme_of_experts(self, block: BuiltLayer) -> Scheme | None:

@@ -37,7 +37,7 @@ class GptqLabel(Label):
         for key, overrides in as_object(self.written.get("dynamic")).items():
             scheme = base.overridden(as_object(overrides))
             if not key.startswith("-:") and scheme.desc_act and scheme.group_size != ONE_GROUP:
-                reason = "it rejects a `dynamic` rule with `desc_act`, even one that matches no module"
+                reason = "vLLM rejects a `dynamic` rule with `desc_act`, even one that matches no module"
                 yield refused(ACT_ORDER_UNSUPPORTED, reason, self.source)
                 return
 

@@ -61,5 +61,5 @@ def agreed(answers: Iterable[Answer]) -> Answer:
     """The one answer that a label gives for all the parts of a layer. Raises UnbuildableError if they differ."""
     first, *others = answers
     if any(other != first for other in others):
-        raise UnbuildableError("the config treats the parts of this module's fused layer differently")
+        raise UnbuildableError("vLLM joins modules into one layer, but the config gives them different settings")
     return first

@@ -30,11 +30,11 @@ class Answer:
     def problem(self) -> str | None:
         """What vLLM did wrong with the checkpoint, as a clause. None if it loaded whole."""
         if self.refusal:
-            return f"its loader stops with {self.refusal}"
+            return f"vLLM's loader stops with {self.refusal}"
         if self.unfilled:
-            return f"its loader leaves {_some_of(self.unfilled)} unfilled"
+            return f"vLLM's loader leaves {_some_of(self.unfilled)} unfilled"
         if self.partly_read:
-            return f"its loader reads only part of {_some_of(self.partly_read)}"
+            return f"vLLM's loader reads only part of {_some_of(self.partly_read)}"
         return None
 
 
