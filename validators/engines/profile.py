@@ -1,6 +1,5 @@
 """What every engine's profile answers, and the behaviour that most engines have in common."""
 
-import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
@@ -354,8 +353,3 @@ def declared_otherwise(engine: str, scheme: Scheme, spec: Spec, source: str) -> 
         stored.append(f"group size {spec.group_size}")
     reason = f"{engine} reads {' and '.join(declared)} from the config, but the tensors have {' and '.join(stored)}"
     return refused(SCHEME_UNSUPPORTED, reason, source)
-
-
-def quoted(path: str) -> str:
-    """The path as one shell word that no program takes for a flag."""
-    return shlex.quote(f"./{path}" if path.startswith("-") else path)

@@ -23,9 +23,10 @@ from gptqkit.validators.engines.objections import (
     refused_for,
     wrong,
 )
-from gptqkit.validators.engines.profile import Profile, quoted
+from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, SCHEME_UNSUPPORTED, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
+from gptqkit.validators.pasting import quoted
 
 _FUSED = ("qkv_proj", "gate_up_proj", "c_attn", "wqkv", "Wqkv")
 # It takes a whole block for packed if one leading module is. With a dense leader, each module runs by itself.

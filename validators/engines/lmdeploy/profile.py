@@ -20,10 +20,11 @@ from gptqkit.validators.engines.lmdeploy.fallback import runs_in_turbomind
 from gptqkit.validators.engines.lmdeploy.pytorch import PyTorchEngine
 from gptqkit.validators.engines.lmdeploy.turbomind import TurboMind
 from gptqkit.validators.engines.objections import Objection, refused, wrong
-from gptqkit.validators.engines.profile import Profile, quoted
+from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_DEFECT, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
 from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class, has_remote_tokenizer, tokenizer_settings
+from gptqkit.validators.pasting import quoted
 
 
 class Lmdeploy(Profile):

@@ -18,7 +18,7 @@ from gptqkit.formats.layouts.gptq import GPTQ, GPTQ_V2
 from gptqkit.formats.quantization_schemes import Scheme
 from gptqkit.validators.engines.config_types import check_config_types
 from gptqkit.validators.engines.objections import Objection, caution, refused, unknown, wrong
-from gptqkit.validators.engines.profile import KEPT_DENSE, Profile, quoted
+from gptqkit.validators.engines.profile import KEPT_DENSE, Profile
 from gptqkit.validators.engines.rules import (
     ACT_ORDER_UNSUPPORTED,
     ENGINE_CANNOT_LOAD,
@@ -33,6 +33,7 @@ from gptqkit.validators.engines.sglang.names import Names
 from gptqkit.validators.engines.summary import LikeModules, ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class
+from gptqkit.validators.pasting import quoted
 
 _NAMES_NOT_READ = "the config's effect depends on SGLang's own name for the module, which gptqkit does not know"
 

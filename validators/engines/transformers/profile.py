@@ -20,12 +20,13 @@ from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.validators.engines.config_types import check_config_types
 from gptqkit.validators.engines.drafts import is_draft
 from gptqkit.validators.engines.objections import Objection, refused, unknown, wrong
-from gptqkit.validators.engines.profile import Profile, quoted
+from gptqkit.validators.engines.profile import Profile
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_DEFECT, ENGINE_TOO_OLD, TP_MISALIGNED
 from gptqkit.validators.engines.summary import LikeModules
 from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class
 from gptqkit.validators.engines.transformers.quantizer import Quantizer
 from gptqkit.validators.engines.transformers.quantizers import AutoRound, Awq, CompressedTensors, Optimum
+from gptqkit.validators.pasting import quoted
 from gptqkit.validators.rules.files import has_standard_names
 
 _QUANTIZERS: dict[Layout, type[Quantizer]] = {AWQ: Awq, COMPRESSED_TENSORS: CompressedTensors}

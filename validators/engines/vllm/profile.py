@@ -13,7 +13,6 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import QuantMethod
 from gptqkit.validators.engines.config_types import check_config_types
 from gptqkit.validators.engines.objections import Objection, caution, refused, unknown
-from gptqkit.validators.engines.profile import quoted
 from gptqkit.validators.engines.rules import ENGINE_CANNOT_LOAD, ENGINE_TOO_OLD, SCHEME_UNSUPPORTED
 from gptqkit.validators.engines.tokenizer_class import check_tokenizer_class, tokenizer_needs_remote_code
 from gptqkit.validators.engines.vllm.architecture import Architecture
@@ -21,6 +20,7 @@ from gptqkit.validators.engines.vllm.features import Features, features_of
 from gptqkit.validators.engines.vllm.float_types import FloatTypes
 from gptqkit.validators.engines.vllm.loader import VllmLoader
 from gptqkit.validators.engines.vllm.methods import check_method
+from gptqkit.validators.pasting import quoted
 from gptqkit.validators.rules.groups import DTYPE_MISMATCH
 
 PLUGIN_ENGINE = "vllm+gptqkit"
