@@ -1,6 +1,5 @@
 """Find the conversions that would cure an engine's refusal, by planning them as `convert --dry-run` does."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -13,14 +12,13 @@ from gptqkit.converter.shards import parse_size
 from gptqkit.converter.source import AuditedSource, Watcher
 from gptqkit.converter.source_faults import as_reported
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
-from gptqkit.formats.kernels.gpu import parse_gpu
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.validators.advice import Advice
 from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.records import Remedy
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.findings import Policy
-from gptqkit.validators.pasting import fill_in, quoted
+from gptqkit.validators.pasting import fill_in
 
 _ROUNDING_REWRITES = (RewriteKind.ABSORB, RewriteKind.CAST, RewriteKind.STORE_DENSE)
 _DAMAGED = "No conversion helps until the checkpoint's own errors are mended."
@@ -65,7 +63,7 @@ def _request(audit: Audit, policy: Policy, target: Target) -> Request:
 
 
 def _remedy(plan: Plan, choice: str | None, audit: Audit, request: Request) -> Remedy:
-    flags = [] if choice == TO_DENSE else list(_target_flags(request.targets[0]))
+    flags = [] if choice == TO_DENSE else [request.targets[0].flags]
     if choice:
         flags.append(choice)
     flags += _reading_flags(request)
@@ -79,22 +77,6 @@ def _remedy(plan: Plan, choice: str | None, audit: Audit, request: Request) -> R
         rewrites=tuple(dict.fromkeys(rewrite.kind for rewrite in plan.draft.rewrites)),
         bytes=plan.draft.size,
     )
-
-
-def _target_flags(target: Target) -> Iterator[str]:
-    """The flags that name this target again. Defaults are left out."""
-    if target.version_from == "named":
-        yield f"--for {target.engine}@{target.version}"
-    else:
-        yield f"--for {target.engine}"
-    if target.gpu != parse_gpu(None):
-        yield f"--gpu {target.gpu.flag}"
-    if target.tp > 1:
-        yield f"--tp {target.tp}"
-    if target.expert_parallel:
-        yield "--expert-parallel"
-    if target.python and target.python != sys.executable:
-        yield f"--engine-python {quoted(target.python)}"
 
 
 def _reading_flags(request: Request) -> Iterator[str]:

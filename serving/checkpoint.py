@@ -90,7 +90,7 @@ class Checkpoint:
             if is_embedding(module):
                 raise self.errors.refusal(module, "The plugin has no kernel for a packed embedding.", FOR_PLUGIN)
             if roles.is_unstacked_expert(self.model_type, module.replace("*", _ANY_NUMBER)):
-                raise self.errors.refusal(module, "vLLM reads this family's experts only stacked and dense.", TO_DENSE)
+                raise self.errors.refusal(module, "vLLM reads GPT-OSS's experts only stacked and dense.", TO_DENSE)
 
     def _refuse_unknown_keys(self, file: str, settings: Json) -> None:
         """The plugin applies no rotation, adapter or other key that it does not read."""
@@ -106,7 +106,8 @@ class Checkpoint:
         symmetric = own.get("sym", True) and other.get("sym", True)
         # A symmetric layer's stored zero points show their format. Nothing shows an asymmetric one's.
         if formats_differ and not symmetric:
-            raise self.errors.damaged(SECOND_COPY, f"It and {CONFIG} disagree on whether the zero points are v1 or v2.")
+            cause = f"This file and {CONFIG} disagree on whether the zero points are v1 or v2."
+            raise self.errors.damaged(SECOND_COPY, cause)
         return other | own
 
     def standard_name(self, tensor: str) -> str:
@@ -171,7 +172,7 @@ class Checkpoint:
         bits = entry.get("bits")
         group_size = entry.get("group_size")
         if codec is None or not isinstance(bits, int) or not isinstance(group_size, int):
-            raise self.errors.damaged(module, f"`modules` in {CONFIG} has no valid entry for it.")
+            raise self.errors.damaged(module, f"`modules` in {CONFIG} has no valid entry for the module.")
         return ModuleSettings(codec, bits, group_size, bool(entry.get("sym")))
 
     def parts_by_suffix(self, module: str) -> dict[str, str]:

@@ -38,12 +38,21 @@ def installed_version() -> str:
         return "of unknown version"
 
 
+def convert_with(*conversions: str) -> str:
+    """The advice to convert, where the checkpoint's path is not known. Each of `conversions` is the flags of one."""
+    flags = " or ".join(f"`{flags}`" for flags in conversions)
+    return f"Give {flags} to gptqkit's `convert` command, and serve the output."
+
+
+DO_WITHOUT_PLUGIN = f"Or do without the plugin. {convert_with('--for vllm')}"
+
+
 def mismatch(detail: str) -> str:
     """The message for a vLLM whose internals differ in this detail."""
     return (
-        f"gptqkit: its plugin cannot serve act-order or pre-packed checkpoints on vLLM {installed_version()}, whose"
-        f" internals differ from those of {TESTED} ({detail}). Install vllm=={TESTED}, upgrade gptqkit, or run"
-        " `gptqkit convert SRC DST --for vllm` for a checkpoint that needs no plugin."
+        f"gptqkit: the plugin cannot serve act-order or pre-packed checkpoints on vLLM {installed_version()}, whose"
+        f" internals differ from those of {TESTED} ({detail}). Install vllm=={TESTED}, or upgrade gptqkit."
+        f" {DO_WITHOUT_PLUGIN}"
     )
 
 
@@ -66,7 +75,7 @@ def require_known_internals() -> None:
         raise LoadError(mismatch(str(error))) from None
     if installed_version().partition("+")[0] != TESTED:
         logging.getLogger("vllm.gptqkit").warning(
-            "gptqkit: the plugin is tested with vLLM %s, not %s. Check the answers with `gptqkit probe`.",
+            "gptqkit: the plugin is tested with vLLM %s, not %s. gptqkit's `probe` command can check the answers.",
             TESTED,
             installed_version(),
         )

@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from gptqkit.serving.compatibility import LoadError, require_known_internals
+from gptqkit.serving.compatibility import DO_WITHOUT_PLUGIN, LoadError, require_known_internals
 
 if TYPE_CHECKING:
     from gptqkit.serving.checkpoint import Checkpoint
@@ -75,8 +75,8 @@ class GptqkitConfig(QuantizationConfig):  # type: ignore[misc]
 
         if envs.VLLM_BATCH_INVARIANT:
             raise LoadError(
-                "gptqkit: the plugin's kernels are not batch-invariant. Unset VLLM_BATCH_INVARIANT, or run"
-                " `gptqkit convert SRC DST --for vllm` for a checkpoint that needs no plugin."
+                "gptqkit: the plugin's kernels are not batch-invariant. Unset VLLM_BATCH_INVARIANT."
+                f" {DO_WITHOUT_PLUGIN}"
             )
         return cls(Checkpoint(config))
 

@@ -65,13 +65,13 @@ class ExpertCutter:
         inputs, outputs = self.stored_shape(projection)
         if (spec.inputs, spec.outputs) != (inputs, outputs):
             sizes = f"{spec.inputs} x {spec.outputs}, but the model needs {inputs} x {outputs}"
-            raise self._errors.damaged(module.name, f"Its inputs and outputs are {sizes}.")
+            raise self._errors.damaged(module.name, f"The module's inputs and outputs are {sizes}.")
         coding = self._form.coding
         groups_fit = spec.groups == 1 or (coding.group_size > 0 and spec.group_size % coding.group_size == 0)
         zeros_fit = spec.symmetric or not coding.symmetric
         codes_fit = spec.bits < coding.bits or (spec.bits == coding.bits and zeros_fit)
         if not groups_fit or not codes_fit:
-            cause = "Its bits, group size or symmetry are not those that the config gives the block's first expert."
+            cause = "The module differs in bits, group size or symmetry from what the config gives the first expert."
             raise self._refusal(module, cause)
 
     def share(self, module: LoadedModule, projection: str, output_order: Array | None) -> Parts:
@@ -85,7 +85,7 @@ class ExpertCutter:
                 return packed.join(codec, spec, [packed.cut(codec, module.spec, module.parts, window)])
             log_unpacking(f"the experts' {codec.name} tensors cannot be cut or reordered as needed")
         elif module.codec:
-            log_unpacking(f"no expert kernel here reads their {module.codec.name} tensors")
+            log_unpacking(f"no expert kernel here reads {module.codec.name} tensors")
         return self._repacked(module, codec, spec, window, output_order)
 
     def _repacked(
@@ -99,7 +99,7 @@ class ExpertCutter:
             log_widening(layer.bits, spec.bits)
             layer = widen(layer, spec.bits)
         if unpacked.has_zero_past_top(layer):
-            raise self._refusal(module, f"It has a zero point of {1 << layer.bits}, which no expert kernel can hold.")
+            raise self._refusal(module, f"No expert kernel can hold the module's zero point of {1 << layer.bits}.")
         # Marlin is packed here, not by vLLM, which orders the scales wrongly where a rank's width is one group.
         parts = codec.pack(layer, spec)
         return {part: values for part, values in parts.items() if part in PARAMETER_NAMES}

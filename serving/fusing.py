@@ -68,7 +68,7 @@ class Fuser:
         first = pieces[0].module
         for module, _ in pieces:
             if (module.spec.bits, module.spec.group_size) != (first.spec.bits, first.spec.group_size):
-                cause = f"vLLM joins it with {first.name}, which has other bits or another group size."
+                cause = f"vLLM joins the module with {first.name}, which has other bits or another group size."
                 raise self.errors.refusal(module.name, cause, FOR_PLUGIN + tp_flag(self.tp_size))
             if not np.array_equal(module.g_idx, first.g_idx):
                 raise self.errors.orders_disagree(module.name, first.name, self.tp_size)
@@ -80,10 +80,10 @@ class Fuser:
         spec = packed.rank_spec(pieces[0].module.spec, self.inputs, self.outputs)
         kernel = self.kernels.own(codec, spec)
         if kernel is None:
-            log_unpacking(f"the {codec.name} kernel cannot run them here")
+            log_unpacking(f"the {codec.name} kernel cannot run here")
             return None
         if not (_stored_alike(pieces) and self._can_cut(codec, pieces)):
-            log_unpacking(f"their {codec.name} tensors cannot be cut or joined as needed")
+            log_unpacking(f"the {codec.name} tensors cannot be cut or joined as needed")
             return None
         cuts = [packed.cut(codec, module.spec, module.parts, window) for module, window in pieces]
         # `B` and `s` are never padded, but a rank's share of them may have to be.
@@ -143,12 +143,12 @@ class Fuser:
 
     def _stage_for_exllama(self, name: str, share: Layer, spec: Spec) -> StagedLayer:
         """Pack an asymmetric 8-bit share for the one kernel that takes it."""
-        only_exllama = "It is asymmetric at 8 bits, which only the exllama kernel takes"
+        only_exllama = "The module is asymmetric at 8 bits, which only the exllama kernel takes"
         kernel = self.kernels.own(exllama.CODEC, spec)
         if kernel is None:
-            raise self.errors.refusal(name, f"{only_exllama}: on a GPU, with `--dtype float16`.", TO_DENSE)
+            raise self.errors.refusal(name, f"{only_exllama}, on a GPU with `--dtype float16`.", TO_DENSE)
         if not share.zero_points().all():
-            cause = f"{only_exllama}, but has a zero point of 0."
+            cause = f"{only_exllama}, and that kernel misreads a zero point of 0."
             raise self.errors.refusal(name, cause, f"--to exllama{tp_flag(self.tp_size)}")
         return StagedLayer(kernel, stage_packed(self.receiver, kernel, exllama.CODEC.pack(share, spec)))
 

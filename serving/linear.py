@@ -46,7 +46,7 @@ def method_for(checkpoint: Checkpoint, layer: Any, prefix: str, fused: Mapping[s
     if not modules:
         return None if isinstance(layer, ParallelLMHead) else layers.UnquantizedLinearMethod()
     if plugin.must_stay_dense(checkpoint.model_type, prefix):
-        cause = "vLLM reorders this module's outputs wrongly if it is packed."
+        cause = "vLLM reorders the outputs of this module wrongly when they are packed."
         raise checkpoint.errors.refusal(prefix, cause, FOR_PLUGIN, TO_DENSE)
     if not any(type(layer).weight_loader is known.weight_loader for known in _KNOWN_LAYERS):
         raise checkpoint.errors.refusal(prefix, f"The plugin cannot shard a {type(layer).__name__}.", WITHOUT_PLUGIN)
@@ -168,7 +168,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
         """Find the kernel, and move this rank's share to the device."""
         if empty := self._empty_partitions():
             name = self._module_name((empty[0],))
-            raise self._checkpoint.errors.damaged(name, "The checkpoint has no packed tensors for it.")
+            raise self._checkpoint.errors.damaged(name, "The checkpoint has no packed tensors for the module.")
         pieces = []
         for filled in sorted(self._arrived):
             pieces += self._pieces(filled, self._arrived.pop(filled))
@@ -189,7 +189,7 @@ class GptqkitLinearMethod(layers.LinearMethodBase):  # type: ignore[misc]
             outputs += partition.width
         if (module.spec.inputs, module.spec.outputs) != (self._inputs, outputs):
             sizes = f"{module.spec.inputs} x {module.spec.outputs}, but the model needs {self._inputs} x {outputs}"
-            raise self._checkpoint.errors.damaged(module.name, f"Its inputs and outputs are {sizes}.")
+            raise self._checkpoint.errors.damaged(module.name, f"The module's inputs and outputs are {sizes}.")
         return pieces
 
     def process_weights_after_loading(self, layer: Any) -> None:

@@ -71,9 +71,9 @@ class ModuleLoader:
         if linear.spec.act_order and linear.places("g_idx") is None:
             raise errors.damaged(f"{linear.name}.g_idx", "`desc_act` is true, but the checkpoint lacks this tensor.")
         if groups.all_ones_fields and not plugin.reads_all_ones_zeros(self._quantization):
-            cause = "Its stored zero points have several readings, and the config does not say which is meant."
+            cause = "The stored zero points have several readings, and the config does not say which is meant."
             raise errors.refusal(f"{linear.name}.qzeros", cause, FOR_PLUGIN)
         spec = survey(linear.spec, groups).spec
         if not spec.full_groups:
-            raise errors.damaged(f"{linear.name}.g_idx", "Its groups are not of one size.")
+            raise errors.damaged(f"{linear.name}.g_idx", "The groups are not of one size.")
         return spec

@@ -79,12 +79,12 @@ class TensorReceiver:
         if not tensor.is_floating_point():
             return np.asarray(tensor.to("cpu", copy=True).contiguous().numpy())
         if not tensor.isfinite().all():
-            raise self._errors.damaged(name, "It holds a value that is not finite.")
+            raise self._errors.damaged(name, "The tensor holds a value that is not finite.")
         cast = tensor.to("cpu", self.dtype, copy=True).contiguous()
         # A scale that rounds to zero wipes out its group. A bias that does is harmless.
         vanished = not name.endswith(".bias") and cast.count_nonzero().item() != tensor.count_nonzero().item()
         if vanished or not cast.isfinite().all():
-            raise self._errors.damaged(name, f"Its values do not fit {self.dtype}: serve with `--dtype bfloat16`.")
+            raise self._errors.damaged(name, f"The values do not fit {self.dtype}: serve with `--dtype bfloat16`.")
         # NumPy has no bfloat16, so either type travels as the bits of a float16.
         return np.asarray(cast.view(torch.float16).numpy())
 

@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 import torch
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
-from gptqkit.serving.compatibility import LoadError
+from gptqkit.serving.compatibility import DO_WITHOUT_PLUGIN, LoadError
 
 
 def refuse_reload(*_: Any, **__: Any) -> NoReturn:
     """Stand in for any of vLLM's loading functions, on a layer that is finished."""
     raise LoadError(
-        "gptqkit: the plugin cannot reload weights into a running model. Restart vLLM on the new weights, or run"
-        " `gptqkit convert SRC DST --for vllm` for a checkpoint that needs no plugin."
+        "gptqkit: the plugin cannot reload weights into a running model. Restart vLLM on the new weights."
+        f" {DO_WITHOUT_PLUGIN}"
     )
 
 

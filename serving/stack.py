@@ -74,7 +74,7 @@ class Stack:
         if suffix == "bias":
             _, outputs = self._cutter.stored_shape(shard_id)
             if values.shape != (outputs,):
-                raise self._errors.damaged(name, f"Its shape {list(values.shape)} is not the module's outputs.")
+                raise self._errors.damaged(name, f"The shape {list(values.shape)} does not fit the module's outputs.")
             self._biases[expert_id, shard_id] = values
             return True
         arrived = self._arrived.setdefault(expert_id, {projection: {} for projection in self._leaves})

@@ -1,6 +1,5 @@
 """Make the commands that a fix suggests ready to paste, by giving them the checkpoint's real paths."""
 
-import itertools
 import os
 import re
 import shlex
@@ -10,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from gptqkit.formats.faults import Fault
+from gptqkit.formats.sources.destinations import free_destination
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.sources.hub_cache import is_in_hub_cache
 
 _COMMAND = re.compile(r"`gptqkit [^`]*`")
 _PLACEHOLDER = re.compile(r"(?<= )(SRC|DST)(?=[ `])")
@@ -49,14 +48,5 @@ def _source_words(folder: Folder) -> str:
 
 
 def _free_destination(folder: Folder) -> Path:
-    """A path that nothing has yet: beside the checkpoint if that is a place to write, and otherwise right here."""
     source = Path(folder.title)
-    if folder.chosen:
-        source = source.parent
-    if source.name in ("", ".."):
-        source = source.resolve()
-    is_ours_to_write = not folder.revision and os.access(source.parent, os.W_OK) and not is_in_hub_cache(source)
-    parent = source.parent if is_ours_to_write else Path()
-    numbered = (f"{source.name}-fixed-{number}" for number in itertools.count(2))
-    names = itertools.chain([f"{source.name}-fixed"], numbered)
-    return next(parent / name for name in names if not os.path.lexists(parent / name))
+    return free_destination(source.parent if folder.chosen else source, is_local=not folder.revision)

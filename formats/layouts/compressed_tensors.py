@@ -122,7 +122,7 @@ def _has_unpacked_zeros(module: StoredModule) -> bool:
 
 def _unpacked_zeros_fault(linear: Linear) -> Fault:
     message = "The zero points are stored one by one, like the scales. Engines expect them packed, and fail."
-    fix = "`gptqkit convert SRC DST --for ENGINE` packs them."
+    fix = "`gptqkit convert SRC DST --to compressed-tensors` packs them."
     return linear.fault(PACKING_MISMATCH, message, "zeros", fix=fix, config_only=True, cause="unpacked zero points")
 
 
@@ -204,7 +204,8 @@ class CompressedTensors(Layout):
         if not any(linear.spec.act_order for linear in model.linears.values()):
             return []
         message = "vLLM from 0.30, lmdeploy and current compressed-tensors do not load `actorder: group`."
-        return [Fault(LAYOUT_CAVEAT, message, fix="Use `convert --for ENGINE` to serve it there.", cause="actorder")]
+        fix = "`gptqkit inspect SRC` lists the conversions that each engine would serve."
+        return [Fault(LAYOUT_CAVEAT, message, fix=fix, cause="actorder")]
 
 
 COMPRESSED_TENSORS = CompressedTensors()

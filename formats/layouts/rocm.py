@@ -164,7 +164,7 @@ class Rocm(Prepacked):
         return [Fault(LAYOUT_UNSUPPORTED, message, fix=fix, fatal=True, cause="all layers have 8 bits")]
 
     def loaded_by(self, model: Model) -> list[str]:
-        return [*super().loaded_by(model), f"It is the form that vLLM's kernel takes on {self._cards}."]
+        return [*super().loaded_by(model), f"This layout is the form that vLLM's kernel takes on {self._cards}."]
 
 
 LAYOUTS = (

@@ -103,7 +103,9 @@ def pack_head(source):
 def follow_advice(message, destination):
     """Run the first `gptqkit convert` that an error names."""
     _, *arguments = shlex.split(re.search(r"`(gptqkit convert [^`]*)`", message)[1])
-    arguments[arguments.index("DST")] = str(destination)
+    suggested = Path(arguments[2])
+    assert suggested.name.startswith(Path(arguments[1]).name) and not suggested.exists()
+    arguments[2] = str(destination)
     done = subprocess.run([sys.executable, "-m", "gptqkit", *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return destination

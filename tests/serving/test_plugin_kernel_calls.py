@@ -324,8 +324,8 @@ def _zero_at_floor(source):
 @pytest.mark.parametrize(
     ("config", "scheme", "change", "tp", "message"),
     [
-        (QWEN3, {}, _disagree, 1, r"k_proj: Its g_idx differs from that of .*q_proj"),
-        (QWEN3_MOE, {}, _experts_disagree, 2, r"experts\.2\.up_proj: Its g_idx differs"),
+        (QWEN3, {}, _disagree, 1, r"k_proj: The module's g_idx differs from that of .*q_proj"),
+        (QWEN3_MOE, {}, _experts_disagree, 2, r"experts\.2\.up_proj: The module's g_idx differs"),
         (QWEN3 | {"intermediate_size": 352}, {}, None, 2, r"down_proj: No kernel takes a rank's 176 x 256"),
         (QWEN3, {"bits": 8, "sym": False, "v2": True}, _zero_at_floor, 1, r"down_proj: .* a zero point of 0"),
     ],

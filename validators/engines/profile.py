@@ -44,6 +44,7 @@ class Profile(ABC):
 
     name: ClassVar[str]  # as --for takes it
     package: ClassVar[str]  # whose table holds its facts, and whose installed version is the default
+    port: ClassVar[int | None] = None  # where its OpenAI-compatible server listens, if `command` starts one
     fuses: ClassVar[bool] = True  # joins q/k/v, gate/up and experts, which must then be alike
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
     applies_activation_scales: ClassVar[bool] = False  # its AWQ loader divides the activation by `mlp.act.scales`

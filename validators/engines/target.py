@@ -2,13 +2,15 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from packaging.version import Version
 
 from gptqkit.formats.faults import CannotRunError
-from gptqkit.formats.kernels.gpu import Gpu
+from gptqkit.formats.kernels.gpu import Gpu, parse_gpu
+from gptqkit.validators.pasting import quoted
 
 # Up to three numbers. What follows them names a build of that release, and need not follow PEP 440.
 _RELEASE = r"v?(\d{1,6}(?:\.\d{1,6}){0,2})(?:$|[.+a-z-])"
@@ -40,6 +42,26 @@ class Target:
     def on_each_rank(self) -> str:
         """The words that follow a rank's sizes in a reason. One rank needs none."""
         return f" on each of {self.tp} ranks" if self.tp > 1 else ""
+
+    @property
+    def probe_flags(self) -> str:
+        """The flags that name the engine, the GPU and the TP size again. Defaults are left out."""
+        flags = [f"--for {self.engine}@{self.version}" if self.version_from == "named" else f"--for {self.engine}"]
+        if self.gpu != parse_gpu(None):
+            flags.append(f"--gpu {self.gpu.flag}")
+        if self.tp > 1:
+            flags.append(f"--tp {self.tp}")
+        return " ".join(flags)
+
+    @property
+    def flags(self) -> str:
+        """The flags that name this target again to `validate` or `convert`, which take more than `probe` does."""
+        flags = [self.probe_flags]
+        if self.expert_parallel:
+            flags.append("--expert-parallel")
+        if self.python and self.python != sys.executable:
+            flags.append(f"--engine-python {quoted(self.python)}")
+        return " ".join(flags)
 
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"

@@ -20,15 +20,10 @@ from gptqkit.validators.engines.rules import DRY_LOAD_FAILED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.tables import Table, table_of
 from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.wording import finding_fix, finding_message, verdict_reason
 from gptqkit.validators.rules.subject import Subject
 
 TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
-_VERBS: dict[Status, str] = {
-    "refused": " refuses it",
-    "silently wrong": " loads it and answers wrongly",
-    "unknown": " has no verdict",
-    "served": "",
-}
 
 
 # Verdicts
@@ -76,7 +71,7 @@ def judge(
         gpu=target.gpu.name,
         tp=target.tp,
         status=status,
-        reason=worst.reason if worst else None,
+        reason=verdict_reason(worst, found, len(summary.model.linears)) if worst else None,
         kernels=() if status == "refused" else load.kernels or _kernels(summary, target),
         working_tp=() if damage else _working_tp(summary, target, load, planned),
         evidence=_evidence(worst, target, load),
@@ -190,9 +185,6 @@ def _merged(found: list[CountedObjection]) -> list[CountedObjection]:
 
 def _as_fault(counted: CountedObjection, model: Model, target: Target) -> Fault:
     objection = counted.objection
-    message = f"{target}{_VERBS[objection.status]}: {objection.reason} ({objection.source})."
-    if counted.modules > 1:
-        message += f" That holds for {counted.modules:,} modules."
     file, tensor = _place(model, objection.module) or (CONFIG, objection.module)
     data = {
         "target": target,
@@ -201,7 +193,9 @@ def _as_fault(counted: CountedObjection, model: Model, target: Target) -> Fault:
         "limit": objection.limit,
         "modules": counted.modules,
     }
-    return Fault(objection.rule, message, file, tensor, cause=f"{target}: {objection.reason}", data=data)
+    message = finding_message(counted, target)
+    fix = finding_fix(objection, target)
+    return Fault(objection.rule, message, file, tensor, fix=fix, cause=f"{target}: {objection.reason}", data=data)
 
 
 def _place(model: Model, module: str | None) -> Place | None:

@@ -1,9 +1,17 @@
-"""How an objection is put to the reader: as a verdict's reason, and as a finding's message."""
+"""How an objection is put to the reader: as a verdict's reason, and as a finding's message and fix."""
 
 from collections.abc import Iterable
 
 from gptqkit.validators.engines.objections import CountedObjection, Objection
 from gptqkit.validators.engines.records import Status
+from gptqkit.validators.engines.registry import profile_of
+from gptqkit.validators.engines.rules import (
+    ENGINE_SUSPECT,
+    ENGINE_TOO_OLD,
+    ENGINE_VERSION_UNKNOWN,
+    FP16_OVERFLOW,
+)
+from gptqkit.validators.engines.tables import table_of
 from gptqkit.validators.engines.target import Target
 
 _OPENINGS: dict[Status, str] = {
@@ -32,3 +40,31 @@ def finding_message(counted: CountedObjection, target: Target) -> str:
     if counted.modules > 1:
         message += f" That holds for {counted.modules:,} modules."
     return message
+
+
+def finding_fix(objection: Objection, target: Target) -> str | None:
+    """The next step, with this target's own flags. None where the rule's fix needs none."""
+    if objection.stops_serving:
+        return f"`gptqkit convert SRC DST {target.flags} --dry-run` shows whether a conversion cures this."
+    if objection.rule is FP16_OVERFLOW:
+        return f"`gptqkit probe SRC {target.probe_flags}` measures how near the model comes to overflow."
+    if objection.rule is ENGINE_TOO_OLD:
+        return f"Upgrade {target.engine}."
+    if objection.rule is ENGINE_VERSION_UNKNOWN and _is_newer_than_known(target):
+        return f"A later gptqkit may know this release. {_trial(target)}"
+    if objection.status == "unknown" or objection.rule in (ENGINE_SUSPECT, ENGINE_VERSION_UNKNOWN):
+        return _trial(target)
+    return None
+
+
+def _is_newer_than_known(target: Target) -> bool:
+    return target.version > table_of(profile_of(target.engine).package).releases[-1].version
+
+
+def _trial(target: Target) -> str:
+    """How to learn from the engine itself what gptqkit does not know."""
+    port = profile_of(target.engine).port
+    if port is None:
+        return f"Try a few prompts in {target}. `gptqkit probe SRC` shows whether the checkpoint itself is sound."
+    probe = f"`gptqkit probe SRC --endpoint http://127.0.0.1:{port}/v1`"
+    return f"Start a server with {target}. {probe} then compares the server's answers with those that the weights give."

@@ -79,9 +79,9 @@ def _clauses(
     target = watch.target
     objects = any(fault.is_error for fault in profile_faults)
     if objects and verdict and verdict.status == "refused":
-        yield f"{target} refuses it"
+        yield f"{target} refuses the checkpoint"
     elif objects:
-        yield f"{target} misreads it"
+        yield f"{target} misreads the checkpoint"
 
     overflowing_lengths = {length for sums in watch.sums.values() for length in sums.overflows_at}
     if overflowing_lengths:

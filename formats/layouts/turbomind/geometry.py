@@ -172,7 +172,7 @@ class Geometry:
         if self.heads % tp:
             found.append(Obstacle("heads", f"{self.heads} attention heads do not divide among {tp} ranks"))
         if self.kv_heads <= 0 or (self.kv_heads % tp and tp % self.kv_heads):
-            text = f"{self.kv_heads} kv heads can be neither divided nor repeated among {tp} ranks"
+            text = f"{self.kv_heads} key-value heads can be neither divided nor repeated among {tp} ranks"
             found.append(Obstacle("kv heads", text))
         if self.hidden % math.lcm(GROUP_SIZE, tp):
             text = f"the hidden size {self.hidden} is not a multiple of {GROUP_SIZE} and of {tp}"
@@ -181,18 +181,20 @@ class Geometry:
             text = f"o_proj's {self.query_width} inputs do not make whole groups of {GROUP_SIZE} on {tp} rank(s)"
             found.append(Obstacle("o_proj's inputs", text))
         if self.experts > _MAX_EXPERTS:
-            found.append(Obstacle("experts", f"it has {self.experts} experts, and the engine takes {_MAX_EXPERTS}"))
+            text = f"the model has {self.experts} experts, and TurboMind takes at most {_MAX_EXPERTS}"
+            found.append(Obstacle("experts", text))
         return found
 
     def _function_obstacles(self) -> list[Obstacle]:
         settings = self.config.effective
         found = []
         if (as_int(settings.get("num_experts_per_tok")) or 0) > _MAX_EXPERTS_PER_TOKEN:
-            found.append(Obstacle("experts per token", f"it routes a token to over {_MAX_EXPERTS_PER_TOKEN} experts"))
+            text = f"the model routes a token to over {_MAX_EXPERTS_PER_TOKEN} experts"
+            found.append(Obstacle("experts per token", text))
         if settings.get("hidden_act", "silu") not in ("silu", "swish"):
-            found.append(Obstacle("activation", "its activation is not SiLU"))
+            found.append(Obstacle("activation", "the model's activation is not SiLU"))
         if settings.get("partial_rotary_factor", 1) != 1:
-            found.append(Obstacle("partial rotation", "it rotates only part of each head"))
+            found.append(Obstacle("partial rotation", "the model rotates only part of each head"))
         rope = self.config.rope
         own_keys = _ROPE_KEYS.get(str(rope["rope_type"]))
         unknown_keys = sorted(rope.keys() - {*_COMMON_ROPE_KEYS, *(own_keys or ())})

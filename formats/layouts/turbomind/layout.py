@@ -62,8 +62,8 @@ class TurboMind(Layout):
 
     def loaded_by(self, model: Model) -> list[str]:
         return [
-            "lmdeploy 0.7.3, the last release that reads a workspace: `lmdeploy serve api_server DST --tp N`, with"
-            " `--chat-template NAME` for a chat model. 0.8 and 0.9 start on it without loading the weights."
+            "lmdeploy 0.7.3, the last release that reads a workspace: `lmdeploy serve api_server DST --tp N`. A chat"
+            " model also needs `--chat-template`. 0.8 and 0.9 start on a workspace without loading the weights."
         ]
 
     def warnings(self, model: Model) -> list[Fault]:
@@ -102,7 +102,7 @@ def _unplaced(model: Model, geometry: Geometry) -> list[Fault]:
             message = "A workspace needs every projection packed, and this one is not."
             faults.append(_refusal(message, "unpacked projection", name))
         elif (linear.spec.inputs, linear.spec.outputs) != (inputs, outputs):
-            message = f"The config gives this module {inputs} inputs and {outputs} outputs, and it has not."
+            message = f"The module does not have the {inputs} inputs and {outputs} outputs that the config gives."
             faults.append(_refusal(message, "module's sizes", name))
     for name, shape in plain.items():
         if name not in model.tensors or model.tensors[name].shape != shape:

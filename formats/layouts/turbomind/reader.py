@@ -58,10 +58,12 @@ def _runnable_geometry(config: ModelConfig, tp: int | None) -> Geometry:
     if family := architecture_obstacle(config):
         raise unreadable(WORKSPACE_INVALID, family.text, CONFIG_YAML, cause=family.cause)
     if tp is None or not 0 < tp <= _MAX_TP:
-        raise unreadable(WORKSPACE_INVALID, "It has no valid `tp`, as lmdeploy 0.7.3 needs.", CONFIG_YAML, cause="tp")
+        raise unreadable(
+            WORKSPACE_INVALID, "The file has no valid `tp`, which lmdeploy needs.", CONFIG_YAML, cause="tp"
+        )
     geometry = Geometry.of(config, tp)
     if obstacles := geometry.obstacles():
-        message = f"The engine cannot run it: {'; '.join(obstacle.text for obstacle in obstacles)}."
+        message = f"TurboMind cannot run the workspace: {'; '.join(obstacle.text for obstacle in obstacles)}."
         data = {"obstacles": [obstacle.cause for obstacle in obstacles]}
         raise unreadable(WORKSPACE_INVALID, message, CONFIG_YAML, cause="engine's limits", data=data)
     return geometry

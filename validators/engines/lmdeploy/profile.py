@@ -32,6 +32,7 @@ class Lmdeploy(Profile):
 
     name = "lmdeploy"
     package = "lmdeploy"
+    port = 23333
 
     @cached_property
     def _backend(self) -> Backend:

@@ -44,6 +44,7 @@ class Sglang(Profile):
     name = "sglang"
     title = "SGLang"
     package = "sglang"
+    port = 30000
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
         super().__init__(summary, target, layout)

@@ -290,7 +290,10 @@ def _check_kernel(layer: VllmLayer, kernel: Kernel) -> Iterator[Objection]:
     elif kernel is Kernel.HUMMING and choose_kernel(layer.on_rank, gpu) is None:
         yield only_humming(layer)
     elif kernel is Kernel.RDNA_HYBRID and profile.layout.is_gptq and layer.features.hands_hybrid_kernel_zeros:
-        reason = "the RDNA hybrid kernel gets GPTQ's unused `qzeros` in a shape that the kernel's source rejects"
+        reason = (
+            "the RDNA hybrid kernel gets GPTQ's unused `qzeros` in a shape that the kernel's source rejects,"
+            " while the compressed-tensors layout stores none for a symmetric model"
+        )
         yield caution(ENGINE_SUSPECT, reason, "rdna_hybrid_w4a16.py")
 
 

@@ -35,6 +35,7 @@ class Vllm(VllmLoader):
     name = "vllm"
     title = "vLLM"
     package = "vllm"
+    port = 8000
     with_plugin: ClassVar[str | None] = PLUGIN_ENGINE
 
     @cached_property
