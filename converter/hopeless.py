@@ -19,6 +19,7 @@ from gptqkit.validators.engines.rules import TP_MISALIGNED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import TP_SIZES, objections_to
+from gptqkit.validators.engines.wording import with_source
 
 _CAUSE = "refused in any form"
 
@@ -69,7 +70,7 @@ def _objections(summary: ModelSummary, target: Target) -> dict[str, Objection]:
 
 def _fault(objection: Objection, summary: ModelSummary, target: Target) -> Fault:
     verb = "refuses the model" if objection.status == "refused" else "answers wrongly with the model"
-    message = f"{target} {verb} in any form: {objection.reason} ({objection.source})."
+    message = f"{target} {verb} in any form: {with_source(objection)}."
     fix = f"No conversion changes this. {_way_out(objection, summary, target)}"
     data = {"status": objection.status, "source": objection.source}
     cause = f"{_CAUSE}: {objection.reason}"

@@ -105,7 +105,7 @@ def check_unwrapped_zeros(spec: Spec, source: str) -> Iterator[Objection]:
 def check_exllama_overflow(spec: Spec, tokens: int) -> Iterator[Objection]:
     """For an exllama kernel that sums unscaled products for up to so many tokens."""
     if spec.bits != 8:
-        reason = f"the exllama kernel sums inputs of up to {tokens} tokens in float16, where large activations overflow"
+        reason = f"large activations may overflow, as the exllama kernel sums in float16 for up to {tokens} tokens"
         yield caution(FP16_OVERFLOW, reason, "q_gemm.cu")
 
 

@@ -36,7 +36,7 @@ from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, un
 
 # Linear attention never repeats a head across ranks.
 _LINEAR_HEAD_COUNTS = ("linear_num_key_heads", "linear_num_value_heads")
-KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "the engine takes the module only dense, not packed", "model code")
+KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "the module is packed, but the engine needs that one dense", "model code")
 
 
 class Profile(ABC):
@@ -333,7 +333,7 @@ class Profile(ABC):
             reason = f"{self.title} casts the scales to float16, which cannot hold some of them"
             yield wrong(SCHEME_UNSUPPORTED, reason, "weight loader")
         elif self.model.dtype == BFLOAT16:
-            yield caution(DTYPE_MISMATCH, "the kernel runs the bfloat16 model in float16", "kernel")
+            yield caution(DTYPE_MISMATCH, "the model is in bfloat16, but the kernel runs in float16", "kernel")
 
 
 def declared_dense(engine: str, source: str) -> Objection:

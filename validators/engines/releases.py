@@ -34,9 +34,9 @@ def objections_of_release(ask: Ask, table: Table, target: Target, load: Load = N
     if before:
         # A later release may have gained whatever the newest table lacks.
         found = [counted for counted in found if counted.objection.evidence != "table"]
-        reason = f"{target} is newer than {nearest.version}, the newest release that gptqkit knows"
+        reason = f"release {target.version} is newer than {nearest.version}, the newest that gptqkit knows"
     else:
-        reason = f"{target} is older than {nearest.version}, the oldest release that gptqkit knows"
+        reason = f"release {target.version} is older than {nearest.version}, the oldest that gptqkit knows"
     # A dry load settles whether it loads. The warning stays, since its silent misreads are not known.
     status: Status = "served" if load.decided else "unknown"
     return [*found, CountedObjection(Objection(status, ENGINE_VERSION_UNKNOWN, reason, _SOURCE), 1)]
@@ -55,7 +55,7 @@ def _between(ask: Ask, target: Target, before: Release, after: Release, load: Lo
         return earlier
     verdicts = f"{before.version} {_DEEDS[earlier_status]} and {after.version} {_DEEDS[later_status]}"
     reasons = [objection.reason for objection in earlier_standing + later_standing if not objection.is_caution]
-    doubt = unknown(f"{target} was not checked, while {verdicts} ({reasons[0]})", _SOURCE)
+    doubt = unknown(f"release {target.version} was not checked, while {verdicts} ({reasons[0]})", _SOURCE)
     # Whatever a dry load could settle was left out above.
     return [CountedObjection(doubt.unseen_by_load(), 1)]
 

@@ -1,5 +1,6 @@
 """How an objection is put to the reader: as a verdict's reason, and as a finding's message and fix."""
 
+import re
 from collections.abc import Iterable
 
 from gptqkit.validators.engines.objections import CountedObjection, Objection
@@ -17,9 +18,11 @@ from gptqkit.validators.engines.target import Target
 _OPENINGS: dict[Status, str] = {
     "refused": "{target} refuses the checkpoint:",
     "silently wrong": "{target} loads the checkpoint and answers wrongly:",
-    "unknown": "There is no verdict for {target}:",
+    "unknown": "gptqkit cannot vouch for {target}:",
     "served": "With {target},",
 }
+# A source that a reader can look up: a file, a function or a thread. Others, such as "model code", tell nothing.
+_CITATION = re.compile(r"[._/\d]")
 
 
 def verdict_reason(worst: Objection, found: Iterable[CountedObjection], packed_modules: int) -> str:
@@ -32,11 +35,18 @@ def verdict_reason(worst: Objection, found: Iterable[CountedObjection], packed_m
     return f"{worst.reason} (at {worst.module})"
 
 
+def with_source(objection: Objection) -> str:
+    """The reason, and where in the engine to read it up."""
+    if _CITATION.search(objection.source):
+        return f"{objection.reason} (see {objection.source})"
+    return objection.reason
+
+
 def finding_message(counted: CountedObjection, target: Target) -> str:
     """The objection in whole sentences. The finding's own place names the first module."""
     objection = counted.objection
     opening = _OPENINGS[objection.status].format(target=target)
-    message = f"{opening} {objection.reason} ({objection.source})."
+    message = f"{opening} {with_source(objection)}."
     if counted.modules > 1:
         message += f" That holds for {counted.modules:,} modules."
     return message

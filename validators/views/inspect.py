@@ -47,9 +47,10 @@ def _verdicts(verdicts: Sequence[Verdict]) -> Iterator[Block]:
     if refusing:
         yield Table([row for verdict in refusing for row in _remedy_rows(verdict)], header=_REMEDY_HEADER)
         yield BLANK_LINE
-    reasons = [f"  {verdict.engine}: {verdict.reason}" for verdict in verdicts if verdict.reason]
+    reasons = [(verdict.engine, verdict.reason) for verdict in verdicts if verdict.reason]
     if reasons:
-        yield from ("Why:", *reasons, BLANK_LINE)
+        yield Table(reasons, header=("engine", "why"))
+        yield BLANK_LINE
 
 
 def _remedy_rows(verdict: Verdict) -> list[list[str]]:

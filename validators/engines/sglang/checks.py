@@ -53,9 +53,9 @@ def check_layer(layer: SglangLayer) -> Iterator[Objection]:
 def _no_kernel(layer: SglangLayer) -> Objection:
     reasons = layer.marlin_refusals
     if layer.is_fused_expert and layer.profile.layout is AWQ:
-        reason = f"SGLang loads AWQ experts only for the Marlin kernel, where {joined(reasons)}"
+        reason = f"SGLang loads AWQ experts only with the Marlin kernel, for which {joined(reasons)}"
         return refused(SCHEME_UNSUPPORTED, reason, "awq/awq.py", limit=reasons[0].limit)
-    reason = f"SGLang has only the Marlin kernel for the layer, where {joined(reasons)}"
+    reason = f"SGLang's only kernel for the layer is Marlin, for which {joined(reasons)}"
     source = "compressed_tensors.py" if layer.profile.layout is COMPRESSED_TENSORS else "gptq/gptq.py"
     return refused(SCHEME_UNSUPPORTED, reason, source, limit=reasons[0].limit)
 

@@ -30,7 +30,7 @@ def check_release(profile: Profile) -> Iterator[Objection]:
     nearest = profile.release
     if nearest.table.release(version) or version.release[:2] != nearest.version.release[:2]:
         return
-    reason = f"SGLang {version} was not checked, and may differ from {nearest.name}, the nearest release that was"
+    reason = f"release {version} was not checked, and may differ from {nearest.name}, the nearest that was"
     yield Objection("unknown", ENGINE_VERSION_UNKNOWN, reason, "known releases")
     model = profile.model
     if version < nearest.version and model.config.ties_embeddings and "lm_head.weight" in model.tensors:

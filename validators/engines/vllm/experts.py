@@ -144,7 +144,7 @@ def _check_marlin_reads(layer: VllmLayer) -> Iterator[Objection]:
     """Find the values that are lost on the way to the kernel."""
     if _permutes_scales_wrongly(layer):
         size = layer.spec.group_size
-        reason = f"vLLM permutes the scales wrongly for experts of {layer.expert_sizes} with group size {size}"
+        reason = f"with group size {size}, vLLM permutes the scales wrongly for experts of {layer.expert_sizes}"
         yield wrong(ENGINE_DEFECT, reason, "int_wna16.py, PRs 13750 and 50196", limit=Limit.GROUP_SIZE)
     if not _has_place_for_biases(layer) and _has_bias(layer):
         yield wrong(ENGINE_DEFECT, "vLLM's Marlin expert kernel drops the experts' biases", "create_weights")
