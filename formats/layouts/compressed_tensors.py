@@ -122,7 +122,7 @@ def _has_unpacked_zeros(module: StoredModule) -> bool:
 
 def _unpacked_zeros_fault(linear: Linear) -> Fault:
     message = "The zero points are stored one by one, like the scales. Engines expect them packed, and fail."
-    fix = "`gptqkit convert SRC DST --to compressed-tensors` packs them."
+    fix = "`gptqkit convert SRC DST --to gptq` writes an equal copy with packed ones."
     return linear.fault(PACKING_MISMATCH, message, "zeros", fix=fix, config_only=True, cause="unpacked zero points")
 
 
