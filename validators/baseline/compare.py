@@ -22,7 +22,9 @@ from gptqkit.validators.rules.skipped import CHECK_SKIPPED
 
 _RULES = {"stops serving": BASELINE_STOPS_SERVING, "loss": BASELINE_LOSS, "neutral": BASELINE_CHANGED}
 _GRAVEST_FIRST: tuple[Effect, ...] = ("stops serving", "loss", "neutral")
-_VERDICT_FIX = "If your users run this engine, follow the advice that --for gives on it."
+_MOST_FILES_LISTED = 10
+_VERDICT_FIX = "If your users run this engine, name it with --for to see its objections and their cures."
+_GAP_FIX = "A full comparison needs both releases as whole, readable local folders."
 
 
 def compare_releases(
@@ -78,13 +80,19 @@ def _unless_unreadable(subject: str, compare: Callable[[], Iterable[Change | Gap
 
 def faults_of(comparison: Comparison) -> Iterator[Fault]:
     """A fault for each change, and for each thing that could not be compared."""
+    is_heap = sum(map(_is_routine, comparison.changes)) > _MOST_FILES_LISTED
     for change in comparison.changes:
-        # A report joins many faults of one cause. That suits a heap of new files, and nothing else.
-        is_routine = change.aspect == "files" and change.effect == "neutral"
-        cause = change.message if is_routine else f"{change.file}: {change.message}"
+        # A report joins the faults of one cause. That suits a heap of new files, and nothing else.
+        is_in_a_heap = is_heap and _is_routine(change)
+        cause = "other files" if is_in_a_heap else f"{change.file}: {change.message}"
         fix = _VERDICT_FIX if (change.aspect, change.effect) == ("verdicts", "loss") else None
         data = {"aspect": change.aspect, "subject": change.subject, "old": change.old, "new": change.new}
         yield Fault(_RULES[change.effect], change.message, change.file, fix=fix, cause=cause, data=data)
     for gap in comparison.not_compared:
         message = f"Not compared with {comparison.source}: {gap.subject}. {gap.reason}"
-        yield Fault(CHECK_SKIPPED, message, fix="Compare with a whole local copy of the last release.", cause=message)
+        yield Fault(CHECK_SKIPPED, message, fix=_GAP_FIX, cause=message)
+
+
+def _is_routine(change: Change) -> bool:
+    """Whether a whole file came, went or changed, and nothing was lost."""
+    return change.aspect == "files" and change.effect == "neutral" and change.subject == change.file

@@ -45,9 +45,9 @@ def changed_files(old: Release, new: Release, kept: Collection[str] = ()) -> Ite
         if kind in _PASSED_OVER:
             continue
         if before is None:
-            yield Change("files", "neutral", name, "The file is new.", name)
+            yield Change("files", "neutral", name, f"{name} is new.", name)
         elif after is None:
-            yield Change("files", loss_if(_is_missed(name, kind, new)), name, "The file is gone.", name)
+            yield Change("files", loss_if(_is_missed(name, kind, new)), name, f"{name} is gone.", name)
         else:
             yield from _changed_content(before, after, kind)
 
@@ -80,14 +80,14 @@ def _changed_content(before: File, after: File, kind: FileKind) -> Iterator[Chan
     most_bytes = limits.JSON_BYTES if is_json_for_loaders else _MOST_BYTES_READ
     if is_weights(name) or max(before.size, after.size) > most_bytes:
         if before.size != after.size:
-            message = f"The file's size went from {size(before.size)} to {size(after.size)}."
+            message = f"The size of {name} went from {size(before.size)} to {size(after.size)}."
             yield Change("files", "neutral", name, message, name, before.size, after.size)
     elif before.size == after.size and same_bytes(before, after):
         return
     elif is_json_for_loaders:
         yield from _changed_json(before, after, kind)
     elif not _says_the_same(before, after):
-        yield Change("files", "neutral", name, "The file's content changed.", name)
+        yield Change("files", "neutral", name, f"The content of {name} changed.", name)
 
 
 def _says_the_same(before: File, after: File) -> bool:
@@ -109,7 +109,7 @@ def _changed_json(before: File, after: File, kind: FileKind) -> Iterator[Change 
     try:
         now = read_value(after)
     except CheckpointError as error:
-        yield Change("files", "loss", name, f"The file can no longer be read. {error}", name)
+        yield Change("files", "loss", name, f"{name} can no longer be read. {error}", name)
         return
     if kind is FileKind.SETTINGS:
         # A setting that is no longer stated may have been the default.

@@ -31,6 +31,11 @@ class Release:
     def folder(self) -> Folder:
         return self.model.folder
 
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether its config or its weights can be read, so that there is a model to compare."""
+        return self.audit is not None or not self.model.config.is_empty
+
 
 def resolve_baseline(source: Source) -> Folder:
     """List a folder, or HUB_ID[@REVISION] without downloading its weights. A local path wins over a Hub id."""
@@ -44,7 +49,7 @@ def resolve_baseline(source: Source) -> Folder:
 def open_baseline(source: Source, options: ReadOptions, workers: Workers) -> Release:
     """Open what --baseline names. Raises CannotRunError if there is nothing in it to compare with."""
     release = open_release(resolve_baseline(source), options, workers)
-    if release.model.config.is_empty and release.audit is None:
+    if not release.is_checkpoint:
         message = f"{release.folder.title} holds no checkpoint that can be read. {release.problem}"
         raise CannotRunError(message, "Give --baseline the last release's folder, or its Hub id.")
     return release

@@ -41,20 +41,27 @@ def changed_tokenizer(old: Release, new: Release) -> Iterator[Change]:
     faults = compare_tokenizers(pair)
     if any(fault.is_error for fault in faults):
         faults += compare_pipelines(pair)  # the proof stops at its first error
+    one_sided = _texts(pair.left) ^ _texts(pair.right)
     for fault in dict.fromkeys(faults):
         if fault.cause == "ids":
             yield from _changed_tokens(pair, fault.file)
-        elif "key" in fault.data:
-            yield _changed_option(fault)
-        else:
+        elif "key" not in fault.data:
             yield from _changed_handling(fault, pair)
+        elif _flagged_token(fault) not in one_sided:  # a token's flags come and go with the token
+            yield _changed_option(fault)
+
+
+def _flagged_token(fault: Fault) -> str | None:
+    """The token, if the fault is about one of its flags, as in "lstrip of <mask>"."""
+    _, separator, text = str(fault.data["key"]).partition(" of ")
+    return text if separator else None
 
 
 def _changed_tokens(pair: TokenizerPair, file: str | None) -> Iterator[Change]:
     before = _tokens(pair.left)
     after = _tokens(pair.right)
-    old_texts = {token.text for token in before}
-    new_texts = {token.text for token in after}
+    old_texts = _texts(pair.left)
+    new_texts = _texts(pair.right)
     gone = {token for token in before if token.text not in new_texts}
     added = {token for token in after if token.text not in old_texts}
     moved = {token for token in before ^ after if token not in gone and token not in added}
@@ -70,6 +77,10 @@ def _changed_tokens(pair: TokenizerPair, file: str | None) -> Iterator[Change]:
 
 def _tokens(tokenizer: StoredTokenizer) -> set[Token]:
     return {token for name in ID_FILES for token in tokenizer.tokens(name)}
+
+
+def _texts(tokenizer: StoredTokenizer) -> set[str]:
+    return {token.text for token in _tokens(tokenizer)}
 
 
 def _some_tokens(tokens: set[Token]) -> str:

@@ -34,9 +34,10 @@ class Judge:
 
     def changes(self) -> Iterator[Change | Gap]:
         """A change for each target whose verdict or kernels differ."""
-        for target in self.targets:
+        reported = dict(zip(self.requirements.targets, self.reported, strict=False))  # none, if judging failed
+        for target in dict.fromkeys(self.targets):
             was = self._verdict(self.old, target)
-            now = self._reported_for(was) if self.requirements.targets else self._verdict(self.new, target)
+            now = reported.get(target) if self.requirements.targets else self._verdict(self.new, target)
             if was is None or now is None:
                 yield Gap(f"the verdict of {name_of_target(target)}", "One of the releases could not be judged.")
             elif was.status != now.status:
@@ -74,14 +75,8 @@ class Judge:
         verdicts, _ = judge_all(audit, [target], faults)
         return next(iter(verdicts), None)
 
-    def _reported_for(self, was: Verdict | None) -> Verdict | None:
-        return next((verdict for verdict in self.reported if was and _setting(verdict) == _setting(was)), None)
-
-
-def _setting(verdict: Verdict) -> tuple[object, ...]:
-    return verdict.engine, verdict.version, verdict.gpu, verdict.tp, verdict.expert_parallel
-
 
 def name_of_target(target: Target) -> str:
     """As in "vllm 0.35 on sm80 at TP 2"."""
-    return f"{target} on {target.gpu.name} at TP {target.tp}"
+    name = f"{target} on {target.gpu.name} at TP {target.tp}"
+    return f"{name} with expert parallelism" if target.expert_parallel else name

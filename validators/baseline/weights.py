@@ -17,6 +17,7 @@ _BITS = "bits"
 _DENSE = "none (not quantized)"
 # Resharding alone moves the size by the files' headers.
 _NOTABLE_SHARE = 0.01
+_STACK_AXES = 3  # all of a layer's experts in one tensor, whose name need not end in `.weight`
 
 
 def changed_scheme(old: Release, new: Release) -> Iterator[Change]:
@@ -78,9 +79,9 @@ def changed_weights(old: Release, new: Release) -> Iterator[Change]:
 
     if new.model.config.ties_embeddings:
         gone = {module for module in gone if not roles.is_head(module)}
-    # Where as many others came, these were renamed, fused or stacked.
     if gone:
-        is_lost = not added
+        # Where others came, these were renamed, fused or stacked. A head that came was only untied.
+        is_lost = all(map(roles.is_head, added))
         message = f"The weights no longer hold {_some_modules(gone)}."
         yield Change("weights", loss_if(is_lost), "modules gone", message, old=len(gone))
     if added:
@@ -103,7 +104,10 @@ def _stored_parts(release: Release) -> dict[str, tuple[str, ...]]:
 def _modules(model: Model) -> set[str]:
     """Every module that has a weight. Biases of zeros and buffers come and go with the producer."""
     dense = {name.removesuffix(".weight") for name in model.tensors if name.endswith(".weight")}
-    return dense | model.linears.keys()
+    stacks = {
+        name.removesuffix(".weight") for name, tensor in model.tensors.items() if len(tensor.shape) == _STACK_AXES
+    }
+    return dense | stacks | model.linears.keys()
 
 
 def _under(roots: tuple[str, ...], modules: set[str]) -> set[str]:

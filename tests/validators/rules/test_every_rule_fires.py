@@ -68,6 +68,14 @@ def verified_against(edit, first=d.unchanged):
     return run
 
 
+def validated_since_a_release(edit=d.unchanged, engine=None, **settings):
+    def run(tmp_path):
+        old = make_checkpoint(tmp_path / "old")
+        return gptqkit.validate(checkpoint(tmp_path, edit, **settings), baseline=old, engine=engine).to_json()
+
+    return run
+
+
 def validated_without_a_folder(tmp_path):
     return json.loads(run_process("validate", tmp_path / "absent", "--format", "json").stdout)
 
@@ -223,6 +231,9 @@ COMMANDS = {
     "weight-error": probed_against_its_base_after_scrambling,
     "base-divergence": probed_against_its_base_after_scrambling,
     "server-departs": probed_against_a_wrong_server,
+    "baseline-stops-serving": validated_since_a_release(engine="vllm@0.35", act_order=True),
+    "baseline-loss": validated_since_a_release(d.config(max_position_embeddings=1024)),
+    "baseline-changed": validated_since_a_release(group_size=64),
     "upload-mismatch": uploaded_to_a_hub_that_corrupts,
 }
 
