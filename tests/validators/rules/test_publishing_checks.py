@@ -1,9 +1,10 @@
 """Each publishing rule fires on its row of tests/rule_cases/publishing.py, and alone."""
 
+import damage
 import pytest
 from rule_cases.case import Checkpoints
-from rule_cases.publishing import DAMAGE, SOUND, TOKEN
-from support import audit_of, rules
+from rule_cases.publishing import DAMAGE, SOUND, TOKEN, seeing
+from support import audit_of, make_checkpoint, rules
 
 import gptqkit
 from gptqkit.validators.rules.catalogue import RULES
@@ -32,3 +33,19 @@ def test_upload_reports_the_fault(checkpoints, tmp_path, name):
 def test_upload_passes(checkpoints, tmp_path, name):
     report = gptqkit.upload(checkpoints.edited(SOUND[name], tmp_path), "org/new", dry_run=True, strict=True)
     assert report.findings == ()
+
+
+@pytest.mark.parametrize(
+    ("saved", "is_enough"),
+    [
+        ({"preprocessor_config.json": {"size": 224}}, True),
+        ({"processor_config.json": {"image_processor": {"size": 224}}}, True),
+        ({"params.json": {}, "tekken.json": {}}, True),
+        ({"video_preprocessor_config.json": {"size": 224}}, False),
+    ],
+)
+def test_processor_may_be_saved_in_any_form_that_loaders_read(tmp_path, saved, is_enough):
+    folder = make_checkpoint(tmp_path / "model")
+    seeing(*(damage.write(name, content) for name, content in saved.items()))(folder)
+    raised = {fault.rule.name for fault in check_publishing(audit_of(folder).model)}
+    assert raised == (set() if is_enough else {"processor-missing"})
