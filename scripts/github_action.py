@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gptqkit
 from gptqkit.converter.report_file import CommandPaths, check_report_path, write_report
+from gptqkit.validators.failures import could_not_run
 from gptqkit.validators.project_settings import find_settings
 from gptqkit.validators.reports import github, markdown, sarif
 from gptqkit.validators.views.validate import present_validate
@@ -39,6 +40,12 @@ def tp_sizes() -> list[int]:
     return [int(size) for size in sizes]
 
 
+def settings_file() -> Path | None:
+    """The file that the input names, or else the nearest one."""
+    named = text_input("SETTINGS")
+    return Path(named) if named else find_settings(Path.cwd())
+
+
 def validate_inputs() -> gptqkit.ValidateReport:
     """Validate as the inputs and the repository's own settings ask."""
     return gptqkit.validate(
@@ -46,19 +53,29 @@ def validate_inputs() -> gptqkit.ValidateReport:
         engine=list_input("FOR"),
         gpu=list_input("GPU"),
         tp=tp_sizes(),
+        select=list_input("SELECT"),
         ignore=list_input("IGNORE"),
         strict=boolean_input("STRICT"),
+        expert_parallel=boolean_input("EXPERT_PARALLEL"),
+        engine_python=text_input("ENGINE_PYTHON") or None,
+        dry_load=not boolean_input("NO_DRY_LOAD"),
+        adapter=text_input("ADAPTER") or None,
+        baseline=text_input("BASELINE") or None,
         headers_only=boolean_input("HEADERS_ONLY"),
-        settings=find_settings(Path.cwd()),
+        revision=text_input("REVISION") or None,
+        zero_rule=text_input("ZERO_RULE") or None,
+        zero_format=text_input("ZERO_FORMAT") or None,
+        settings=settings_file(),
     )
 
 
 def run_step() -> int:
-    """Validate and write the reports. Returns 0 for a pass, and else 1."""
+    """Validate and write the reports. Returns 0 for a pass, 2 if some checkpoint could not be checked, and else 1."""
     sarif_path = text_input("SARIF")
     if sarif_path:
-        settings = find_settings(Path.cwd())
-        inputs = CommandPaths([Path(name) for name in checkpoints()], files=[settings] if settings else [])
+        settings = settings_file()
+        read = [*checkpoints(), text_input("ADAPTER"), text_input("BASELINE")]
+        inputs = CommandPaths([Path(name) for name in read if name], files=[settings] if settings else [])
         check_report_path(Path(sarif_path), inputs)
     report = validate_inputs()
     document = present_validate(report)
@@ -68,6 +85,8 @@ def run_step() -> int:
             summary.write(markdown.render(document))
     if sarif_path:
         write_report(Path(sarif_path), sarif.render(document))
+    if could_not_run(report.findings):
+        return 2
     return 0 if report.ok else 1
 
 

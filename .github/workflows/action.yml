@@ -11,6 +11,7 @@ jobs:
       - name: Make a small checkpoint
         run: |
           python3 -m venv "$RUNNER_TEMP/gptqkit"
+          "$RUNNER_TEMP/gptqkit/bin/pip" install --quiet --index-url https://download.pytorch.org/whl/cpu torch
           "$RUNNER_TEMP/gptqkit/bin/pip" install --quiet .
           "$RUNNER_TEMP/gptqkit/bin/python" -c "
           from pathlib import Path
@@ -21,4 +22,6 @@ jobs:
           checkpoints: sample
           for: vllm lmdeploy
           tp: 1 2
+          baseline: sample
+          no-dry-load: true
           sarif: gptqkit.sarif
