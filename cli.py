@@ -165,7 +165,7 @@ def _has_published(record: Report, arguments: dict[str, Any]) -> bool:
 def _print_into_output(document: Document, format_name: str, output: str, arguments: dict[str, Any]) -> None:
     """Write the report inside DST, unless that would make a DST without a checkpoint, or change one of its files."""
     if not _has_published(document.record, arguments):
-        reason = f"{output} lies in DST, which this run did not write."
+        reason = f"{output} lies in the output folder, which this run did not write."
     elif os.path.lexists(output):
         reason = f"{output} is a file of the output."  # a source on the Hub shows its files too late to refuse this
     else:

@@ -19,7 +19,7 @@ def check_destination(destination: Path, overwrite: bool) -> None:
         raise CannotRunError(message, "Give the output a folder outside it.")
     if os.path.lexists(destination):
         if not overwrite:
-            raise CannotRunError(f"{destination} exists.", "Choose another name, or give --overwrite.")
+            raise CannotRunError(f"{destination} exists.", "Choose another name, or add `--overwrite`.")
         if not destination.is_dir():
             raise CannotRunError(f"{destination} is not a folder.", "--overwrite replaces only folders.")
     resolved = destination.resolve()
@@ -47,7 +47,7 @@ def check_replaceable(destination: Path, source: Folder | None) -> None:
         return
     if not is_checkpoint(destination):
         message = f"{destination} is not a checkpoint, and --overwrite would delete {_some_of(entries)}."
-        raise CannotRunError(message, f"Give the output a folder of its own, such as {destination / 'NAME'}.")
+        raise CannotRunError(message, f"Give the output a folder of its own, such as {destination / 'converted'}.")
     if foreign := foreign_files(destination, source):
         message = f"--overwrite would delete what was added to {destination} or edited there: {_some_of(foreign)}."
         raise CannotRunError(message, "Move that out of the folder, or choose another name.")

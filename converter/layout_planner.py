@@ -20,7 +20,7 @@ from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
 
 # At any bit width, this many rows fill whole words. Ranks can cut a module no finer.
 _FEWEST_ROWS_PER_RANK = 32
-_FIX_FOR_ACT_ORDER = "Name the engine with --for in place of --to. That lists the ways to serve act-order there."
+_FIX_FOR_ACT_ORDER = "`gptqkit inspect SRC` lists the conversions by which each engine serves act-order."
 
 
 def plan_layout(draft: Draft, layout: Layout, tp: int, dtype: DType | None) -> Plan:

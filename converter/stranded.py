@@ -57,7 +57,7 @@ def _not_absorbed(source: Model, name: str, plan: Plan) -> Fault:
 
 
 def _not_understood(source: Model, name: str, reader: str) -> Fault:
-    message = f"It lies inside a packed module or an MLP with no known use, and {reader} may treat it differently."
+    message = f"The tensor has no known use in its packed module or MLP, and {reader} may treat it differently."
     fix = "Keep it with `--to` a layout of the source's `quant_method`. If no loader uses it, remove it first."
     file = source.tensors[name].file
     return Fault(LAYOUT_UNSUPPORTED, message, file, name, fix=fix, fatal=True, cause="tensor of one loader")

@@ -195,5 +195,5 @@ def _differences(files: dict[str, File], digests: dict[str, str], on_hub: dict[s
 def _stale_faults(names: Iterable[str]) -> list[Fault]:
     """A fault for each file of the repository that a loader could take for this model's."""
     message = "The repository has this file from an earlier upload, and loaders may take it for this model's."
-    fix = "Give --delete-stale to remove it in the same commit, or add it to the folder if it belongs to this model."
+    fix = "Add `--delete-stale` to remove the file in the same commit. If this model needs it, put it in the folder."
     return [Fault(UPLOAD_MISMATCH, message, name, fix=fix, cause="left over") for name in names]

@@ -125,7 +125,7 @@ def _what_was_uploaded(report: UploadReport) -> Iterator[Block]:
         yield f"Dry run: {report.source} {checks}. {files} would go to {report.repo_id}."
     else:
         if report.stale:
-            yield f"--delete-stale would delete from {report.repo_id}: {', '.join(report.stale)}"
+            yield f"`--delete-stale` would delete from {report.repo_id}: {', '.join(report.stale)}"
         yield f"{report.source}: {checks}. Nothing was uploaded."
 
 
@@ -146,6 +146,6 @@ def _demo_steps(report: DemoReport) -> Iterator[Block]:
         for finding in report.damage.findings:
             yield f"  {finding.severity}[{finding.rule}] {finding.tensor}: {finding.message}"
     if report.ok:
-        yield "The damage was caught. Next: gptqkit inspect YOUR_CHECKPOINT"
+        yield "The damage was caught. Next, try a checkpoint of your own, as in `gptqkit inspect ./model`."
     else:
         yield "The demo failed."

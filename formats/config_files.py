@@ -170,7 +170,7 @@ def _conflict(setting: str, first: _Claim, other: _Claim, settled: bool) -> Faul
         CONFIG_CONFLICT,
         f"`{other.key}` is {_shown(other.value)} here, but `{first.key}` is {_shown(first.value)} in {first.file}.",
         other.file,
-        fix=None if settled else "Make them agree, or say which is true with --zero-format v1 or v2.",
+        fix=None if settled else "Make them agree, or say which is true with `--zero-format v1` or `--zero-format v2`.",
         config_only=settled,
         cause=setting,
         data={"key": other.key, "value": other.value, "other_file": first.file, "other_value": first.value},

@@ -88,7 +88,7 @@ def _names_in(model: Model) -> set[str]:
 
 def _beside_the_index(name: str, titles: list[str]) -> Fault:
     message = (
-        f"It holds tensors of the {' and the '.join(titles)}, but the index does not name it."
+        f"The file holds tensors of the {' and the '.join(titles)}, but the index does not name it."
         " vLLM and transformers read only the index's files, and so load the model without these."
     )
     fix = "`gptqkit convert SRC DST --to gptq` brings them into the shards and the index."

@@ -86,7 +86,7 @@ def _target(path: Path, entry: Any, options: EngineOptions) -> Target:
 def _check_table(path: Path, table: Any, types: dict[str, type]) -> None:
     """Raise unless this is a table that has only these keys, each with a value of its type."""
     allowed = ", ".join(f"{key} ({wanted.__name__})" for key, wanted in types.items())
-    fix = f"It takes {allowed}."
+    fix = f"The table takes {allowed}."
     if not isinstance(table, dict):
         raise CannotRunError(f"{path} has {table!r} where a table belongs.", fix, str(path))
     for key, value in table.items():

@@ -83,7 +83,7 @@ def _by_index_or_name(folder: Folder, indexes: list[str], candidates: list[str],
         # With no weights file at all, the index is the only word on what is missing.
         if some_present or (listed and not candidates):
             return _by_index(folder, index, candidates)
-        message = f"The index names {len(listed)} file(s), none of which exists; it is left from another model."
+        message = "None of the files that the index names exists, so the index is left from another model."
         index_faults = [Fault(INDEX_STALE, message, index.name, config_only=True, cause="another model's")]
     choice = _by_name(folder, candidates, base_name)
     return replace(choice, faults=index_faults + choice.faults)

@@ -21,7 +21,7 @@ def read_pickle(file: File) -> dict[str, Tensor]:
     """List a pickle's tensors. Their values stay on disk if they lie there as plain rows, and else are loaded."""
     refuse_failed_download(file, bytes(file.read(0, PROBE_BYTES)), SHARD_CORRUPT)
     if not isinstance(file, LocalFile):
-        raise CannotRunError(f"{file.name} is a pickle, which has no header to read alone.", "Drop --headers-only.")
+        raise CannotRunError(f"{file.name} is a pickle, which has no header to read alone.", "Drop `--headers-only`.")
     file.keep_open()
     if _is_uncompressed_zip(file):
         # On the meta device, torch reads shapes and file offsets alone.

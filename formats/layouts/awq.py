@@ -126,12 +126,13 @@ def describe(module: StoredModule, quantization: QuantizationConfig) -> Linear:
     scales = module.parts["scales"]
     groups, outputs = scales.shape
     if code_columns == outputs:
-        message = "It has GPTQ's shape, but `quant_method` says AWQ."
+        message = "The tensor has GPTQ's shape, but `quant_method` says AWQ."
         fix = 'Set `quant_method` to "gptq".'
         raise CheckpointError(module.fault(CONFIG_TENSOR_MISMATCH, "codes", message, "GPTQ's shapes", fix))
     group_size = group_size_for(inputs, groups, quantization.base.group_size)
     if group_size is None or inputs % _PER_WORD or outputs % _PER_WORD:
-        raise module.misshapen("scales", f"Its shape does not fit {inputs} inputs at 4 bits.", "scales: inputs")
+        message = f"The shape of the scales does not fit {inputs} inputs at 4 bits."
+        raise module.misshapen("scales", message, "scales: inputs")
     codec = _codec_for(field_format(quantization))
     return checked_linear(codec, module, Spec(_BITS, inputs, outputs, group_size, scales.dtype, symmetric=False))
 

@@ -51,9 +51,7 @@ class Dense(Layout):
         return {}
 
     def loaded_by(self, model: Model) -> list[str]:
-        return [
-            "transformers, and any engine that loads the unquantized model: AutoModelForCausalLM.from_pretrained(DST)."
-        ]
+        return ["transformers, and any engine that loads the unquantized model, as in `vllm serve DST`."]
 
 
 DENSE = Dense()

@@ -114,7 +114,10 @@ def _symmetric_format(modules: list[StoredModule], quantization: QuantizationCon
             if is_symmetric_in(zero_format, module, spec):
                 return zero_format
     message = f"{quantization.producer} may store zero points as v1 or as v2 under this `packing_format`."
-    fix = "Say which with --zero-format v1 or v2. `gptqkit probe` shows which predicts better."
+    fix = (
+        "Add `--zero-format v1` or `--zero-format v2`. To see which predicts better, run"
+        " `gptqkit probe SRC --zero-format v1` and `gptqkit probe SRC --zero-format v2`."
+    )
     raise unreadable(ZERO_CONVENTION, message, quantization.file, fix=fix, cause="either format")
 
 

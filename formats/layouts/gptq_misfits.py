@@ -42,8 +42,8 @@ def output_counts(module: StoredModule) -> CheckpointError:
 def group_counts(module: StoredModule, declared: Scheme) -> CheckpointError:
     """scales and qzeros have different numbers of rows."""
     if _fits_declared_groups(module, declared, _inputs_at(module, declared.bits or USUAL_BITS)):
-        return _blame(module, "zeros", f"scales has {module.parts['scales'].shape[0]} group(s)", "groups")
-    return _blame(module, "scales", f"qzeros has {module.parts['zeros'].shape[0]} group(s)", "groups")
+        return _blame(module, "zeros", f"the scales have {_groups_in(module, 'scales')}", "groups")
+    return _blame(module, "scales", f"qzeros has {_groups_in(module, 'zeros')}", "groups")
 
 
 def zero_words(module: StoredModule) -> CheckpointError:
@@ -82,8 +82,13 @@ def ambiguous_group_size(module: StoredModule, groups: int, sizes: list[int]) ->
     return CheckpointError(fault)
 
 
+def _groups_in(module: StoredModule, part: str) -> str:
+    groups = module.parts[part].shape[0]
+    return "1 group" if groups == 1 else f"{groups} groups"
+
+
 def _blame(module: StoredModule, part: str, contradiction: str, cause: str) -> CheckpointError:
-    message = f"Its shape is {list(module.parts[part].shape)}, but {contradiction}."
+    message = f"The shape of {module.suffixes[part]} is {list(module.parts[part].shape)}, but {contradiction}."
     return module.misshapen(part, message, f"{module.suffixes[part]}: {cause}")
 
 

@@ -36,7 +36,8 @@ def describe(module: StoredModule, quantization: QuantizationConfig) -> Linear:
     groups, outputs = scales.shape
     group_size = group_size_for(inputs, groups, quantization.base.group_size)
     if group_size is None or outputs % TILE_OUTPUTS:
-        raise module.misshapen("scales", f"Its shape does not fit Marlin tiles of {inputs} inputs.", "scales: tiles")
+        message = f"The shape of the scales does not fit Marlin tiles of {inputs} inputs."
+        raise module.misshapen("scales", message, "scales: tiles")
     return checked_linear(ORIGINAL, module, Spec(_ORIGINAL_BITS, inputs, outputs, group_size, scales.dtype))
 
 

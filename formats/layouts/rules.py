@@ -104,7 +104,7 @@ WORKSPACE_INVALID = Rule(
         " names alone, and cannot notice that they are wrong."
     ),
     example="A workspace states the base of its position encoding, `rope_theta`, twice: as 50000 and as 10000.",
-    fix="Convert again from the source, or serve the source with `gptqkit convert SRC DST --for lmdeploy`.",
+    fix="Convert again from the original checkpoint. For a current lmdeploy, do so with `--for lmdeploy`.",
     in_engines=InEngines.MISREAD,
 )
 MISSING_TENSOR = Rule(
@@ -133,7 +133,7 @@ LAYOUT_UNSUPPORTED = Rule(
         " If none is enough, it writes nothing rather than change the model."
     ),
     example="An 8-bit model is converted to AWQ, which holds only 4 bits a weight.",
-    fix="Choose another layout: gptq-v2 and dense hold nearly anything.",
+    fix="Choose another layout: `--to gptq-v2` and `--to dense` hold nearly anything.",
 )
 LAYOUT_CAVEAT = Rule(
     "layout-caveat",

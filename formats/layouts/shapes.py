@@ -19,13 +19,13 @@ def check_dimensions_and_dtypes(module: StoredModule) -> None:
     for part, tensor in module.parts.items():
         dimensions = _DIMENSIONS[part]
         if len(tensor.shape) != dimensions or 0 in tensor.shape:
-            message = f"Its shape is {list(tensor.shape)}, but it must have {dimensions} dimension(s), none empty."
+            message = f"The tensor must be {dimensions}-dimensional and not empty, but has shape {list(tensor.shape)}."
             raise module.misshapen(part, message, "dimensions")
         if part == "scales" and tensor.dtype not in _FLOAT_DTYPES:
-            message = f"It is {name_of(tensor.dtype)}, but scales must be floats."
+            message = f"The tensor is {name_of(tensor.dtype)}, but scales must be floats."
             raise module.misshapen(part, message, "scales are not floats")
         if part != "scales" and tensor.dtype.kind not in "iu":
-            message = f"It is {name_of(tensor.dtype)}, but must hold integers. A cast to float destroys packed values."
+            message = f"The tensor is {name_of(tensor.dtype)}, not integers. A cast to float destroys packed values."
             raise module.misshapen(part, message, "not integers")
 
 
@@ -49,7 +49,7 @@ def _misfits(module: StoredModule, expected: Outline) -> list[Fault]:
         elif (tensor.dtype, tensor.shape) != expected[part]:
             dtype, shape = expected[part]
             found = f"{name_of(tensor.dtype)} {list(tensor.shape)}"
-            message = f"It is {found}, but the module needs {name_of(dtype)} {list(shape)}."
+            message = f"The tensor is {found}, but the module needs {name_of(dtype)} {list(shape)}."
             data = {"shape": list(tensor.shape), "expected": list(shape)}
             faults.append(module.fault(PACKING_MISMATCH, part, message, "not as the layout has it", data=data))
     return faults

@@ -76,7 +76,7 @@ def test_activations_beyond_float16(patient):
 
 def test_code_that_was_not_run(patient):
     set_config(patient, auto_map={"AutoModelForCausalLM": "own.OwnModel"})
-    assert "Its own code (`auto_map`) was not run" in finding(probe(patient, length=50), "check-skipped").message
+    assert "The model's own code (`auto_map`) was not run" in finding(probe(patient, length=50), "check-skipped").message
 
 
 def test_the_clause_on_the_kernel(patient):
@@ -140,8 +140,8 @@ def test_a_model_that_transformers_cannot_run(config, words, patient, capsys):
     [
         (["--length", "1"], "--length is 1"),
         (["--gpu", "a100"], "Add --for"),
-        (["--max-kl", "0.1"], "Add --against"),
-        (["--served-model", "a"], "Add --endpoint"),
+        (["--max-kl", "0.1"], "Add `--against`"),
+        (["--served-model", "a"], "`--endpoint http"),
         (["--max-perplexity", "nan"], "--max-perplexity is nan"),
         (["--prompt", ""], "fewer than 2 tokens"),
         (["--text-file", "absent.txt"], "absent.txt"),

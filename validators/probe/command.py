@@ -55,12 +55,13 @@ def probe(
 
     thresholds = Thresholds(max_perplexity, max_error_ratio, max_kl, min_agreement, server_tolerance)
     if (gpu or tp is not None) and not engine:
-        raise CannotRunError("--gpu and --tp describe an engine's setting.", "Add --for ENGINE, such as --for vllm.")
+        raise CannotRunError("--gpu and --tp describe an engine's setting.", "Name the engine, as in `--for vllm`.")
     if endpoint is None and (served_model or server_tolerance is not None):
-        raise CannotRunError("--served-model and --server-tolerance are about a server.", "Add --endpoint URL.")
+        fix = "Add the server's address, as in `--endpoint http://127.0.0.1:8000/v1`."
+        raise CannotRunError("--served-model and --server-tolerance are about a server.", fix)
     if against is None and _limits_distance_from_base(thresholds):
         message = "--max-error-ratio, --max-kl and --min-agreement are limits on the distance from a base."
-        raise CannotRunError(message, "Add --against BASE.")
+        raise CannotRunError(message, "Add `--against` with the path or Hub id of the unquantized model.")
     lengths = _checked_lengths(length)
     _check_range("--timeout", timeout, _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT)
     _check_thresholds(thresholds)

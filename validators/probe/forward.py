@@ -111,11 +111,11 @@ class ForwardPass:
             raise
         except Exception as error:  # model code raises what it likes
             message = f"transformers cannot run {self._model.title} ({describe_error(error)})."
-            fix = "Check its config.json. `gptqkit validate` does not need to run the model."
+            fix = "Check its config.json. The `validate` command does not need to run the model."
             raise CannotRunError(message, fix) from error
         if not self._embedding.was_used or len(logits) != len(ids):
             message = f"{type(skeleton).__name__} does not embed and predict token by token."
-            raise CannotRunError(message, "It cannot be probed. `gptqkit validate` does not need to run it.")
+            raise CannotRunError(message, "The model cannot be probed. The `validate` command does not need to run it.")
         return logits
 
     @contextmanager

@@ -67,7 +67,7 @@ class KernelWatch:
         """Raise CannotRunError if no prompt is short enough to take the path that can overflow."""
         if self.watched and not any(self.wants(length) for length in lengths):
             message = f"{self.target} sums in float16 up to {self.most_tokens} tokens, and no prompt is that short."
-            raise CannotRunError(message, f"Add --length {self.most_tokens}.")
+            raise CannotRunError(message, f"Add `--length {self.most_tokens}`.")
 
     def wants(self, length: int) -> bool:
         return length <= self.most_tokens

@@ -62,4 +62,4 @@ def open_base(folder: Folder, source_options: ReadOptions, policy: Policy, worke
 def _faulty_base(folder: Folder, fault: Fault) -> CannotRunError:
     place = ": ".join(filter(None, (fault.file, fault.tensor)))
     message = f"The base {folder.title} has a fault of its own ({fault.rule.name}, {place}): {fault.message}"
-    return CannotRunError(message, "Run `gptqkit validate` on it.", fault.file)
+    return CannotRunError(message, fill_in("`gptqkit validate SRC` lists its faults.", folder), fault.file)

@@ -210,7 +210,7 @@ def _fits_only_swapped(tensor: Tensor, placeholder: Any) -> bool:
 
 def _check_fit(title: str, parameter: str, placeholder: Any, weights: list[StoredWeight]) -> None:
     """Raise CannotRunError unless there are weights, each with the shape of its region."""
-    fix = "Run `gptqkit validate` on it. If it passes, it cannot be probed."
+    fix = f"Run `gptqkit validate {quoted(title)}`. If that passes, the model is one that cannot be probed."
     if not weights:
         raise CannotRunError(f"{title} has no tensor for {parameter}, which transformers' model needs.", fix)
     for weight in weights:

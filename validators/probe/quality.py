@@ -73,7 +73,7 @@ def check_quality(
         yield Fault(CHECK_SKIPPED, message, fix="Give a longer text, or a larger --length.", cause="short prompts")
     elif embedding_is_noise and _mostly_like_random_weights(judged):
         best = min(prediction.perplexity for prediction in judged)
-        message = f"Its best perplexity is {large(best)}, with a vocabulary of {judged[0].vocabulary:,}."
+        message = f"The model's best perplexity is {large(best)}, with a vocabulary of {judged[0].vocabulary:,}."
         yield Fault(PROBE_UNTRAINED, message, data={"perplexity": best})
     else:
         yield from _check_repetition(judged)
@@ -106,7 +106,7 @@ def _check_repetition(predictions: Sequence[Prediction]) -> Iterator[Fault]:
     if collapsed := _failing_on_every_text(predictions, _has_collapsed):
         token = collapsed[0].commonest_prediction
         lengths = _lengths(collapsed)
-        message = f"It predicts token {token} at {collapsed[0].repetition:.0%} of positions, {at_lengths(lengths)}."
+        message = f"The model predicts token {token} at {collapsed[0].repetition:.0%} of positions, {at_lengths(lengths)}."
         yield Fault(PROBE_REPETITION, message, cause="one token", data={"lengths": lengths, "token": token})
 
 

@@ -72,7 +72,7 @@ def judge_reference(
 def _check_what_ran(model: StreamedModel) -> Iterator[Fault]:
     """Name the code and the modules of the checkpoint that the run left out."""
     if model.stored.config.has_remote_code:
-        message = f"It ran as transformers' {type(model.skeleton).__name__}. Its own code (`auto_map`) was not run."
+        message = f"transformers' {type(model.skeleton).__name__} ran. The model's own code (`auto_map`) was not run."
         fix = "Nothing, unless that code computes something else."
         yield Fault(CHECK_SKIPPED, message, CONFIG, fix=fix, cause="remote code not run")
     if unused := model.unused_modules():

@@ -119,7 +119,7 @@ def _unapplied_keys(models: list[StreamedModel]) -> list[Fault]:
         for key in unknown_keys_of(model.stored):
             message = f"The run did not apply {key} of {model.title}, so its figures were not judged."
             fault = key_fault(QUANTIZATION_KEY_UNKNOWN, key, message, "not applied")
-            fix = f"Run it with the library that quantized it. If it has no effect, give --ignore {fault.rule.name}."
+            fix = f"Run it with the library that quantized it. If it has no effect, add `--ignore {fault.rule.name}`."
             faults.append(replace(fault, fix=fix))
     return faults
 

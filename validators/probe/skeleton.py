@@ -8,7 +8,7 @@ from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.model import Model
 
-_STILL_WORKS = "`gptqkit validate`, `convert` and `verify` do not need it."
+_STILL_WORKS = "The commands `validate`, `convert` and `verify` do not need it."
 _QUOTED_CHARACTERS = 200
 
 

@@ -31,7 +31,7 @@ def untrue_claims(receipt: Json, proof: Proof) -> Iterator[Fault]:
         stated = receipt["compared"].get(key)
         # Whether the settings and files agree too depends on --ignore, and on what each release knows of them.
         if stated != found[key] and "tensors equal" not in (stated, found[key]):
-            message = f"It gives `{key}` as {str(stated)[:_SHOWN_CHARACTERS]}; the proof finds {found[key]}."
+            message = f"The receipt's `{key}` is {str(stated)[:_SHOWN_CHARACTERS]}; the proof finds {found[key]}."
             yield Fault(RECEIPT_MISMATCH, message, RECEIPT, cause=key)
 
 
@@ -40,11 +40,11 @@ def _check_rewrites(receipt: Json, proof: Proof) -> Iterator[Fault]:
     for name in sorted(declared ^ proof.rewrites.keys()):
         shown = repr(name[:_SHOWN_CHARACTERS])
         if name not in declared:
-            message = f"The tensors show the rewrite {shown}, which it omits."
+            message = f"The tensors show the rewrite {shown}, which the receipt omits."
         elif name not in _KINDS:
-            message = f"It declares the rewrite {shown}, which is unknown."
+            message = f"The receipt declares the rewrite {shown}, which is unknown."
         elif _KINDS[name].leaves_a_trace:
-            message = f"It declares the rewrite {shown}, which the tensors do not show."
+            message = f"The receipt declares the rewrite {shown}, which the tensors do not show."
         else:
             continue
         yield Fault(RECEIPT_MISMATCH, message, RECEIPT, cause=f"rewrite {shown}")

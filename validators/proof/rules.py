@@ -68,7 +68,7 @@ CAST_OVERFLOW = Rule(
         " written as infinity and turn the model's output into NaN, so the conversion stops."
     ),
     example="A bfloat16 tensor holds 100,000, and the output was asked for in float16.",
-    fix="Choose a wider type with --dtype, or a layout that keeps the source's.",
+    fix="Choose a wider type with `--dtype`, or a layout that keeps the source's.",
 )
 LOSSY_CONVERSION = Rule(
     "lossy-conversion",

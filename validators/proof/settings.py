@@ -17,7 +17,7 @@ from gptqkit.validators.proof.rules import SETTING_DIFFERS, SETTING_ONE_SIDED
 _SHOWN_CHARACTERS = 80
 # These choose the code that runs, so their absence on one side is a difference too.
 _CODE_KEYS = ("model_type", "auto_map")
-_UNKNOWN_DEFAULT = "Its default is not known."
+_UNKNOWN_DEFAULT = "The setting's default is not known."
 _PASSED_OVER = "transformers computes the same logits within the context, but another engine may act on it."
 
 

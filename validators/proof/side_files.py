@@ -93,7 +93,7 @@ def _unless_unreadable(compare: Callable[[], Iterable[Fault]]) -> list[Fault]:
 
 
 def _unreadable(fault: Fault) -> Fault:
-    message = f"It cannot be compared. {fault.message}"
+    message = f"The file cannot be compared. {fault.message}"
     return replace(fault, rule=FILE_UNSETTLED, message=message, fatal=False, cause="unreadable")
 
 
@@ -101,7 +101,7 @@ def _unread_entries(model: Model) -> Iterator[Fault]:
     """A fault for each link or special file that stands where a loader may look."""
     for name, why in model.folder.unlisted.items():
         if why not in _OUT_OF_PLAY and kind_of(name, model) not in _NOT_COMPARED:
-            message = f"It was not compared: in {model.folder.title} it is {why.value}."
+            message = f"The file was not compared: in {model.folder.title} it is {why.value}."
             yield Fault(FILE_UNSETTLED, message, name, cause="not read")
 
 

@@ -67,7 +67,7 @@ def unreadable_changes(pair: TokenizerPair) -> Iterator[Fault]:
             try:
                 side.content(name)
             except CheckpointError as error:
-                message = f"It cannot be read in {side.folder.title}. {error}"
+                message = f"The file cannot be read in {side.folder.title}. {error}"
                 yield Fault(TOKENIZER_DIFFERS, message, name, cause="unreadable")
 
 
@@ -96,7 +96,7 @@ def _compare_ids(pair: TokenizerPair) -> Iterator[Fault]:
         # Part of a vocabulary is in a format that is not read here, so only a token with two ids is a sure sign.
         on_both_sides = {token.text for token in left} & {token.text for token in right}
         if odd and not any(token.text in on_both_sides for token in odd):
-            yield _in_doubt(files[0], "It lists tokens that the other side's files do not.")
+            yield _in_doubt(files[0], "The file lists tokens that the other side's files do not.")
             return
     if odd:
         first = min(odd, key=lambda token: (token.id or 0, token.text))

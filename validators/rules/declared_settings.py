@@ -24,7 +24,7 @@ DESC_ACT_NEEDLESS = Rule(
         "A model is quantized with both `desc_act` and `static_groups`, which keeps each group's rows together. vLLM"
         " refuses it, though it could run these tensors."
     ),
-    fix="`gptqkit convert SRC DST --to gptq` clears it. If g_idx was regenerated, the true order is lost.",
+    fix="`gptqkit convert SRC DST --to gptq` clears `desc_act`. If g_idx was regenerated, the true order is lost.",
     cured_by=Cure.ANY_CONVERSION,
 )
 
@@ -78,7 +78,7 @@ def check_desc_act(subject: Subject, schemes: Mapping[str, Scheme]) -> Iterator[
 
 def _order_lost(linear: Linear) -> Fault:
     message = "`desc_act` is true and the module has no g_idx, so the order of its rows is lost."
-    fix = "Download it again. If its rows are known to be in order, give --ignore g-idx-invalid."
+    fix = "Download the checkpoint again. If its rows are known to be in order, add `--ignore g-idx-invalid`."
     return linear.fault(G_IDX_INVALID, message, fix=fix, cause="absent")
 
 
@@ -108,7 +108,7 @@ def _is_truly_asymmetric(zeros: ZeroSurvey | None) -> bool:
 
 def _damaged_zeros(linear: Linear, zeros: ZeroSurvey) -> Fault:
     message = f"`sym` is true, but {zeros.off_centre:.2%} of the zero points are not {linear.spec.midpoint}."
-    fix = "The zero points look damaged: download it again. To keep them, give --ignore config-tensor-mismatch."
+    fix = "The zero points look damaged: download them again. To keep them, add `--ignore config-tensor-mismatch`."
     data = {"share": zeros.off_centre}
     return linear.fault(CONFIG_TENSOR_MISMATCH, message, "zeros", fix=fix, cause="damaged zero points", data=data)
 

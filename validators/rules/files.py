@@ -37,7 +37,7 @@ METADATA_MISSING = Rule(
         " tensor, and stops if it is absent. The weights themselves are sound."
     ),
     example="A script saves the tensors with safetensors' save_file and passes no metadata.",
-    fix="`gptqkit convert SRC DST --to gptq` adds it.",
+    fix="`gptqkit convert SRC DST --to gptq` writes a copy that has the entry.",
     cured_by=Cure.ANY_CONVERSION,
 )
 CONFIG_MISSING = Rule(
@@ -111,7 +111,7 @@ def check_weight_files(subject: Subject) -> Iterator[Fault]:
     pickled = any(name.endswith(PICKLE_SUFFIXES) for name in model.weight_files)
     if not pickled and not has_standard_names(model):
         first = next(iter(model.weight_files))
-        message = "It is not named model.safetensors, and no index names it."
+        message = "The weights file is not named model.safetensors, and no index names it."
         yield Fault(FILE_LAYOUT, message, first, cause="custom name")
 
 

@@ -88,7 +88,7 @@ def check_fused_packing(subject: Subject) -> Iterator[Fault]:
 
 def _dense_parts(model: Model, served: str, members: list[str]) -> Iterator[Fault]:
     rule = EXPERT_UNQUANTIZED if roles.expert_of(members[0]) else FUSED_MIXED
-    message = f"It is dense, but other parts of {served} are packed."
+    message = f"The module is dense, but engines fuse it into {served}, whose other parts are packed."
     for module in members:
         if module not in model.linears:
             name = f"{module}.weight"
@@ -96,9 +96,8 @@ def _dense_parts(model: Model, served: str, members: list[str]) -> Iterator[Faul
 
 
 def _packed_differently(linear: Linear, first: Linear) -> Fault:
-    own = (linear.spec.bits, linear.spec.group_size)
-    other = (first.spec.bits, first.spec.group_size)
-    message = f"Its bits and group size are {own}, but {first.name} has {other}."
+    own, other = (f"{spec.bits} bits and a group size of {spec.group_size}" for spec in (linear.spec, first.spec))
+    message = f"The module has {own}, but engines fuse it with {first.name}, which has {other}."
     data = {"bits": linear.spec.bits, "group_size": linear.spec.group_size, "unlike": first.name}
     return linear.fault(FUSED_MIXED, message, cause="bits or group size", data=data)
 
@@ -110,7 +109,7 @@ def check_fused_order(subject: Subject) -> Iterator[Fault]:
         share = float(np.mean(linear.groups().g_idx != first.groups().g_idx))
         damaged = _was_written_with_shared_order(model, linear.name) and share > _NEAR_TIES_SHARE
         rule = G_IDX_INVALID if damaged else FUSED_MIXED
-        message = f"Its g_idx differs from that of {first.name} in {share:.0%} of the rows, though they share an input."
+        message = f"g_idx differs from {first.name}'s in {share:.0%} of the rows, though the two share an input."
         data = {"unlike": first.name, "share": share}
         yield linear.fault(rule, message, "g_idx", cause="order not shared", data=data)
 

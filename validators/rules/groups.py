@@ -193,7 +193,7 @@ def _check_all_ones_fields(subject: Subject, linear: Linear, zeros: ZeroSurvey) 
         return
     model = subject.model
     producer = model.quantization.producer.name
-    found = f"{zeros.all_ones_fields:,} stored zero point(s) are all ones"
+    found = f"Every bit is set in {zeros.all_ones_fields:,} of the stored zero points"
     data = {"fields": zeros.all_ones_fields, "zero_rule": model.zero_rule}
     # Only AutoGPTQ's packer lets a zero point of 0 overwrite its neighbours.
     smeared = zeros.smeared and producer in ("auto-gptq", None)
@@ -201,10 +201,10 @@ def _check_all_ones_fields(subject: Subject, linear: Linear, zeros: ZeroSurvey) 
         message = f"{found}, in runs to the ends of their words: the packer overwrote the true values."
         yield linear.fault(ZERO_WRAP, message, "zeros", data=data)
     if subject.options.zero_rule is None and (smeared or model.zero_rule is None):
-        why = "AutoGPTQ's own loaders read them in two ways" if producer == "auto-gptq" else "the producer is unknown"
+        why = "AutoGPTQ's own loaders read that in two ways" if producer == "auto-gptq" else "the producer is unknown"
         yield linear.fault(ZERO_RULE_NEEDED, f"{found}, and {why}.", "zeros", fatal=True, data=data)
     elif not smeared:
-        message = f"{found}. They were read by the rule `{model.zero_rule}`; an engine may use another."
+        message = f"{found}. gptqkit read them as `--zero-rule {model.zero_rule}` does, and an engine may not."
         yield linear.fault(ZERO_AMBIGUOUS, message, "zeros", data=data)
 
 

@@ -7,7 +7,7 @@ from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.dtypes import Array, widened
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Linear, Model
-from gptqkit.formats.rule import InEngines, Rule, Topic
+from gptqkit.formats.rule import FIX_BY_RELABELLING, InEngines, Rule, Topic
 from gptqkit.formats.tensor import Tensor
 from gptqkit.validators.rules.inventory import listing_file
 from gptqkit.validators.rules.subject import Subject
@@ -38,7 +38,7 @@ def check_packed_head_is_declared(model: Model, head: Linear) -> Iterator[Fault]
     """Loaders expect a dense head unless `lm_head` is true."""
     if not model.quantization.settings.get("lm_head"):
         message = "The head is packed, but `lm_head` is not true."
-        fix = "Set `lm_head` to true, as `gptqkit convert SRC DST --to gptq` does."
+        fix = f"Set `lm_head` to true. Or else, {FIX_BY_RELABELLING}"
         yield head.fault(LM_HEAD_TIE, message, fix=fix, config_only=True, cause="packed but not declared")
 
 
@@ -49,7 +49,7 @@ def check_declared_head_is_packed(model: Model) -> Iterator[Fault]:
         return
     if not any(roles.is_head(name) for name in [*model.linears, *model.unreadable]):
         message = "`lm_head` is true, but the head is not packed."
-        fix = "Set `lm_head` to false, as `gptqkit convert SRC DST --to gptq` does."
+        fix = f"Set `lm_head` to false. Or else, {FIX_BY_RELABELLING}"
         yield Fault(LM_HEAD_TIE, message, quantization.file, fix=fix, config_only=True, cause="declared but not packed")
 
 

@@ -49,7 +49,7 @@ class Inventory:
         optional = self._blueprint.optional
         if not self._model.complete or name in optional or f"{name}.weight" in optional:
             return
-        message = "The architecture needs this, and no file has it."
+        message = "The architecture needs this tensor or module, but no file has it."
         if extra := self._extras_by_ending.get(_ending(name)):
             message += f" It may have been renamed to {extra}."
             yield Fault(MISSING_TENSOR, message, self._listing, name, cause="renamed", data={"renamed_to": extra})

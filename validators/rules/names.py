@@ -121,7 +121,7 @@ def _misshapen_bias(model: Model, linear: Linear) -> Fault | None:
     outputs = linear.spec.outputs
     if bias is None or bias.shape == (outputs,):
         return None
-    message = f"Its shape is {list(bias.shape)}, but the module has {outputs} outputs."
+    message = f"The bias has the shape {list(bias.shape)}, but the module has {outputs} outputs."
     data = {"shape": bias.shape, "outputs": outputs}
     return Fault(PACKING_MISMATCH, message, bias.file, name, fatal=True, cause="bias shape", data=data)
 

@@ -51,7 +51,7 @@ def _check_declared_head(model: Model) -> Iterator[Fault]:
     for fault in head.check_declared_head_is_packed(model):
         if model.quantization.head_is_in_extra_config:
             message = "`extra_config` says that the head is packed, but it is not."
-            fix = "Remove that entry, or run `gptqkit convert SRC DST --to gptq`."
+            fix = "Remove that entry. Or else, `gptqkit convert SRC DST --to gptq` writes a copy without it."
             yield replace(fault, message=message, fix=fix)
         else:
             yield fault

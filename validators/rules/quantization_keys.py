@@ -46,7 +46,7 @@ QUANTIZATION_KEY_LOST = Rule(
     ),
     fix=(
         "Keep the source's `quant_method` and load it with the library that quantized it. If the key has no effect,"
-        " pass --ignore quantization-key-lost."
+        " add `--ignore quantization-key-lost`."
     ),
 )
 

@@ -22,7 +22,7 @@ def check_projection(
         inputs = module.spec.inputs
         outputs = module.spec.outputs
     elif len(module.shape) != 2:
-        message = f"Its shape is {list(module.shape)}, not a matrix's."
+        message = f"The weight has the shape {list(module.shape)}, and so is not a matrix."
         data = {"shape": module.shape}
         yield Fault(PACKING_MISMATCH, message, module.file, f"{name}.weight", cause="not a matrix", data=data)
         return

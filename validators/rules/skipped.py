@@ -39,14 +39,14 @@ class Skip(NamedTuple):
 VALUES = Skip(
     ("scales", "codes", "zero points", "g_idx", "bias and tensor values", "tokenizer", "receipt checksums"),
     "only headers were read",
-    "Run without --headers-only to check the values.",
+    "Run without `--headers-only` to check the values.",
 )
 
 
 def architecture(reason: str) -> Skip:
     """What goes unchecked when the tensors that the config calls for are not known."""
     checks = ("missing tensors", "sizes", "biases", "the head", "tokenizer")
-    fix = "Conversion and its proof do not need them. A newer transformers may know it."
+    fix = "Conversion and its proof do not need these checks. A newer transformers may know the architecture."
     return Skip(checks, reason, fix, _BY_STRUCTURE)
 
 

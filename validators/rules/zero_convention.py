@@ -90,7 +90,7 @@ def _wrong_format(linear: Linear, stated: str, found: str, mean: float) -> Fault
         f"`checkpoint_format` says {stated}, but read so, the weights lie {mean:+.2f} steps from zero on average."
         f" The zero points look like {found}."
     )
-    fix = f"Give --zero-format {found} to read them so, or --zero-format {stated} to keep the label."
+    fix = f"Add `--zero-format {found}` to read them so, or `--zero-format {stated}` to keep the label."
     data = {"stated": stated, "found": found}
     return linear.fault(ZERO_CONVENTION, message, "zeros", fix=fix, cause="weights off centre", data=data)
 

@@ -54,7 +54,7 @@ def _body(report: ProbeReport) -> Iterator[Block]:
     yield VerdictTable(verdict_rows(report.verdicts))
     yield from _tightest_modules(report.modules)
     if report.ok and report.base is None:
-        yield "One damaged module can hide in these figures. `--against BASE` checks each."
+        yield "One damaged module can hide in these figures. To check each, name the base model with `--against`."
     yield f"{report.source}: {outcome(report.ok, report.findings)}."
     yield f"Verdict: {report.verdict}."
 

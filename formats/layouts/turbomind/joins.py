@@ -57,7 +57,7 @@ class Section:
         for number, share in enumerate(shares):
             original = number - number % self.copies
             if not same_bits(share, shares[original]):
-                message = f"It must repeat values of {ranks[original].file}, and does not."
+                message = f"The file must repeat values of {ranks[original].file}, and does not."
                 raise unreadable(WORKSPACE_INVALID, message, ranks[number].file, cause="copies differ")
         return _concatenated(shares[:: self.copies], axis=-1)
 

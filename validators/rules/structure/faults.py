@@ -30,7 +30,7 @@ _RESTORE = "Check that config.json belongs to these weights, and compare them wi
 def absent(name: str, evidence: str, cause: str, firm: bool = True) -> Fault:
     """The fault for a layer, an expert or a tensor that no file has. `evidence` says why one should."""
     rule = MISSING_TENSOR if firm else LAYER_IRREGULAR
-    return Fault(rule, f"No file has this, though {evidence}.", tensor=name, cause=cause)
+    return Fault(rule, f"No file has the tensor or layer, though {evidence}.", tensor=name, cause=cause)
 
 
 def miscounted(name: str, stated: Count, found: int, firm: bool = True) -> Fault:
@@ -44,6 +44,6 @@ def miscounted(name: str, stated: Count, found: int, firm: bool = True) -> Fault
 def misshapen(name: str, found: Shape, usual: Shape, others: str, firm: bool = True) -> Fault:
     """The fault for a tensor whose shape is not that of its like."""
     rule = CONFIG_TENSOR_MISMATCH if firm else LAYER_IRREGULAR
-    message = f"Its shape is {list(found)}, but {list(usual)} in {others}."
+    message = f"The tensor's shape is {list(found)}, but {list(usual)} in {others}."
     data = {"usual": usual, "found": found}
     return Fault(rule, message, tensor=name, fix=_RESTORE, cause="unlike the others", data=data)
