@@ -18,6 +18,7 @@ from gptqkit.validators.pasting import quoted, with_real_paths
 from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.proof.rules import LOSSY_CONVERSION
 from gptqkit.validators.rules.corrected import LABEL_CORRECTED
+from gptqkit.validators.workable import with_workable_fixes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class ConvertReport(Report):
     source_layout: str | None = None
     layout: str | None = None
     zero_rule: str | None = None
+    ambiguous_zero_points: int = 0  # how many the zero rule decides
     rewrites: tuple[Rewrite, ...] = ()
     choices: tuple[Choice, ...] = ()
     source_bytes: int = 0
@@ -68,6 +70,8 @@ def make_report(folder: Folder, request: Request, outcome: Outcome) -> ConvertRe
     if not ok:
         # There is no output, so nothing was corrected.
         faults = [fault for fault in faults if fault.rule is not LABEL_CORRECTED]
+    if source := outcome.source:
+        faults = with_workable_fixes(faults, source.audit, source.watcher.faults, request.policy)
     report = ConvertReport(
         ok=ok,
         findings=to_findings(with_real_paths(faults, folder, request.destination)),
@@ -89,7 +93,11 @@ def _with_stages(report: ConvertReport, outcome: Outcome) -> ConvertReport:
     if source := outcome.source:
         model = source.model
         report = replace(
-            report, source_layout=model.layout.name, zero_rule=model.zero_rule, source_bytes=model.weight_bytes
+            report,
+            source_layout=model.layout.name,
+            zero_rule=model.zero_rule,
+            ambiguous_zero_points=source.audit.ambiguous_zero_points,
+            source_bytes=model.weight_bytes,
         )
     if plan := outcome.plan:
         report = replace(report, layout=plan.layout.name, choices=plan.choices)

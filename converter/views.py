@@ -49,7 +49,7 @@ def _refusal(report: ConvertReport) -> Iterator[Block]:
 
 
 def _what_was_written(report: ConvertReport) -> Iterator[Block]:
-    source_layout = layout_as_read(report.source_layout, report.zero_rule)
+    source_layout = layout_as_read(report.source_layout, report.zero_rule, report.ambiguous_zero_points)
     yield f"Source:  {report.source} ({source_layout}, {size(report.source_bytes)})"
     verb = "Planned:" if report.dry_run else "Wrote:"
     yield f"{verb:8} {report.destination} ({report.layout}, {size(report.output_bytes)})"

@@ -19,6 +19,7 @@ from gptqkit.validators.engines.registry import ENGINES
 from gptqkit.validators.engines.target import EngineOptions, Target
 from gptqkit.validators.findings import Policy, Report, passes, rules_named, to_findings
 from gptqkit.validators.pasting import with_real_paths
+from gptqkit.validators.workable import with_workable_fixes
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class InspectReport(Report):
     producer: str | None = None
     architecture: str | None = None
     zero_rule: str | None = None
+    ambiguous_zero_points: int = 0  # how many the zero rule decides
     bytes: int = 0
     weights: int = 0
     bits_per_weight: float | None = None
@@ -80,7 +82,8 @@ def inspect(
 
 def _describe(audit: Audit, policy: Policy, targets: Sequence[Target]) -> InspectReport:
     model = audit.model
-    findings = to_findings(with_real_paths(policy.apply(audit.faults), model.folder))
+    faults = with_workable_fixes(policy.apply(audit.faults), audit, audit.faults, policy)
+    findings = to_findings(with_real_paths(faults, model.folder))
     verdicts, _ = judge_and_advise(audit, targets, audit.faults, policy)
     specs = [linear.spec for linear in model.linears.values()]
     weights = sum(spec.inputs * spec.outputs for spec in specs)
@@ -93,6 +96,7 @@ def _describe(audit: Audit, policy: Policy, targets: Sequence[Target]) -> Inspec
         producer=str(model.quantization.producer),
         architecture=model.config.architecture or model.model_type or None,
         zero_rule=model.zero_rule,
+        ambiguous_zero_points=audit.ambiguous_zero_points,
         bytes=model.weight_bytes,
         weights=weights,
         bits_per_weight=round(packed_bits / weights, 3) if weights else None,

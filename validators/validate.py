@@ -25,6 +25,7 @@ from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
 from gptqkit.validators.rules.adapters import adapter_check
 from gptqkit.validators.scan import ModuleStatistics, scan
+from gptqkit.validators.workable import with_workable_fixes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +143,8 @@ def validate_folder(
 
         verdicts, engine_faults = judge_and_advise(audit, requirements.targets, own_faults, policy)
         faults += engine_faults
-    findings = to_findings(with_real_paths(policy.apply(faults), folder))
+    faults = with_workable_fixes(policy.apply(faults), audit, own_faults, policy)
+    findings = to_findings(with_real_paths(faults, folder))
     return CheckpointResult(
         source=folder.title,
         ok=passes(findings, requirements.strict),

@@ -24,6 +24,7 @@ from gptqkit.validators.rules.corrected import corrected
 from gptqkit.validators.rules.files import CONFIG_MISSING
 from gptqkit.validators.rules.receipt import check_listing, checksum_tasks
 from gptqkit.validators.scan import check_unchanged
+from gptqkit.validators.workable import with_workable_fixes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class VerifyReport(Report):
     b: str
     layouts: tuple[str, ...] = ()
     zero_rules: tuple[str | None, ...] = ()
+    ambiguous_zero_points: tuple[int, ...] = ()  # how many each zero rule decides
     proof: Proof | None = None
 
 
@@ -97,8 +99,9 @@ def _compare(left: Audit, right: Audit, policy: Policy, strict: bool, workers: W
     faults: list[Fault] = []
     if left.model.complete and right.model.complete:
         proof, faults = _prove(left, right, policy, workers)
-    faults += _located(left.model.folder, _own_errors(left, right, workers))
-    faults += _located(right.model.folder, _own_errors(right, left, workers))
+    for audit, other in ((left, right), (right, left)):
+        errors = list(_own_errors(audit, other, workers))
+        faults += _located(audit.model.folder, with_workable_fixes(errors, audit, errors, policy))
     if proof and any(fault.fatal for fault in faults):
         proof = replace(proof, verdict="different", unsettled=())
     findings = to_findings(with_real_paths(policy.apply(faults), left.model.folder))
@@ -109,6 +112,7 @@ def _compare(left: Audit, right: Audit, policy: Policy, strict: bool, workers: W
         b=right.model.folder.title,
         layouts=(left.model.layout.name, right.model.layout.name),
         zero_rules=(left.model.zero_rule, right.model.zero_rule),
+        ambiguous_zero_points=(left.ambiguous_zero_points, right.ambiguous_zero_points),
         proof=proof,
     )
 

@@ -44,7 +44,8 @@ def compare_with_index(index: Index, tensors: Mapping[str, Tensor]) -> Iterator[
         tensor = tensors.get(name)
         if tensor is None:
             message = f"The index places this tensor in {listed_in}, but no shard holds it."
-            yield Fault(INDEX_STALE, message, index.name, name, cause="tensor lost", data={"listed_in": listed_in})
+            fix = "Fetch the shards again. If the model has no such tensor, remove its line from the index."
+            yield Fault(INDEX_STALE, message, index.name, name, fix, cause="tensor lost", data={"listed_in": listed_in})
         elif tensor.file != listed_in:
             message = f"The index places this tensor in {listed_in}, but it is in {tensor.file}."
             data = {"listed_in": listed_in, "found_in": tensor.file}

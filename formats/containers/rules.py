@@ -47,7 +47,7 @@ INDEX_STALE = Rule(
         "After quantizing, the small files of the original model are copied into the new folder, its index among them."
         " That index names four shards, and the quantized model has one."
     ),
-    fix=f"If a tensor is lost, fetch the shards again. Otherwise {FIX_BY_RELABELLING}",
+    fix=FIX_BY_RELABELLING,
     in_engines=InEngines.REFUSED_EVEN_IF_CONFIG_ONLY,
 )
 DUPLICATE_TENSOR = Rule(

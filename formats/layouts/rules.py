@@ -19,7 +19,7 @@ CONFIG_TENSOR_MISMATCH = Rule(
         "An engine refuses `desc_act: true`, so someone sets it to false. The tensors still have their rows out of"
         " order, and the engine now decodes most weights with another group's scale."
     ),
-    fix=f"Set the field to the value that the tensors imply. For a quantization setting, {FIX_BY_RELABELLING}",
+    fix=f"Set the field to the value that the tensors imply. Or else, {FIX_BY_RELABELLING}",
 )
 PACKING_MISMATCH = Rule(
     "packing-mismatch",

@@ -48,7 +48,7 @@ def _stops(fault: Fault, target: Target) -> bool:
 
 def _with_fix(fault: Fault, verdict: Verdict, advice: Advice) -> Fault:
     """The fault with the remedies as its fix. If only the TP size is at fault, those that work come first."""
-    fix = _ways_to_convert(advice.remedies) if advice.remedies else advice.otherwise
+    fix = ways_to_convert(advice.remedies) if advice.remedies else advice.otherwise
     if fault.rule is not TP_MISALIGNED or not verdict.working_tp:
         return replace(fault, fix=fix)
     if not advice.remedies:
@@ -57,7 +57,8 @@ def _with_fix(fault: Fault, verdict: Verdict, advice: Advice) -> Fault:
     return replace(fault, fix=f"As it is, the checkpoint works at TP {sizes}. {fix}")
 
 
-def _ways_to_convert(remedies: Sequence[Remedy]) -> str:
+def ways_to_convert(remedies: Sequence[Remedy]) -> str:
+    """A sentence with each remedy's command, exactness and size."""
     if len(remedies) == 1:
         return f"Run {_described(remedies[0])}."
     return f"Run one of these: {'; '.join(map(_described, remedies))}."

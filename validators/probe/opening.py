@@ -8,6 +8,7 @@ from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.workers import Workers
 from gptqkit.validators.audit import Audit, audit_folder
 from gptqkit.validators.findings import Policy
+from gptqkit.validators.pasting import fill_in
 from gptqkit.validators.probe.skeleton import build_skeleton
 from gptqkit.validators.probe.streamed_model import StreamedModel
 from gptqkit.validators.rules.tokenizer import TOKENIZER_MISMATCH

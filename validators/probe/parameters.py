@@ -18,6 +18,7 @@ from gptqkit.formats.expert_halves import stacking_of
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.dense import dense_weight_in
 from gptqkit.formats.model import Linear, Model
+from gptqkit.validators.pasting import quoted
 from gptqkit.formats.tensor import Tensor
 
 _FUSED = "gate_up_proj"

@@ -93,8 +93,9 @@ ZERO_WRAP = Rule(
         " 15."
     ),
     fix=(
-        "They cannot be restored: quantize again with GPTQModel. To convert it as it is, give --ignore zero-wrap"
-        " and a --zero-rule: plain if it was served with act-order or by vLLM, else wrap."
+        "The lost zero points cannot be restored, so quantize again with GPTQModel. To keep the model as it is, add"
+        " `--ignore zero-wrap --zero-rule plain` if it has act-order or was served by vLLM, and otherwise"
+        " `--ignore zero-wrap --zero-rule wrap`."
     ),
     in_engines=InEngines.MISREAD,
 )

@@ -24,6 +24,11 @@ class Subject:
     blueprint: Blueprint | None  # None if the architecture is unknown, or was not asked for
     checks_architecture: bool = field(default=True, kw_only=True)
 
+    @property
+    def ambiguous_zero_points(self) -> int:
+        """How many stored zero points were seen to have every bit set. The zero rules agree on all others."""
+        return sum(survey.zeros.all_ones_fields for survey in self.surveys.values() if survey.zeros)
+
     @cached_property
     def standard(self) -> "Subject":
         """The checkpoint under its standard names, if its family's blueprint does not know those that it has.

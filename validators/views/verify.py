@@ -23,8 +23,9 @@ def present_verify(report: VerifyReport) -> Document:
 
 def _body(report: VerifyReport) -> Iterator[Block]:
     # There are no layouts if either side could not be opened.
-    for source, layout, zero_rule in zip((report.a, report.b), report.layouts, report.zero_rules, strict=False):
-        yield f"{source}: {layout_as_read(layout, zero_rule)}"
+    readings = map(layout_as_read, report.layouts, report.zero_rules, report.ambiguous_zero_points)
+    for source, reading in zip((report.a, report.b), readings, strict=False):
+        yield f"{source}: {reading}"
     proof = report.proof
     if proof is None:
         yield "Not compared: a checkpoint cannot be read."
