@@ -117,11 +117,21 @@ def _plan_mode(draft: Draft, targets: tuple[Target, ...], mode: str, dtype: DTyp
     downs = {mlp.down for mlp in mlps}
     unfolded = [name for name, linear in draft.model.linears.items() if linear.spec.act_order and name not in downs]
     if mode == "requantize":
-        return _best_plan(requantize(fold(draft, mlps), unfolded), targets)
+        return _plan_requantized(fold(draft, mlps), unfolded, targets)
     dense = with_fused_parts(draft.model, unfolded)
     still_packed = downs.difference(dense)
     draft = fold(draft, [mlp for mlp in mlps if mlp.down in still_packed])
     return _best_plan(store_dense(draft, dense, "act-order modules that do not fold", dtype), targets)
+
+
+def _plan_requantized(draft: Draft, modules: Sequence[str], targets: tuple[Target, ...]) -> Plan:
+    """Requantize the modules. One that would then be stored dense is stored so from its own weights, with no loss."""
+    plan = _best_plan(requantize(draft, modules), targets)
+    dense = [name for name in modules if name in plan.draft.lossy and name not in plan.draft.model.linears]
+    if not dense:
+        return plan
+    draft = store_dense(draft, dense, "act-order modules that cannot stay packed")
+    return _best_plan(requantize(draft, [name for name in modules if name in draft.model.linears]), targets)
 
 
 def _plan_with_plugin(draft: Draft, targets: tuple[Target, ...]) -> Plan:

@@ -27,7 +27,9 @@ Exponents: TypeAlias = Mapping[str, Mapping[int, int]]
 
 # float16 spans 2^-24 to 2^16, so no scale survives a larger move.
 _LARGEST_EXPONENT = 40
-_FIX_BY_PROBING = "Probe the checkpoint with your `--for` and `--gpu`, and save the report with `-o` and `--format json`."
+_FIX_BY_PROBING = (
+    "Probe the checkpoint with your `--for` and `--gpu`, and save the report with `-o` and `--format json`."
+)
 
 
 def read_exponents(path: Path) -> Exponents:

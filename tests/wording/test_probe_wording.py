@@ -76,7 +76,9 @@ def test_activations_beyond_float16(patient):
 
 def test_code_that_was_not_run(patient):
     set_config(patient, auto_map={"AutoModelForCausalLM": "own.OwnModel"})
-    assert "The model's own code (`auto_map`) was not run" in finding(probe(patient, length=50), "check-skipped").message
+    assert (
+        "The model's own code (`auto_map`) was not run" in finding(probe(patient, length=50), "check-skipped").message
+    )
 
 
 def test_the_clause_on_the_kernel(patient):

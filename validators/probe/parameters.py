@@ -18,8 +18,8 @@ from gptqkit.formats.expert_halves import stacking_of
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.dense import dense_weight_in
 from gptqkit.formats.model import Linear, Model
-from gptqkit.validators.pasting import quoted
 from gptqkit.formats.tensor import Tensor
+from gptqkit.validators.pasting import quoted
 
 _FUSED = "gate_up_proj"
 _HALVES = ("gate_proj", "up_proj")

@@ -106,7 +106,9 @@ def _check_repetition(predictions: Sequence[Prediction]) -> Iterator[Fault]:
     if collapsed := _failing_on_every_text(predictions, _has_collapsed):
         token = collapsed[0].commonest_prediction
         lengths = _lengths(collapsed)
-        message = f"The model predicts token {token} at {collapsed[0].repetition:.0%} of positions, {at_lengths(lengths)}."
+        message = (
+            f"The model predicts token {token} at {collapsed[0].repetition:.0%} of positions, {at_lengths(lengths)}."
+        )
         yield Fault(PROBE_REPETITION, message, cause="one token", data={"lengths": lengths, "token": token})
 
 
