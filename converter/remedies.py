@@ -1,6 +1,6 @@
 """Find the conversions that would cure an engine's refusal, by planning them as `convert --dry-run` does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +19,7 @@ from gptqkit.validators.engines.records import Remedy
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.findings import Policy
 from gptqkit.validators.pasting import fill_in
+from gptqkit.validators.workable import reading_flags
 
 _ROUNDING_REWRITES = (RewriteKind.ABSORB, RewriteKind.CAST, RewriteKind.STORE_DENSE)
 _DAMAGED = "No conversion helps until the checkpoint's own errors are mended."
@@ -66,7 +67,7 @@ def _remedy(plan: Plan, choice: str | None, audit: Audit, request: Request) -> R
     flags = [] if choice == TO_DENSE else [request.targets[0].flags]
     if choice:
         flags.append(choice)
-    flags += _reading_flags(request)
+    flags += reading_flags(request.options, request.policy)
     command = fill_in(f"`gptqkit convert SRC DST {' '.join(flags)}`", audit.model.folder)
     return Remedy(
         command=command[1:-1],
@@ -77,17 +78,6 @@ def _remedy(plan: Plan, choice: str | None, audit: Audit, request: Request) -> R
         rewrites=tuple(dict.fromkeys(rewrite.kind for rewrite in plan.draft.rewrites)),
         bytes=plan.draft.size,
     )
-
-
-def _reading_flags(request: Request) -> Iterator[str]:
-    """The flags without which `convert` would read the checkpoint otherwise, or stop at an ignored error."""
-    if request.options.zero_rule:
-        yield f"--zero-rule {request.options.zero_rule}"
-    if request.options.zero_format:
-        yield f"--zero-format {request.options.zero_format}"
-    for rule in sorted(request.policy.ignored, key=str):
-        if rule.severity == "error":
-            yield f"--ignore {rule.name}"
 
 
 def _exactness(plan: Plan) -> Literal["exact", "one rounding", "lossy"]:

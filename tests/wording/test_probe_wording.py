@@ -141,7 +141,7 @@ def test_a_model_that_transformers_cannot_run(config, words, patient, capsys):
     ("arguments", "words"),
     [
         (["--length", "1"], "--length is 1"),
-        (["--gpu", "a100"], "Add --for"),
+        (["--gpu", "a100"], "`--for vllm`"),
         (["--max-kl", "0.1"], "Add `--against`"),
         (["--served-model", "a"], "`--endpoint http"),
         (["--max-perplexity", "nan"], "--max-perplexity is nan"),

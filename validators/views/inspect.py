@@ -70,7 +70,7 @@ def _facts(report: InspectReport) -> Table:
         weights += f" at {report.bits_per_weight} bits each"
     return Table(
         [
-            ("layout", layout_as_read(report.layout, report.zero_rule)),
+            ("layout", layout_as_read(report.layout, report.zero_rule, report.ambiguous_zero_points)),
             ("producer", report.producer or "unknown"),
             ("architecture", report.architecture or "unknown"),
             ("size", size(report.bytes)),

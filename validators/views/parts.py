@@ -38,7 +38,7 @@ def _evidence(verdict: Verdict) -> str:
     return ", ".join(facts)
 
 
-def layout_as_read(layout: str | None, zero_rule: str | None, ambiguous_zero_points: int = 0) -> str:
+def layout_as_read(layout: str | None, zero_rule: str | None, ambiguous_zero_points: int) -> str:
     """The layout's name, with the zero rule if that decided any value."""
     if zero_rule and ambiguous_zero_points:
         return f"{layout}, with {count(ambiguous_zero_points, 'zero point')} read by `--zero-rule {zero_rule}`"

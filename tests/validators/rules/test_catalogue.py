@@ -25,6 +25,10 @@ def test_every_rule_in_the_source_is_in_the_catalogue():
     assert sorted(defined) == sorted(RULES)
 
 
+def test_every_rule_says_why_and_gives_an_example():
+    assert [rule for rule in RULES.values() if not (rule.why and rule.example)] == []
+
+
 def test_every_check_is_run_once():
     declared = []
     for found in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
