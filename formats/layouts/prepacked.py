@@ -131,7 +131,7 @@ def describe(module: StoredModule, quantization: QuantizationConfig, codecs: Map
     if _has_sane_sizes(entry) and codec.suffixes["codes"] == module.suffixes["codes"]:
         objection = joined(refusals_of(codec, spec))
     else:
-        objection = "its sizes or its codec are wrong"
+        objection = "the sizes or the codec are wrong"
     if objection:
         message = f"`modules` describes a layer that {codec.name} cannot hold: {objection}."
         raise unreadable(CONFIG_TENSOR_MISMATCH, message, quantization.file, tensor, cause="modules: impossible layer")

@@ -61,6 +61,19 @@ def test_an_old_library_is_sent_neither_to_a_server_nor_to_a_later_gptqkit(sourc
     assert "later gptqkit" not in fix
 
 
+def test_each_gpu_and_tp_size_keeps_its_own_fix(source):
+    report = gptqkit.validate(source, engine="vllm@0.6.4", gpu=["v100", "t4"], tp=[1, 2], dry_load=False)
+    overflows = [finding for finding in report.findings if finding.rule == "fp16-overflow"]
+    assert len({finding.fix for finding in overflows}) == 4
+    assert "on t4 at TP 2" in overflows[-1].message
+    assert command_in(overflows[-1].fix)[-4:] == ["--gpu", "t4", "--tp", "2"]
+
+
+def test_one_fix_for_several_gpus_is_one_finding(source):
+    report = gptqkit.validate(source, engine="vllm@99", gpu=["a100", "h100"], dry_load=False)
+    assert [finding.count for finding in report.findings if finding.rule == "engine-version-unknown"] == [1]
+
+
 def test_plugins_error_names_real_paths(source):
     message = str(Errors(str(source)).refusal("lm_head", "No kernel takes the module.", FOR_PLUGIN))
     assert command_in(message) == ["gptqkit", "convert", str(source), f"{source}-fixed", "--for", "vllm+gptqkit"]

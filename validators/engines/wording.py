@@ -1,8 +1,11 @@
 """How an objection is put to the reader: as a verdict's reason, and as a finding's message and fix."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from gptqkit.formats.faults import Fault
 from gptqkit.validators.engines.objections import CountedObjection, Objection
 from gptqkit.validators.engines.records import Status
 from gptqkit.validators.engines.registry import profile_of
@@ -65,6 +68,23 @@ def finding_fix(objection: Objection, target: Target) -> str | None:
     if objection.status == "unknown" or objection.rule in (ENGINE_SUSPECT, ENGINE_VERSION_UNKNOWN):
         return _trial(target)
     return None
+
+
+def told_apart(faults: Sequence[Fault]) -> list[Fault]:
+    """The faults, naming the GPU and the TP size wherever one cause has a different fix for each of them."""
+    fixes = defaultdict(set)
+    for fault in faults:
+        fixes[fault.cause].add(fault.fix)
+    return [_with_setting(fault) if len(fixes[fault.cause]) > 1 else fault for fault in faults]
+
+
+def _with_setting(fault: Fault) -> Fault:
+    target = fault.data.get("target")
+    if not isinstance(target, Target):
+        return fault
+    setting = f"{target} on {target.gpu.flag} at TP {target.tp}"
+    message = fault.message.replace(str(target), setting, 1)
+    return replace(fault, message=message, cause=fault.cause.replace(str(target), setting, 1))
 
 
 def _is_newer_than_known(target: Target) -> bool:

@@ -178,7 +178,7 @@ class Geometry:
             text = f"the hidden size {self.hidden} is not a multiple of {GROUP_SIZE} and of {tp}"
             found.append(Obstacle("hidden size", text))
         if self.query_width % (GROUP_SIZE * tp):
-            text = f"o_proj's {self.query_width} inputs do not make whole groups of {GROUP_SIZE} on {tp} rank(s)"
+            text = f"o_proj's {self.query_width} inputs do not make whole groups of {GROUP_SIZE} at TP {tp}"
             found.append(Obstacle("o_proj's inputs", text))
         if self.experts > _MAX_EXPERTS:
             text = f"the model has {self.experts} experts, and TurboMind takes at most {_MAX_EXPERTS}"
