@@ -10,6 +10,7 @@ from gptqkit.validators.engines.records import Remedy, Verdict
 from gptqkit.validators.engines.rules import TP_MISALIGNED
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import judge_all
+from gptqkit.validators.engines.wording import told_apart
 from gptqkit.validators.findings import Policy
 from gptqkit.validators.reports.words import size
 
@@ -24,7 +25,7 @@ def judge_and_advise(
     verdicts, found = judge_all(audit, targets, policy.apply(faults))
     adviser = ADVISER.get()
     if adviser is None:
-        return verdicts, found
+        return verdicts, told_apart(found)
     advised = []
     for verdict in verdicts:
         if verdict.status in ("served", "unknown"):
@@ -34,7 +35,7 @@ def judge_and_advise(
         advice = adviser(audit, faults, policy, target)
         advised.append(replace(verdict, remedies=advice.remedies))
         found = [_with_fix(fault, verdict, advice) if _stops(fault, target) else fault for fault in found]
-    return tuple(advised), found
+    return tuple(advised), told_apart(found)
 
 
 def _is_about(verdict: Verdict, target: Target) -> bool:

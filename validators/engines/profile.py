@@ -36,7 +36,9 @@ from gptqkit.validators.rules.quantization_keys import QUANTIZATION_KEY_LOST, un
 
 # Linear attention never repeats a head across ranks.
 _LINEAR_HEAD_COUNTS = ("linear_num_key_heads", "linear_num_value_heads")
-KEPT_DENSE = refused(ENGINE_CANNOT_LOAD, "the engine needs a dense module where the checkpoint has a packed one", "model code")
+KEPT_DENSE = refused(
+    ENGINE_CANNOT_LOAD, "the engine needs a dense module where the checkpoint has a packed one", "model code"
+)
 
 
 class Profile(ABC):
