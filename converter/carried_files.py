@@ -35,7 +35,7 @@ _FIXES = {
 
 
 class _Unfit(Enum):
-    """Why a document that no loader reads should not be published. Each value completes "It is ..."."""
+    """Why a document that no loader reads should not be published. Each value completes "The file is ..."."""
 
     LEFTOVER = "a log or a tool's leftover, which no loader reads"
     PRIVATE_RECORD = "a record of an earlier run that holds a local path or a secret"
@@ -91,7 +91,9 @@ def _left_out(names: list[str], why: FileKind | Unlisted | _Unfit) -> Fault:
     rule = CLUTTER_LEFT_OUT if why is _Unfit.LEFTOVER else FILE_LEFT_OUT
     reason = _REASONS[why] if isinstance(why, FileKind) else why.value
     fix = _FIXES.get(why) if isinstance(why, Unlisted) else None
-    subject = "It" if len(names) == 1 else "Each"
-    message = f"Not copied: {', '.join(names)}. {subject} is {reason}."
+    if len(names) == 1:
+        message = f"{names[0]} was not copied, because it is {reason}."
+    else:
+        message = f"These were not copied, because each is {reason}: {', '.join(names)}."
     cause = why.name.lower().replace("_", " ")
     return Fault(rule, message, names[0], fix=fix, cause=cause, data={"files": names})

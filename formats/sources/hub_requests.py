@@ -23,7 +23,7 @@ def model_info(repo: str, revision: str | None = None, retries: int = RETRIES) -
     route = "" if revision is None else f"/revision/{quote(revision, safe='')}"
     response = _ask_api(repo, f"{route}?blobs=true", retries)
     try:
-        return hub.ModelInfo(**response.json())
+        return hub.ModelInfo(**response.json())  # type: ignore[no-untyped-call]
     except (ValueError, TypeError, KeyError):
         message = f"{hub.constants.ENDPOINT} answered with something other than a listing of {repo}."
         raise CannotRunError(message, "Check HF_ENDPOINT, and any proxy in between.") from None
