@@ -100,7 +100,7 @@ def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target]) -> Iterat
         refusals=partial(_refusals, profiles, layout),
         must_be_dense=partial(_must_be_dense, profiles),
         rule=SCHEME_UNSUPPORTED,
-        preamble=f"{names_of(targets)} cannot serve this layer",
+        preamble=_preamble(targets),
         tp=math.lcm(*(target.tp for target in targets)),
         uniform=layout.uniform or any(profile.uniform for profile in profiles),
         fused_alike=any(profile.fuses for profile in profiles),
@@ -110,6 +110,13 @@ def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target]) -> Iterat
     yield smallest
     if not smallest.refused and _has_several_schemes(smallest):
         yield _fitted_plan(draft, layout, profiles, replace(demands, uniform=True))
+
+
+def _preamble(targets: Sequence[Target]) -> str:
+    """How a refusal of one layer begins. Among several engines, its reason names the one that objects."""
+    if len({str(target) for target in targets}) > 1:
+        return "Not every target can serve this layer"
+    return f"{names_of(targets)} cannot serve this layer"
 
 
 def _fitted_plan(draft: Draft, layout: Layout, profiles: Sequence[Profile], demands: Demands) -> Plan:

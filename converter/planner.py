@@ -34,8 +34,20 @@ def make_plan(source: AuditedSource, request: Request) -> Plan:
     """Decide what the output will be, or why there can be none."""
     plan = unchanged_or_rewritten(source, request, lambda: _plan_allowed_rewrites(source, request))
     if plan.refused and request.targets and source.is_whole and not (plan.alternatives or is_hopeless(plan)):
-        return _with_dense_alternative(plan, source, request)
+        return _with_conflict_named(_with_dense_alternative(plan, source, request), source, request)
     return plan
+
+
+def _with_conflict_named(refusal: Plan, source: AuditedSource, request: Request) -> Plan:
+    """The refusal, with a pointer to separate outputs if each of several targets can have one."""
+    requests = [replace(request, goal=(target,), tp=target.tp) for target in request.targets]
+    if len(requests) == 1 or any(make_plan(source, alone).refused for alone in requests):
+        return refusal
+    fix = "The targets conflict. Each can have an output of its own, so convert for one at a time."
+    if refusal.alternatives:
+        fix += f" To serve all from one, `gptqkit convert SRC DST {TO_DENSE}` writes the weights as floats."
+    faults = [replace(fault, fix=fix) if fault.is_error else fault for fault in refusal.faults]
+    return replace(refusal, faults=tuple(faults))
 
 
 def _with_dense_alternative(refusal: Plan, source: AuditedSource, request: Request) -> Plan:
