@@ -120,12 +120,12 @@ def upload(
 
         head = open_head(repo_id, private, create_pr)
         stale = stale_files(head.names, files.keys())
-        if stale and not delete_stale:
-            return replace(_with_errors(report, _stale_faults(stale)), stale=stale)
-
+        # Compare even if stale files stop the upload: whoever deletes them should know what is lost with them.
         kept = set(head.names).difference(files, stale)
         compared = _since_last_release(validated, folder, head, kept, options, requirements, workers)
         report = replace(report, ok=compared.ok, findings=compared.findings, baseline=compared.baseline)
+        if stale and not delete_stale:
+            return replace(_with_errors(report, _stale_faults(stale)), stale=stale)
         if not report.ok:
             return report
         if changes := _changes(folder):  # comparing took time too
@@ -152,6 +152,8 @@ def _since_last_release(
     try:
         with system_errors():
             old = open_release(open_repository(head.repo_id, head.oid, headers_only=True), options, workers)
+            if not old.is_checkpoint:
+                return validated
             return with_changes(validated, folder, old, options, requirements, workers, kept)
     except Exception as error:
         if {BASELINE_LOSS, BASELINE_STOPS_SERVING} <= requirements.policy.ignored:
@@ -168,8 +170,8 @@ def _hash_files(files: dict[str, File], workers: Workers) -> dict[str, str]:
 
 
 def _with_errors(report: UploadReport, errors: list[Fault]) -> UploadReport:
-    """The report of a folder that passed, with any errors that came later."""
-    return replace(report, ok=not errors, findings=to_findings(errors) + report.findings)
+    """The report with any errors that came after the validation."""
+    return replace(report, ok=report.ok and not errors, findings=to_findings(errors) + report.findings)
 
 
 def _changes(folder: Folder) -> list[Fault]:
