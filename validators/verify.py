@@ -19,12 +19,18 @@ from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.proof.prover import ProofResult, conclude, plan_proof
 from gptqkit.validators.proof.receipt import untrue_claims, was_made_from
 from gptqkit.validators.proof.records import Proof
+from gptqkit.validators.proof.rules import WEIGHTS_DIFFER
 from gptqkit.validators.proof.side_files import compare_side_files
 from gptqkit.validators.rules.corrected import corrected
 from gptqkit.validators.rules.files import CONFIG_MISSING
 from gptqkit.validators.rules.receipt import check_listing, checksum_tasks
 from gptqkit.validators.scan import check_unchanged
 from gptqkit.validators.workable import with_workable_fixes
+
+_LOSSY_ON_PURPOSE = (
+    f"{RECEIPT} says that the copy was requantized, and lists the modules that must differ. For a copy that can be"
+    " proved equal, convert with another `--act-order`."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +131,15 @@ def _prove(left: Audit, right: Audit, policy: Policy, workers: Workers) -> Proof
     proof, faults = conclude(plan, results, policy)
     if proof.verdict != "different" and right.receipt and was_made_from(right.receipt, left.model):
         faults += _located(right.model.folder, untrue_claims(right.receipt, proof))
+    if _was_requantized_from(right, left) or _was_requantized_from(left, right):
+        faults = [replace(fault, fix=_LOSSY_ON_PURPOSE) if fault.rule is WEIGHTS_DIFFER else fault for fault in faults]
     return ProofResult(proof, faults)
+
+
+def _was_requantized_from(output: Audit, source: Audit) -> bool:
+    """Whether the output's receipt says that a lossy conversion made it from this source."""
+    receipt = output.receipt
+    return bool(receipt and receipt["compared"].get("verdict") == "lossy" and was_made_from(receipt, source.model))
 
 
 def _own_errors(audit: Audit, other: Audit, workers: Workers) -> Iterator[Fault]:

@@ -79,7 +79,7 @@ class _Checkpoint:
         sentences = [sentence for sentence in _BETWEEN_SENTENCES.split(fix) if _CONVERSION not in sentence]
         if not (is_obstacle and sentences):
             obstacles = " and ".join(f"`{name}`" for name in self._obstacles)
-            sentences.append(f"A conversion can help only after {obstacles} is dealt with.")
+            sentences.append(f"First deal with {obstacles}, at which a conversion would stop.")
         return " ".join(sentences)
 
     def _goal_of_a_repair(self) -> str:

@@ -115,6 +115,14 @@ def test_a_conversion_has_the_flags_that_the_checkpoint_was_read_with(checkpoint
     assert assert_conversions_cure(report.findings) == {"file-layout"}
 
 
+def test_a_copy_that_was_requantized_is_not_called_damaged(tmp_path):
+    source = make_checkpoint(tmp_path / "model", act_order=True)
+    assert gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35", act_order="requantize").ok
+    report = gptqkit.verify(source, tmp_path / "out")
+    assert not report.ok
+    assert all("requantized" in finding.fix for finding in report.findings)
+
+
 @pytest.mark.parametrize("name", publishing.DAMAGE)
 def test_fixes_before_an_upload_can_be_pasted(checkpoints, tmp_path, name):
     folder = checkpoints.edited(publishing.DAMAGE[name], tmp_path)

@@ -58,18 +58,23 @@ def judge_engine(audit: Audit, watch: KernelWatch, static_faults: Sequence[Fault
 def _kernel_fault(watch: KernelWatch, linear: Linear, sums: Sums, curable: bool) -> Fault:
     """The fault of a module whose sums overflow, or nearly do."""
     kernel = f"The exllama kernel of {watch.target} on {watch.target.gpu.name}"
-    reach = f"its unscaled sums reach {sums.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
+    reach = f"the unscaled sums reach {sums.peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
     data = {"peak": sums.peak, "lengths": sorted(sums.overflows_at)}
     if not sums.overflows_at:
         return linear.fault(KERNEL_HEADROOM, f"{kernel} is close to overflow in {linear.name}: {reach}.", data=data)
 
     overflow = f"{kernel} overflows in {linear.name} {at_lengths(sums.overflows_at)}"
     if sums.output_overflows or sums.peak <= FLOAT16_MAX * _CLEAR_OF_ROUNDING:
-        message = f"{overflow}: its output passes float16."
+        message = f"{overflow}: the module's output exceeds float16's range."
         return linear.fault(KERNEL_OVERFLOW, message, fix=_USE_BFLOAT16, cause="output", data=data)
     message = f"{overflow}: {reach}. Batches of over {watch.most_tokens} tokens take another path."
-    fix = None if curable else _USE_ANOTHER_KERNEL
+    fix = _fix_by_rescaling(watch) if curable else _USE_ANOTHER_KERNEL
     return linear.fault(KERNEL_OVERFLOW, message, fix=fix, cause="unscaled sums", data=data)
+
+
+def _fix_by_rescaling(watch: KernelWatch) -> str:
+    """The rule's fix, for the engine and the GPU that were probed."""
+    return KERNEL_OVERFLOW.fix.replace("--for vllm", watch.target.flags)
 
 
 def _clauses(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from gptqkit.formats.faults import Fault, errors_among
 from gptqkit.formats.sources.folder import Folder
+from gptqkit.validators.audit import Audit
 from gptqkit.validators.findings import Policy, passes, to_findings
 from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.probe.base import DivergenceOutcome, WeightsOutcome
@@ -15,6 +16,7 @@ from gptqkit.validators.probe.reference import ReferenceOutcome
 from gptqkit.validators.probe.rules import ACTIVATION_RANGE
 from gptqkit.validators.probe.server import ServerOutcome
 from gptqkit.validators.rules.skipped import CHECK_SKIPPED
+from gptqkit.validators.workable import with_workable_fixes
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ class Evidence:
 
 
 def assemble_report(
-    folder: Folder, base: Folder | None, zero_rule: str | None, evidence: Evidence, policy: Policy
+    audit: Audit, base: Folder | None, zero_rule: str | None, evidence: Evidence, policy: Policy
 ) -> ProbeReport:
     """The report of a checkpoint that ran."""
+    folder = audit.model.folder
     faults = policy.apply(evidence.checkpoint_faults() + evidence.engine_faults())
+    faults = with_workable_fixes(faults, audit, evidence.static_faults, policy)
     findings = to_findings(with_real_paths(faults, folder))
     overall = evidence.base_predictions.overall if evidence.base_predictions else None
     engine = evidence.engine

@@ -50,7 +50,7 @@ def probe_folder(folder: Folder, base: Folder | None, request: ProbeRequest, wor
             evidence = _run_jobs(checkpoint, setup, request, workers)
         except CheckpointError as error:
             return report_unrunnable(folder, base, zero_rule, error.faults)
-    return assemble_report(folder, base, zero_rule, evidence, request.policy)
+    return assemble_report(checkpoint.audit, base, zero_rule, evidence, request.policy)
 
 
 def _set_up(checkpoint: Checkpoint, base: Folder | None, request: ProbeRequest, workers: Workers) -> _Setup:

@@ -107,7 +107,7 @@ def _check_blank_stretches(linear: Linear, layer: Layer) -> list[Fault]:
     if not len(damaged):
         return []
     position = [int(rows[damaged[0]]), int(columns[damaged[0]])]
-    message = f"A stretch of the codes is blank, from [k, n] = {position}."
+    message = f"A stretch of the codes is blank, from [input, output] = {position}."
     return [linear.fault(BAD_PAYLOAD, message, cause="blank stretch", data={"position": position})]
 
 

@@ -21,7 +21,10 @@ from gptqkit.formats.layouts.turbomind.writer import workspace_jobs
 from gptqkit.formats.model import Model
 from gptqkit.formats.sources.folder import Folder
 
-_USE_A_CHECKPOINT = "Use `gptqkit convert SRC DST --for lmdeploy`: current lmdeploy loads an ordinary checkpoint."
+_USE_A_CHECKPOINT = (
+    "Current lmdeploy needs no workspace. `gptqkit validate SRC --for lmdeploy` says whether it serves the checkpoint,"
+    " or which conversion it needs."
+)
 
 
 class TurboMind(Layout):
