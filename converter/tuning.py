@@ -12,7 +12,7 @@ _M_ARENA_MAX = -8
 
 def tune_for_streaming() -> None:
     """Let one module's freed buffers serve the next, with no new page faults. Only for a process of our own."""
-    gc.set_threshold(100_000)  # the records of many small tensors hold no cycles to find
+    gc.set_threshold(5_000_000)  # the records of many small tensors hold no cycles to find
     if sys.platform != "linux":
         return
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # musl has none

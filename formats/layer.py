@@ -102,6 +102,14 @@ class Layer:
         return self.zeros
 
 
+class Strip(NamedTuple):
+    """Some of a large module's weights: a layer whose rows and columns are these inputs and outputs of the module."""
+
+    inputs: Array
+    outputs: Array
+    layer: Layer
+
+
 @lru_cache(maxsize=64)
 def in_order(inputs: int, group_size: int) -> Array:
     """The g_idx of a layer without act-order. Shared, so never write to it."""

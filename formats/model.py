@@ -1,13 +1,13 @@
 """A checkpoint in memory, whatever its layout: names and shapes now, values on demand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.layer import Groups, Layer, Spec
+from gptqkit.formats.layer import Groups, Layer, Spec, Strip
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.folder import Folder
@@ -35,6 +35,7 @@ class Linear:
     # Where "codes", "scales", "zeros" and "g_idx" are stored, if they are.
     places: Callable[[str], Place | None]
     order: int | None = None  # after a survey: a hash of g_idx if it is shuffled, to compare modules by
+    strips: Callable[[], Iterator[Strip]] | None = None  # reads a large stored module piece by piece
 
     @property
     def file(self) -> str | None:
@@ -65,7 +66,7 @@ class Linear:
         """The same module, with what a survey found in place of the config's claims."""
         if spec == self.spec and order == self.order:
             return self
-        return Linear(self.name, spec, self.groups, self.layer, self.places, order)
+        return Linear(self.name, spec, self.groups, self.layer, self.places, order, self.strips)
 
     def derive(self, spec: Spec, layer: Callable[[], Layer], name: str | None = None) -> "Linear":
         """A module computed from this one."""

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Iterable
 
+import numpy as np
+
 from gptqkit.formats.containers.json_file import Json, read_object
 from gptqkit.formats.faults import unreadable
 from gptqkit.formats.rule import InEngines, Rule, Topic
@@ -35,7 +37,7 @@ _FINGERPRINTED_FILES = 256
 _FINGERPRINTED_BYTES = 64 << 10  # from the start of each
 _FINGERPRINT_DIGITS = 32
 
-_HASH_CHUNK_BYTES = 4 << 20
+_HASH_CHUNK_BYTES = 1 << 20
 
 
 def read_receipt(folder: Folder) -> Json | None:
@@ -71,9 +73,14 @@ def fingerprint(folder: Folder, weight_files: Iterable[str]) -> str:
 def sha256_of(file: File) -> str:
     """The sha256 of a whole file, in hex."""
     digest = hashlib.sha256()
-    buffer = memoryview(bytearray(min(file.size, _HASH_CHUNK_BYTES)))
-    for offset in range(0, file.size, _HASH_CHUNK_BYTES):
-        chunk = buffer[: file.size - offset]
+    add_to_digest(digest, file, 0, file.size)
+    return digest.hexdigest()
+
+
+def add_to_digest(digest: "hashlib._Hash", file: File, start: int, stop: int) -> None:
+    """Hash the file's bytes from `start` up to `stop`."""
+    buffer = np.empty(min(stop - start, _HASH_CHUNK_BYTES), np.uint8).data
+    for offset in range(start, stop, _HASH_CHUNK_BYTES):
+        chunk = buffer[: stop - offset]
         file.read_into(offset, chunk)
         digest.update(chunk)
-    return digest.hexdigest()

@@ -88,10 +88,13 @@ class StoredTensor(Tensor):
 class ComputedTensor(Tensor):
     """Values that a function makes, block by block."""
 
-    __slots__ = ("_blocks",)
+    __slots__ = ("_blocks", "held")
 
-    def __init__(self, dtype: DType, shape: Shape, file: str | None, blocks: Callable[[], Iterator[Array]]) -> None:
+    def __init__(
+        self, dtype: DType, shape: Shape, file: str | None, blocks: Callable[[], Iterator[Array]], held: int = 0
+    ) -> None:
         super().__init__(dtype, shape, file)
+        self.held = held  # the bytes of the packed module that it has in memory meanwhile
         self._blocks = blocks
 
     def blocks(self) -> Iterator[Array]:

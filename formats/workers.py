@@ -2,14 +2,15 @@
 
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
+from gptqkit.formats import scheduler
 from gptqkit.formats.faults import CannotRunError
+from gptqkit.formats.scheduler import Step
 
 Item = TypeVar("Item")
 Result = TypeVar("Result", covariant=True)
@@ -18,7 +19,7 @@ _BATCH_BYTES = 8 << 20
 _BATCH_ITEMS = 256
 # Below this size, an item's time goes to the interpreter and not to the compiled loops.
 _PYTHON_BOUND_BYTES = 256 << 10
-# Each thread holds a few modules in memory.
+# More would wait for the disk, or for the hash of a shard.
 _MOST_THREADS_BY_DEFAULT = 8
 
 
@@ -28,6 +29,7 @@ class Task(Generic[Result]):
 
     run: Callable[[], Result]
     size: int
+    held: int = 0  # as in a Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,24 +76,18 @@ class Workers:
         return self.jobs or min(_usable_cores(), _MOST_THREADS_BY_DEFAULT)
 
     def run(self, tasks: Iterable[Task[Item]], title: str) -> list[Item]:
-        """Run the tasks and return their results. An exception cancels those that have not started."""
-        work = list(batches(tasks, lambda task: task.size))
-        interpreter = threading.Lock()
+        """Run the tasks and return their results. After an exception no other task starts."""
+        steps = []
+        for batch in batches(tasks, lambda task: task.size):
+            held = max(task.held for task in batch.items)
+            steps.append(Step(partial(_run_all, batch.items), batch.size, (), batch.python_bound, held))
+        self.run_steps(steps, title)
+        return [result for step in steps for result in step.result]
 
-        def run_batch(batch: Batch[Task[Item]]) -> list[Item]:
-            with interpreter if batch.python_bound else nullcontext():
-                return [task.run() for task in batch.items]
-
-        results: list[Item] = []
-        pool = ThreadPoolExecutor(self.threads)
-        try:
-            with self.bar(title, sum(batch.size for batch in work)) as advance:
-                for batch, finished in zip(work, pool.map(run_batch, work), strict=True):
-                    results += finished
-                    advance(batch.size)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return results
+    def run_steps(self, steps: Sequence[Step[Any]], title: str) -> None:
+        """Run steps that may wait for each other."""
+        with self.bar(title, sum(step.size for step in steps)) as advance:
+            scheduler.run_steps(steps, self.threads, advance)
 
     @contextmanager
     def bar(self, title: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
@@ -103,6 +99,10 @@ class Workers:
 
         with tqdm(total=total, desc=title, unit=unit, unit_scale=unit == "B", leave=False, delay=0.3) as bar:
             yield bar.update
+
+
+def _run_all(tasks: Iterable[Task[Item]]) -> list[Item]:
+    return [task.run() for task in tasks]
 
 
 def _usable_cores() -> int:

@@ -46,7 +46,8 @@ def scan(audit: Audit, workers: Workers, statistics: bool = False) -> Scan:
         for name, tensor in model.tensors.items():
             tasks.append(Task(partial(_scan_tensor, name, tensor), tensor.nbytes))
         for linear in model.linears.values():
-            tasks.append(Task(partial(_scan_module, linear, statistics), linear.spec.packed_bytes))
+            size = linear.spec.packed_bytes
+            tasks.append(Task(partial(_scan_module, linear, statistics), size, held=size))
         for part in workers.run(tasks, "validating"):
             faults += part.faults
             measured += part.statistics

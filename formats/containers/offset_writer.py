@@ -2,8 +2,8 @@
 
 import ctypes
 import os
-import sys
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from gptqkit.formats.dtypes import Array
 # From this size, a block is worth a system call of its own, and a file is worth a hint to the kernel.
 _LARGE_BYTES = 1 << 20
 _MOST_PENDING_BYTES = 4 * _LARGE_BYTES
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,26 @@ class FilePlan:
                     _reserve_blocks(file.fileno(), size)
 
 
+def _hint(name: str, *arguments: object) -> None:
+    """Make a Linux system call that only saves time, so that its absence or its refusal is passed over."""
+    if call := getattr(_libc(), name, None):
+        call(*arguments)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _reserve_blocks(descriptor: int, size: int) -> None:
-    """Ask Linux for the file's disk blocks in one go. It only saves time, so a refusal is passed over."""
-    if sys.platform != "linux":
-        return
+    """Ask for the file's disk blocks in one go."""
     # Not os.posix_fallocate, which writes the whole file where the file system cannot reserve.
-    fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)
-    if fallocate is not None:
-        fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+    _hint("fallocate64", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def _start_writeback(descriptor: int, start: int, stop: int) -> None:
+    """Have the disk take these bytes now, so that it works while we do."""
+    _hint("sync_file_range", descriptor, ctypes.c_int64(start), ctypes.c_int64(stop - start), _SYNC_FILE_RANGE_WRITE)
 
 
 class OffsetWriter:
@@ -106,7 +119,6 @@ class OffsetWriter:
         written = 0
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], self._offset + written)
-        if written >= _LARGE_BYTES and hasattr(os, "posix_fadvise"):
-            # On dirty pages this starts the write to disk and evicts nothing, so the disk works while we do.
-            os.posix_fadvise(self._descriptor, self._offset, written, os.POSIX_FADV_DONTNEED)
+        if written >= _LARGE_BYTES:
+            _start_writeback(self._descriptor, self._offset, self._offset + written)
         self._offset += written

@@ -25,6 +25,7 @@ from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, r
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, LAYOUT_UNSUPPORTED
 from gptqkit.formats.layouts.shapes import check_dimensions_and_dtypes, checked_linear, group_size_for
 from gptqkit.formats.layouts.stored import StoredModule, claim_modules
+from gptqkit.formats.layouts.strips import Axis
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 
@@ -59,6 +60,7 @@ class AwqCodec(Codec):
     name = "awq"
     suffixes = gptq.SUFFIXES
     scale_dtypes = (FLOAT16, BFLOAT16)
+    axis = Axis.INPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(_BITS).in_order().whole_groups().multiples(_PER_WORD, _PER_WORD)

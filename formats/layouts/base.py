@@ -18,7 +18,7 @@ from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.sources.folder import Folder
-from gptqkit.formats.tensor import Tensor
+from gptqkit.formats.tensor import ComputedTensor, Tensor
 
 
 class Job(NamedTuple):
@@ -27,6 +27,7 @@ class Job(NamedTuple):
     outline: Outline
     produce: Callable[[], Iterator[tuple[str, Array]]]
     holds: tuple[str, ...]  # the model's modules and tensors that can be read back once it is done
+    held: int = 0  # the bytes of the packed modules that it has in memory
 
 
 @dataclass
@@ -147,16 +148,17 @@ def pack_job(linear: Linear, codec: Codec) -> Job:
     """The job that writes one module's tensors."""
 
     def produce() -> Iterator[tuple[str, Array]]:
-        for part, values in codec.pack(linear.layer(), linear.spec).items():
+        for part, values in codec.pack_in_blocks(linear.layer(), linear.spec):
             yield f"{linear.name}.{codec.suffixes[part]}", values
 
     outline = {f"{linear.name}.{codec.suffixes[part]}": form for part, form in outline_of(codec, linear.spec).items()}
-    return Job(outline, produce, (linear.name,))
+    return Job(outline, produce, (linear.name,), linear.spec.packed_bytes)
 
 
 def copy_job(name: str, tensor: Tensor) -> Job:
     """The job that writes a tensor as it is."""
-    return Job({name: (tensor.dtype, tensor.shape)}, partial(_named_blocks, name, tensor), (name,))
+    held = tensor.held if isinstance(tensor, ComputedTensor) else 0
+    return Job({name: (tensor.dtype, tensor.shape)}, partial(_named_blocks, name, tensor), (name,), held)
 
 
 def _named_blocks(name: str, tensor: Tensor) -> Iterator[tuple[str, Array]]:

@@ -1,19 +1,20 @@
 """A codec is one layer's byte layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
 from gptqkit.formats.dtypes import INT32, Array, DType, Shape
 from gptqkit.formats.faults import CheckpointError, unreadable
-from gptqkit.formats.fields import gather_fields
+from gptqkit.formats.fields import gather_fields, word_count
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
 from gptqkit.formats.layouts.rules import G_IDX_INVALID
-from gptqkit.formats.layouts.stored import StoredModule
-from gptqkit.formats.model import Linear, Place
+from gptqkit.formats.layouts.strips import Axis, Cut, cut_up, is_large
+from gptqkit.formats.model import Place
 from gptqkit.formats.rule import Rule
 from gptqkit.formats.unpacking import select_fields
 
@@ -53,6 +54,8 @@ class Codec(ABC):
     suffixes: Mapping[str, str]  # each part's tensor name, after the module's
     scale_dtypes: tuple[DType, ...] | None = None  # None: any
     order_part = "g_idx"  # the part that a layer's g_idx is decoded from
+    axis: Axis | None = None  # what the rows of its codes run over. Without it, even a large layer is handled whole
+    keeps_codes = False  # it stores them just as a Layer holds them
 
     @abstractmethod
     def refusals(self, spec: Spec) -> list[Reason]:
@@ -78,28 +81,43 @@ class Codec(ABC):
         groups = self.unpack_groups(parts, spec)
         return Layer(spec.bits, self.unpack_codes(parts, spec), groups.scales, groups.zeros, groups.g_idx)
 
-    def linear(self, module: StoredModule, spec: Spec) -> Linear:
-        """The module that these tensors make. Their shapes must have been checked against the spec."""
+    def pack_in_blocks(self, layer: Layer, spec: Spec) -> Iterator[tuple[str, Array]]:
+        """What `pack` gives, as each part's blocks in order. A large layer is packed a strip at a time."""
+        if self.keeps_codes or not is_large(spec) or not cuts_of(self, spec):
+            yield from self.pack(layer, spec).items()
+            return
+        rows_left = {part: shape[0] for part, (_, shape) in self.outline(spec).items()}
+        for parts in self.pack_strips(layer, spec):
+            for part, values in parts.items():
+                if rows_left[part]:  # a part that is the same in every strip is complete after the first
+                    rows_left[part] -= len(values)
+                    yield part, values
 
-        def places(part: str) -> Place | None:
-            stored_as = self.order_part if part == "g_idx" else part
-            return module.place(stored_as) if stored_as in module.parts else None
+    def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
+        """The parts of each strip in turn."""
+        for cut in cuts_of(self, spec):
+            yield self.pack(_strip_of(layer, cut), cut.spec)
 
-        def groups() -> Groups:
-            parts = {part: tensor.read() for part, tensor in module.parts.items() if part != "codes"}
-            try:
-                return self.unpack_groups(parts, spec)
-            except DecodeError as error:
-                raise error.at(module.place(error.part)) from None
 
-        def layer() -> Layer:
-            parts = {part: tensor.read() for part, tensor in module.parts.items()}
-            try:
-                return self.unpack(parts, spec)
-            except DecodeError as error:
-                raise error.at(module.place(error.part)) from None
+@lru_cache(maxsize=256)
+def cuts_of(codec: Codec, spec: Spec) -> list[Cut]:
+    """Where the strips of a large layer lie, if it has any. Do not change the result."""
+    return cut_up(spec, codec.axis, codec.outline) if codec.axis else []
 
-        return Linear(module.name, spec, groups, layer, places)
+
+def _strip_of(layer: Layer, cut: Cut, order: Array | None = None) -> Layer:
+    """A strip of a layer. If its inputs are stored in another order than the layer's, that is `order`."""
+    if order is None:
+        words = slice(word_count(cut.inputs.start, layer.bits), word_count(cut.inputs.stop, layer.bits))
+        codes = layer.codes[words, cut.outputs]
+        g_idx = layer.g_idx[cut.inputs]
+    else:
+        codes = gather_fields(layer.codes[:, cut.outputs], order[cut.inputs], layer.bits)
+        g_idx = layer.g_idx[order[cut.inputs]]
+    first = int(g_idx.min())
+    groups = slice(first, first + cut.spec.groups)
+    zeros = None if layer.zeros is None else layer.zeros[groups, cut.outputs]
+    return Layer(layer.bits, codes, layer.scales[groups, cut.outputs], zeros, g_idx - first)
 
 
 class KernelCodec(Codec):
@@ -149,6 +167,14 @@ class KernelCodec(Codec):
         codes = gather_fields(layer.codes, perm, spec.bits)
         sorted_layer = Layer(spec.bits, codes, layer.scales, layer.zeros, layer.g_idx[perm])
         return self.pack_sorted(sorted_layer, spec) | {PERM: perm}
+
+    def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
+        perm = None
+        if spec.act_order:
+            perm = sorting_order(layer.g_idx)
+            yield {PERM: perm}
+        for cut in cuts_of(self, spec):
+            yield self.pack_sorted(_strip_of(layer, cut, perm), cut.spec)
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
         g_idx = in_order(spec.inputs, spec.group_size)

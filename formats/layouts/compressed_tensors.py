@@ -4,7 +4,7 @@ weight_packed [N, K*b/32]; weight_scale [N, G]; weight_shape holds N and K; weig
 asymmetric; weight_g_idx [K] with act-order. Some producers leave the zero points unpacked, as signed numbers [N, G].
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,8 @@ from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, r
 from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT, PACKING_MISMATCH
 from gptqkit.formats.layouts.shapes import check_dimensions_and_dtypes, checked_linear, group_size_for
 from gptqkit.formats.layouts.stored import StoredModule, claim_modules
+from gptqkit.formats.layouts.stored_linear import stored_linear
+from gptqkit.formats.layouts.strips import Axis
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.quantization_schemes import Scheme
@@ -29,6 +31,10 @@ from gptqkit.formats.unpacking import columns_as_rows
 
 _READABLE_BITS = (2, 4, 8)
 _USUAL_BITS = 4
+
+
+def _shape_of(spec: Spec) -> Array:
+    return np.array([spec.outputs, spec.inputs], np.int64)
 
 
 class CompressedTensorsCodec(Codec):
@@ -42,6 +48,7 @@ class CompressedTensorsCodec(Codec):
         "g_idx": "weight_g_idx",
         "shape": "weight_shape",
     }
+    axis = Axis.OUTPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         return SpecCheck(spec).bits(4, 8).whole_groups().multiples(32 // spec.bits).zeros_fit_fields().reasons
@@ -62,13 +69,17 @@ class CompressedTensorsCodec(Codec):
         parts = {
             "codes": transposed(layer.codes).view(np.int32),
             "scales": transposed(layer.scales),
-            "shape": np.array([spec.outputs, spec.inputs], np.int64),
+            "shape": _shape_of(spec),
         }
         if not spec.symmetric:
             parts["zeros"] = transposed(pack_rows(layer.zero_points(), spec.bits)).view(np.int32)
         if spec.act_order:
             parts["g_idx"] = layer.g_idx
         return parts
+
+    def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
+        yield {"shape": _shape_of(spec)}  # first, since each strip would state its own
+        yield from super().pack_strips(layer, spec)
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
         stated = parts["shape"].tolist()
@@ -133,7 +144,7 @@ def describe(module: StoredModule, quantization: QuantizationConfig, headers_onl
     others = module._replace(parts={part: tensor for part, tensor in module.parts.items() if part != "zeros"})
     spec = _infer_spec(others, quantization, headers_only)
     checked_linear(CODEC, others, spec._replace(symmetric=True))
-    return _UNPACKED_ZEROS_CODEC.linear(module, spec._replace(symmetric=False))
+    return stored_linear(_UNPACKED_ZEROS_CODEC, module, spec._replace(symmetric=False))
 
 
 def _infer_spec(module: StoredModule, quantization: QuantizationConfig, headers_only: bool) -> Spec:

@@ -1,9 +1,11 @@
 """Ordinary float weights."""
 
+from collections.abc import Iterator
+
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.dequantize import dense_blocks
-from gptqkit.formats.dtypes import DType
+from gptqkit.formats.dtypes import Array, DType
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import Codec
@@ -29,7 +31,11 @@ def dense_weight_in(model: Model, module: str, dtype: DType) -> Tensor:
 def _dequantized(linear: Linear, dtype: DType, inputs_first: bool) -> Tensor:
     spec = linear.spec
     shape = (spec.inputs, spec.outputs) if inputs_first else (spec.outputs, spec.inputs)
-    return ComputedTensor(dtype, shape, linear.file, lambda: dense_blocks(linear.layer(), dtype, inputs_first))
+
+    def blocks() -> Iterator[Array]:
+        return dense_blocks(linear.layer(), dtype, inputs_first)
+
+    return ComputedTensor(dtype, shape, linear.file, blocks, held=spec.packed_bytes)
 
 
 class Dense(Layout):

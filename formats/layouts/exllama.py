@@ -20,6 +20,7 @@ from gptqkit.formats.layouts.codec import KernelCodec, Outline
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.rules import LAYOUT_CAVEAT
 from gptqkit.formats.layouts.shapes import least_power_of_two
+from gptqkit.formats.layouts.strips import Axis
 from gptqkit.formats.model import Model
 from gptqkit.formats.unpacking import select_fields
 
@@ -134,6 +135,7 @@ class ExllamaCodec(KernelCodec):
     """The tensors that the exllama kernels take, after their own shuffle."""
 
     scale_dtypes: tuple[DType, ...] = (FLOAT16,)
+    axis = Axis.INPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).full_groups().multiples(32, fields_in_whole_words(spec.bits))

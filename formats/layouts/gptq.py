@@ -27,6 +27,8 @@ from gptqkit.formats.layouts.gptq_zeros import ZeroReadings, is_symmetric_in, sh
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint, read_modules
 from gptqkit.formats.layouts.rules import ZERO_CONVENTION
 from gptqkit.formats.layouts.stored import StoredModule, claim_modules
+from gptqkit.formats.layouts.stored_linear import stored_linear
+from gptqkit.formats.layouts.strips import Axis
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.zero_points import Reading
@@ -39,6 +41,8 @@ class GptqCodec(Codec):
     """GPTQ's tensors, with one reading of their zero points."""
 
     suffixes = SUFFIXES
+    axis = Axis.INPUTS
+    keeps_codes = True
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
@@ -99,7 +103,7 @@ def declared_spec(module: StoredModule, quantization: QuantizationConfig) -> Spe
 def describe(module: StoredModule, readings: ZeroReadings, quantization: QuantizationConfig) -> Linear:
     """The module, with its zero points read as the producer meant them."""
     spec = declared_spec(module, quantization)
-    return codec_for(readings.by_bits[spec.bits]).linear(module, spec)
+    return stored_linear(codec_for(readings.by_bits[spec.bits]), module, spec)
 
 
 def _symmetric_format(modules: list[StoredModule], quantization: QuantizationConfig) -> str:

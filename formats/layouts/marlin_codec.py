@@ -17,6 +17,7 @@ from gptqkit.formats.layer import ONE_GROUP, Layer, Spec, none_if_symmetric
 from gptqkit.formats.layouts import marlin_loops
 from gptqkit.formats.layouts.codec import DecodeError, KernelCodec, Outline
 from gptqkit.formats.layouts.rules import PADDING_NOT_ZERO
+from gptqkit.formats.layouts.strips import Axis
 
 TILE_INPUTS = 16
 TILE_OUTPUTS = 64
@@ -119,6 +120,7 @@ class MarlinCodec(KernelCodec):
     """Marlin's tensors, with one way of padding them."""
 
     scale_dtypes: tuple[DType, ...] = (FLOAT16, BFLOAT16)
+    axis = Axis.INPUTS
 
     def __init__(self, name: str, padding: Callable[[Spec], Sizes], suffixes: Mapping[str, str] | None = None) -> None:
         super().__init__(name, "marlin")

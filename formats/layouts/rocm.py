@@ -21,6 +21,7 @@ from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.exllama import ExllamaCodec, shuffle, unshuffle
 from gptqkit.formats.layouts.prepacked import Prepacked
 from gptqkit.formats.layouts.rules import LAYOUT_UNSUPPORTED
+from gptqkit.formats.layouts.strips import Axis
 from gptqkit.formats.model import Model
 from gptqkit.formats.unpacking import columns_as_rows
 
@@ -31,6 +32,7 @@ class TritonCodec(KernelCodec):
     """The tensors of the Triton W4A16 kernel, which runs on every card."""
 
     scale_dtypes = _HALF_FLOATS
+    axis = Axis.INPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(4, 8).group_size(ONE_GROUP, 16, 32, 64, 128, 256).whole_groups()
@@ -68,6 +70,7 @@ class MoeCodec(KernelCodec):
     """One expert's share of the tensors of the Triton expert kernel."""
 
     scale_dtypes = _HALF_FLOATS
+    axis = Axis.OUTPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(4, 8).whole_groups().multiples(8, 2).zeros_fit_fields()
@@ -116,6 +119,7 @@ class HybridCodec(KernelCodec):
     """The tensors of the RDNA hybrid kernel."""
 
     scale_dtypes = _HALF_FLOATS
+    axis = Axis.OUTPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         return SpecCheck(spec).bits(4).symmetric().group_size(32, 64, 128).whole_groups().scales(_HALF_FLOATS).reasons

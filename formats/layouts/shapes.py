@@ -8,6 +8,7 @@ from gptqkit.formats.layouts.base import outline_of
 from gptqkit.formats.layouts.codec import Codec, Outline
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, PACKING_MISMATCH
 from gptqkit.formats.layouts.stored import StoredModule
+from gptqkit.formats.layouts.stored_linear import stored_linear
 from gptqkit.formats.model import Linear
 
 _DIMENSIONS = {"codes": 2, "scales": 2, "zeros": 2, "g_idx": 1, "shape": 1}
@@ -33,7 +34,7 @@ def checked_linear(codec: Codec, module: StoredModule, spec: Spec) -> Linear:
     """The module, if its tensors are exactly those that the codec writes for this spec."""
     if faults := _misfits(module, outline_of(codec, spec)):
         raise CheckpointError(*faults)
-    return codec.linear(module, spec)
+    return stored_linear(codec, module, spec)
 
 
 def _misfits(module: StoredModule, expected: Outline) -> list[Fault]:

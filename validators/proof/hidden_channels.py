@@ -14,7 +14,8 @@ import numpy as np
 
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.layer import Layer, inverse, is_shuffled, sorting_order
+from gptqkit.formats.layer import Groups, Layer, inverse, is_shuffled, sorting_order
+from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import row_ranges
 from gptqkit.validators.proof.floats import numbers_of
@@ -61,6 +62,16 @@ class ChannelMap:
         return not np.array_equal(self.left.paired, self.right.paired)
 
     @property
+    def only_reorders(self) -> bool:
+        """Whether every channel has a partner, and none has a factor."""
+        return self.left.width == self.right.width and self.factors is None
+
+    def origins(self, copies: int = 1) -> Array:
+        """For each channel of the right side, its partner on the left. The mapping must be one that `only_reorders`."""
+        origins: Array = self.left.kept(copies)[inverse(self.right.kept(copies))]
+        return origins
+
+    @property
     def rewrites(self) -> tuple[RewriteKind, ...]:
         kinds = []
         if self.reorders:
@@ -88,13 +99,29 @@ class _Summary(NamedTuple):
 
 
 class StoredMlp:
-    """One side's MLP. Its summaries cost a pass over the weights, so each is made on first use."""
+    """One side's MLP. Its down projection is large and its summaries are slow, so each is made on first use."""
 
-    def __init__(self, pair: Pair, side: Side, mlp: Mlp, down: Matrix) -> None:
+    def __init__(self, pair: Pair, side: Side, mlp: Mlp) -> None:
         self._pair = pair
         self._side = side
+        self._down: Matrix | None = None
         self.mlp = mlp
-        self.down = down
+        self.packed_down = side.model.linears.get(mlp.down)
+
+    @property
+    def down(self) -> Matrix:
+        # Not a cached_property, which before Python 3.12 makes all threads wait on one lock.
+        self._down = self._down or self._pair.load_from(self._side, self.mlp.down)
+        return self._down
+
+    def act_order(self) -> Array | None:
+        """The order that sorts the down projection's rows by group, or None if they are in order."""
+        if self.packed_down is None:
+            return None
+        # A small module is about to be read anyway. A large one may never be read whole.
+        values = self.packed_down.groups() if is_large(self.packed_down.spec) else self.down.weight
+        assert isinstance(values, Layer | Groups)
+        return sorting_order(values.g_idx) if is_shuffled(values.g_idx) else None
 
     @cached_property
     def down_summary(self) -> _Summary:
@@ -140,7 +167,7 @@ def candidates(left: StoredMlp, right: StoredMlp, requantized: bool) -> Iterator
 def _pairings(left: StoredMlp, right: StoredMlp) -> Iterator[ChannelMap]:
     """The ways in which the channels may pair up."""
     folded = _by_act_order(left, right)
-    both_packed = isinstance(left.down.weight, Layer) and isinstance(right.down.weight, Layer)
+    both_packed = left.packed_down and right.packed_down
     if folded and both_packed:
         yield folded
     yield _in_place(left, right)
@@ -159,20 +186,13 @@ def _in_place(left: StoredMlp, right: StoredMlp) -> ChannelMap:
 
 def _by_act_order(left: StoredMlp, right: StoredMlp) -> ChannelMap | None:
     """The fold that would remove the act-order, if only one side has any."""
-    left_order = _act_order(left.down)
-    right_order = _act_order(right.down)
+    left_order = left.act_order()
+    right_order = right.act_order()
     mapping = _in_place(left, right)
     if left_order is not None and right_order is None and left.mlp.width <= right.mlp.width:
         return replace(mapping, right=Channels(inverse(left_order), right.mlp.width))
     if right_order is not None and left_order is None and right.mlp.width <= left.mlp.width:
         return replace(mapping, left=Channels(inverse(right_order), left.mlp.width))
-    return None
-
-
-def _act_order(down: Matrix) -> Array | None:
-    """The order that sorts its rows by group, or None if they are in order."""
-    if isinstance(down.weight, Layer) and is_shuffled(down.weight.g_idx):
-        return sorting_order(down.weight.g_idx)
     return None
 
 

@@ -12,7 +12,13 @@ from gptqkit.formats.layouts.rules import PADDING_NOT_ZERO
 from gptqkit.formats.loader_tensors import fixed_mlps
 from gptqkit.validators.proof.hidden_channels import ChannelMap, StoredMlp, candidates
 from gptqkit.validators.proof.matrix import Matrix, brought_to_scale
-from gptqkit.validators.proof.modules import compare_matrices, compare_tensor, holds_floats
+from gptqkit.validators.proof.modules import (
+    compare_in_strips,
+    compare_matrices,
+    compare_tensor,
+    has_strips,
+    holds_floats,
+)
 from gptqkit.validators.proof.pair import Pair, Side
 from gptqkit.validators.proof.records import Compared, combined
 from gptqkit.validators.proof.rules import SETTING_DIFFERS
@@ -88,9 +94,8 @@ def compare_mlp(pair: Pair, mlps: MlpPair) -> Compared:
 
     If there is none, report the differences under the one that best explains the down projection.
     """
-    left_down, right_down = pair.load(mlps.left.down)
-    left = StoredMlp(pair, pair.left, mlps.left, left_down)
-    right = StoredMlp(pair, pair.right, mlps.right, right_down)
+    left = StoredMlp(pair, pair.left, mlps.left)
+    right = StoredMlp(pair, pair.right, mlps.right)
     attempts = []
     for mapping in candidates(left, right, requantized=mlps.left.down in pair.lossy):
         down = _compare_down(pair, left, right, mapping)
@@ -112,6 +117,8 @@ def _differing(result: Compared) -> int:
 def _compare_down(pair: Pair, left: StoredMlp, right: StoredMlp, mapping: ChannelMap) -> Compared:
     """Compare the down projections under a mapping, and count the rewrites that it stands for."""
     name = left.mlp.down
+    if mapping.only_reorders and has_strips(pair, name):
+        return combined([Compared(rewrites=mapping.rewrites), compare_in_strips(pair, name, inputs=mapping.origins())])
     faults = []
     for down, channels in ((left.down, mapping.left), (right.down, mapping.right)):
         padding = channels.padding()
@@ -132,8 +139,11 @@ def _compare_feeders(pair: Pair, mlp: Mlp, mapping: ChannelMap) -> Compared:
         context = f" after undoing {mlp.down}'s {' and '.join(kind.value for kind in mapping.rewrites)}"
     results = []
     for name in mlp.feeders:
-        compare = partial(compare_matrices, pair, name, context=context)
-        results.append(_compare_outputs(compare, name, *pair.load(name), mlp, mapping))
+        if mapping.only_reorders and has_strips(pair, name):
+            results.append(compare_in_strips(pair, name, outputs=mapping.origins(mlp.copies), context=context))
+        else:
+            compare = partial(compare_matrices, pair, name, context=context)
+            results.append(_compare_outputs(compare, name, *pair.load(name), mlp, mapping))
         left_bias = pair.left.model.tensors.get(f"{name}.bias")
         right_bias = pair.right.model.tensors.get(f"{name}.bias")
         if left_bias and right_bias:

@@ -1,6 +1,6 @@
 """Compare one module, or one plain tensor, and put the result into words."""
 
-from gptqkit.formats.dtypes import FLOAT64, is_float
+from gptqkit.formats.dtypes import FLOAT64, Array, is_float
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layer import Layer, Spec
 from gptqkit.formats.loader_tensors import activation_scales
@@ -12,6 +12,7 @@ from gptqkit.validators.proof.matrix import Matrix, compare
 from gptqkit.validators.proof.pair import Pair
 from gptqkit.validators.proof.records import Compared, Loss, Mismatch, combined
 from gptqkit.validators.proof.rules import CAST_OVERFLOW, TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
+from gptqkit.validators.proof.strips import compare_with_strips
 from gptqkit.validators.proof.values import Difference, compare_requantized, compare_tensors
 
 
@@ -40,13 +41,15 @@ def one_sided(name: str, file: str | None, in_left: bool) -> Fault:
 
 def compare_module(pair: Pair, name: str) -> Compared:
     """Compare a module as each side's loader would run it."""
-    left, right = pair.load(name)
     left_scales = pair.left.divisors.get(name)
     right_scales = pair.right.divisors.get(name)
     scales = left_scales or right_scales
-    if scales is None or (left_scales and right_scales):
-        return compare_matrices(pair, name, left, right)  # scales that both sides apply are compared as tensors
+    if scales is None or (left_scales and right_scales):  # scales that both sides apply are compared as tensors
+        if has_strips(pair, name):
+            return compare_in_strips(pair, name)
+        return compare_matrices(pair, name, *pair.load(name))
 
+    left, right = pair.load(name)
     divisors = numbers_of(scales.read()).astype(FLOAT64)
     if (divisors == 1).all():
         kind = RewriteKind.DROP_INERT
@@ -60,6 +63,22 @@ def compare_module(pair: Pair, name: str) -> Compared:
         result = compare_matrices(pair, name, left, right, " after applying the activation scales that only AWQ reads")
     was_removed = left_scales is not None and name not in activation_scales(pair.right.model)
     return combined([result, Compared(rewrites=(kind,))]) if was_removed else result
+
+
+def has_strips(pair: Pair, name: str) -> bool:
+    """Whether a module is packed on both sides, and can be compared with the right side read in strips."""
+    right = pair.right.model.linears.get(name)
+    return bool(right and right.strips) and name in pair.left.model.linears and name not in pair.lossy
+
+
+def compare_in_strips(
+    pair: Pair, name: str, inputs: Array | None = None, outputs: Array | None = None, context: str = ""
+) -> Compared:
+    """Compare a module that `has_strips`. `inputs` and `outputs` are as in `compare_with_strips`."""
+    strips = pair.right.model.linears[name].strips
+    assert strips is not None
+    difference = compare_with_strips(pair.left.model.linears[name].layer(), strips(), inputs, outputs)
+    return module_result(pair, name, difference, context)
 
 
 def read_differently(pair: Pair) -> list[Fault]:

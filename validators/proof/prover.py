@@ -162,7 +162,7 @@ def _plan_tensor(pair: Pair, name: str) -> Check | Fault:
     return one_sided(name, present.file, in_left=left is not None)
 
 
-def _check(pair: Pair, run: Callable[[], Compared], modules: Iterable[str] = (), tensors: Iterable[str] = ()) -> Check:
+def _check(pair: Pair, run: Callable[[], Compared], modules: Sequence[str] = (), tensors: Iterable[str] = ()) -> Check:
     """A check that reads these modules and tensors of the right side."""
     right = pair.right.model
     names = [name if name in right.linears else f"{name}.weight" for name in modules]
@@ -171,7 +171,9 @@ def _check(pair: Pair, run: Callable[[], Compared], modules: Iterable[str] = (),
     for name in names:
         linear = right.linears.get(name)
         size += linear.spec.packed_bytes if linear else right.tensors[name].nbytes
-    return Check(partial(_guarded, run), size, [pair.right.stored_name(name) for name in names])
+    packed = (pair.left.model.linears.get(name) or right.linears.get(name) for name in modules)
+    held = max((linear.spec.packed_bytes for linear in packed if linear), default=0)
+    return Check(partial(_guarded, run), size, [pair.right.stored_name(name) for name in names], held)
 
 
 def _guarded(run: Callable[[], Compared]) -> Compared:

@@ -100,3 +100,4 @@ class Check(NamedTuple):
     run: Callable[[], Compared]
     size: int  # the bytes that it reads of the right side
     needs: list[str]  # the right side's modules and tensors that it reads, by their stored names
+    held: int = 0  # the bytes of the largest packed module that it has in memory

@@ -4,12 +4,12 @@ The proof reads values as the tensors show them, and engines read them as the co
 wrong `bits`, `sym`, `desc_act` or module list are not the same model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
-from gptqkit.formats.layer import Layer, is_shuffled
+from gptqkit.formats.layer import Groups, Layer, Strip, is_shuffled
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Linear, Model
@@ -34,7 +34,9 @@ class WrittenConfig:
         """The model for the proof to read."""
         linears = {}
         for name, linear in self._model.linears.items():
-            linears[name] = Linear(name, linear.spec, linear.groups, partial(self._read, linear), linear.places)
+            layer = partial(self._read, linear)
+            strips = linear.strips and partial(self._read_strips, name, linear.strips)
+            linears[name] = Linear(name, linear.spec, linear.groups, layer, linear.places, strips=strips)
         return replace(self._model, linears=linears)
 
     def confirm(self) -> None:
@@ -49,11 +51,19 @@ class WrittenConfig:
 
     def _read(self, linear: Linear) -> Layer:
         layer = linear.layer()
-        if layer.zeros is not None:
-            self._asymmetric.add(linear.name)
-        if is_shuffled(layer.g_idx):
-            self._shuffled.add(linear.name)
+        self._note(linear.name, layer)
         return layer
+
+    def _read_strips(self, name: str, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
+        # A strip's rows are in their stored order, so only the whole module shows act-order.
+        self._note(name, self._model.linears[name].groups())
+        return strips()
+
+    def _note(self, name: str, values: Layer | Groups) -> None:
+        if values.zeros is not None:
+            self._asymmetric.add(name)
+        if is_shuffled(values.g_idx):
+            self._shuffled.add(name)
 
     def _check_values(self) -> Iterator[Fault]:
         """Check the two settings that no header shows."""

@@ -10,6 +10,7 @@ from gptqkit.formats.layer import Groups, Layer, Spec, in_order
 from gptqkit.formats.layouts.along_outputs import pack_along_outputs, unpack_along_outputs
 from gptqkit.formats.layouts.codec import Codec, DecodeError, Outline
 from gptqkit.formats.layouts.rules import WORKSPACE_INVALID
+from gptqkit.formats.layouts.strips import Axis
 
 BITS = 4
 CODES_PER_WORD = 8
@@ -26,6 +27,7 @@ class TurboMindCodec(Codec):
     name = "turbomind"
     suffixes = {"codes": "qweight", "scales": "scales", "zeros": "zeros"}
     scale_dtypes = (FLOAT16,)
+    axis = Axis.INPUTS
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(BITS).in_order().group_size(GROUP_SIZE).whole_groups()

@@ -17,6 +17,7 @@ from gptqkit.formats.layouts.base import Layout
 from gptqkit.formats.layouts.codec import DecodeError
 from gptqkit.formats.layouts.reading import Contents, StoredCheckpoint
 from gptqkit.formats.layouts.rules import MISSING_TENSOR, WORKSPACE_INVALID
+from gptqkit.formats.layouts.stored_linear import strip_reader
 from gptqkit.formats.layouts.turbomind import config_yaml
 from gptqkit.formats.layouts.turbomind.codec import BITS, CODEC, CODES_PER_WORD, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, Mlp, architecture_obstacle
@@ -241,7 +242,9 @@ class _Reader:
             codes = restore(CODEC.unpack_codes({"codes": join("codes", files["codes"])}, spec))
             return Layer(BITS, codes, found.scales, found.zeros, found.g_idx)
 
-        self._linears[name] = Linear(name, spec, groups, layer, places)
+        is_one_plain_file = len(files["codes"]) == 1 and not isinstance(join, Section)
+        reader = strip_reader(CODEC, {"codes": files["codes"][0]}, spec, groups, places) if is_one_plain_file else None
+        self._linears[name] = Linear(name, spec, groups, layer, places, strips=reader.one_by_one if reader else None)
 
 
 def _as_stored(values: Array) -> Array:

@@ -173,14 +173,15 @@ class _Writer:
 
         def produce() -> Blocks:
             for rank, share in enumerate(shares()):
-                for part, values in CODEC.pack(share, spec).items():
+                for part, values in CODEC.pack_in_blocks(share, spec):
                     yield f"{stem}.{rank}.{CODEC.suffixes[part]}", values
 
         outline: Outline = {}
         for rank in self._ranks:
             for part, form in outline_of(CODEC, spec).items():
                 outline[f"{stem}.{rank}.{CODEC.suffixes[part]}"] = form
-        return Job(outline, produce, holds)
+        held = sum(self._model.linears[module].spec.packed_bytes for module in holds)
+        return Job(outline, produce, holds, held)
 
     def _split_by_outputs(self, stem: str, module: str, padded_outputs: int) -> Job:
         linear = self._model.linears[module]

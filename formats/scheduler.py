@@ -1,15 +1,16 @@
 """Run steps on a few threads: in the order given, each as soon as those that it waits for are done."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
 
-from gptqkit.formats.workers import Workers
-
 Result = TypeVar("Result")
+
+# The steps that run together hold no more than this, however many threads there are. A larger step is the only one.
+MOST_HELD_BYTES = 400 << 20
 
 
 @dataclass(eq=False)
@@ -20,28 +21,35 @@ class Step(Generic[Result]):
     size: int = 0  # in bytes, for the progress bar
     after: Sequence["Step[Any]"] = ()
     python_bound: bool = False  # two such steps at once would only fight for the interpreter's lock
+    held: int = 0  # the bytes of the largest module that it has in memory
     result: Result = field(init=False, repr=False)
 
 
-def run_steps(steps: Sequence[Step[Any]], workers: Workers, title: str) -> None:
-    """Run every step. After a failure or a Ctrl-C no other starts, and it is raised once none is running."""
+def run_steps(steps: Sequence[Step[Any]], threads: int, advance: Callable[[int], object]) -> None:
+    """Run every step, and call `advance` with its size.
+
+    After a failure or a Ctrl-C no other starts, and it is raised once none is running.
+    """
     waiting = _Waiting(steps)
     running: dict[Future[Any], Step[Any]] = {}
-    threads = workers.threads
-    with workers.bar(title, sum(step.size for step in steps)) as advance, ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         while waiting.is_active():
             # The pool never gets more steps than it has threads: one that is ready later may have to run sooner.
-            while len(running) < threads:
-                interpreter_busy = any(other.python_bound for other in running.values())
-                step = waiting.take(interpreter_busy)
-                if step is None:
-                    break
+            while len(running) < threads and (step := waiting.take(running.values())):
                 running[pool.submit(step.run)] = step
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 finished = running.pop(future)
                 finished.result = future.result()
                 waiting.mark_done(finished)
                 advance(finished.size)
+
+
+def _may_join(step: Step[Any], running: Collection[Step[Any]]) -> bool:
+    """Whether the step may start beside these."""
+    if step.python_bound and any(other.python_bound for other in running):
+        return False
+    held = sum(other.held for other in running)
+    return not step.held or not held or held + step.held <= MOST_HELD_BYTES
 
 
 class _Waiting:
@@ -52,24 +60,21 @@ class _Waiting:
         self._positions = {step: position for position, step in enumerate(steps)}
         self._graph = TopologicalSorter({step: step.after for step in steps})
         self._graph.prepare()
-        # Heaps of the positions of the steps that are ready.
+        # Heaps of the positions of the steps that are ready. A step that must wait holds up only those of its kind.
         self._python_bound: list[int] = []
+        self._holding: list[int] = []
         self._others: list[int] = []
 
     def is_active(self) -> bool:
         """Whether any step is not yet done."""
         return self._graph.is_active()
 
-    def take(self, interpreter_busy: bool) -> Step[Any] | None:
-        """The earliest step that may start now, if any may."""
+    def take(self, running: Collection[Step[Any]]) -> Step[Any] | None:
+        """The earliest step that may start beside those that are running, if any may."""
         for step in self._graph.get_ready():
-            heap = self._python_bound if step.python_bound else self._others
-            heapq.heappush(heap, self._positions[step])
-        heaps = []
-        if self._others:
-            heaps.append(self._others)
-        if self._python_bound and not interpreter_busy:
-            heaps.append(self._python_bound)
+            heapq.heappush(self._heap_of(step), self._positions[step])
+        heaps = [heap for heap in (self._python_bound, self._holding, self._others) if heap]
+        heaps = [heap for heap in heaps if _may_join(self._steps[heap[0]], running)]
         if not heaps:
             return None
         earliest = min(heaps, key=lambda heap: heap[0])
@@ -77,3 +82,8 @@ class _Waiting:
 
     def mark_done(self, step: Step[Any]) -> None:
         self._graph.done(step)
+
+    def _heap_of(self, step: Step[Any]) -> list[int]:
+        if step.python_bound:
+            return self._python_bound
+        return self._holding if step.held else self._others

@@ -6,14 +6,14 @@ from functools import partial
 
 import pytest
 
-from gptqkit.converter.scheduler import Step, run_steps
+from gptqkit.formats.scheduler import MOST_HELD_BYTES, Step
 from gptqkit.formats.workers import Workers
 
 PATIENCE = 60  # seconds; only a failing test waits so long
 
 
 def run(steps, threads):
-    run_steps(steps, Workers(threads), "testing")
+    Workers(threads).run_steps(steps, "testing")
 
 
 def test_step_that_becomes_ready_goes_before_later_ones():
@@ -49,6 +49,23 @@ def test_python_bound_steps_take_turns_while_others_pass_them():
     run([first, second, other], threads=2)
     assert first.result
     assert second.result
+
+
+@pytest.mark.parametrize("held", [MOST_HELD_BYTES // 2 + 1, 2 * MOST_HELD_BYTES])
+def test_steps_that_would_hold_too_much_take_turns_while_others_pass_them(held):
+    passed = threading.Event()
+    first = Step(partial(passed.wait, PATIENCE), held=held)
+    second = Step(passed.is_set, held=held)
+    run([first, second, Step(passed.set)], threads=2)
+    assert first.result
+    assert second.result
+
+
+def test_steps_that_fit_in_memory_run_together():
+    meeting = threading.Barrier(2, timeout=PATIENCE)
+    steps = [Step(meeting.wait, held=MOST_HELD_BYTES // 2) for _ in range(2)]
+    run(steps, threads=2)
+    assert {step.result for step in steps} == {0, 1}
 
 
 def test_failure_starts_nothing_more_and_waits_for_what_is_running():

@@ -1,0 +1,226 @@
+"""The order in which a conversion writes, hashes, proves and flushes."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from gptqkit.converter.output import Output
+from gptqkit.converter.read_back import confirm_library_opens
+from gptqkit.converter.shards import Shard, job_bytes
+from gptqkit.converter.source import Watcher
+from gptqkit.converter.staging import Staging, flush
+from gptqkit.formats.faults import errors_among
+from gptqkit.formats.layouts.base import Job
+from gptqkit.formats.receipt import add_to_digest, sha256_of
+from gptqkit.formats.scheduler import Step
+from gptqkit.formats.sources.folder import LocalFile
+from gptqkit.formats.workers import batches
+from gptqkit.validators.proof.records import Check, Compared
+
+Digests: TypeAlias = dict[str, str]  # each file's sha256, by name
+
+
+class _Write(NamedTuple):
+    """The step that writes some of a shard's jobs."""
+
+    step: Step[None]
+    jobs: list[Job]
+
+
+class Schedule:
+    """The steps of a conversion, in order, and their results once they have run.
+
+    The hash and the proof follow close behind the writes, so they read what is still in the page cache.
+    """
+
+    def __init__(
+        self,
+        output: Output,
+        reused: Sequence[Shard],
+        checks: Iterable[Check],
+        watcher: Watcher,
+        staging: Staging,
+        flusher: ThreadPoolExecutor,
+    ) -> None:
+        self._watcher = watcher
+        self._staging = staging
+        self._flusher = flusher
+        self._flushes: list[Step[list[Future[None]]]] = []
+        self._hashes: list[Step[Digests]] = []
+        self._proofs: list[Step[list[Compared]]] = []
+        self._writes: list[Step[None]] = []
+        # The number of the write that stores each module or tensor. Those of a reused shard have none.
+        self._write_of: dict[str, int] = {}
+        # These run as soon as they can. A file is hashed by one thread at a time, so hashing must never wait.
+        self._urgent: list[Step[Any]] = []
+        # The proofs that each write makes possible, by its number.
+        self._proofs_after: dict[int, list[Step[Any]]] = defaultdict(list)
+
+        small_files = {name: output.sizes[name] for name in (*output.copies, *output.documents)}
+        self._add_file_hashes(small_files, after=[])
+        self._add_flush(small_files, after=[])
+        for shard, own_checks in zip(output.shards, _checks_by_shard(checks, output.shards), strict=True):
+            if shard in reused:
+                self._add_reused_shard(shard, own_checks)
+            else:
+                self._add_new_shard(shard, own_checks)
+
+    @property
+    def steps(self) -> list[Step[Any]]:
+        """Every step, those that should run sooner first."""
+        steps = [*self._urgent, *self._proofs_after[-1]]
+        for number, write in enumerate(self._writes):
+            steps += [write, *self._proofs_after[number]]
+        return steps
+
+    def wait_for_disk(self) -> None:
+        """Return once every file is flushed. Raises the error of a flush that failed."""
+        for step in self._flushes:
+            for future in step.result:
+                future.result()
+
+    def digests(self) -> Digests:
+        """The sha256 of each file that this run wrote."""
+        return _digests_from(self._hashes)
+
+    def comparisons(self) -> list[Compared]:
+        return _comparisons_from(self._proofs)
+
+    def _add_new_shard(self, shard: Shard, checks: list[Check]) -> None:
+        writes = self._add_writes(shard)
+        all_written = [write.step for write in writes]
+        if shard.header:
+            self._add_flush(shard.sizes, after=all_written)
+            hashes = self._add_trailing_hash(shard, writes)
+        else:
+            hashes = [step for write in writes for step in self._add_raw_files(shard, write)]
+        opened = self._add_opening(shard, after=all_written)
+        proofs = self._add_proofs(checks)
+        self._urgent.append(Step(partial(self._note_if_proved, hashes, proofs), after=[*hashes, opened, *proofs]))
+
+    def _add_reused_shard(self, shard: Shard, checks: list[Check]) -> None:
+        # The interrupted run may not have flushed it, and the proof must count every weight.
+        self._add_flush(shard.sizes, after=[])
+        self._add_opening(shard, after=[])
+        self._add_proofs(checks)
+
+    def _add_writes(self, shard: Shard) -> list[_Write]:
+        writes = []
+        for batch in batches(shard.jobs, job_bytes):
+            held = max(job.held for job in batch.items)
+            step = Step(partial(self._write, shard, batch.items), batch.size, (), batch.python_bound, held)
+            self._write_of |= {name: len(self._writes) for job in batch.items for name in job.holds}
+            self._writes.append(step)
+            writes.append(_Write(step, batch.items))
+        return writes
+
+    def _add_flush(self, names: Iterable[str], after: Sequence[Step[Any]]) -> None:
+        step = Step(partial(self._start_flush, names), after=after)
+        self._flushes.append(step)
+        self._urgent.append(step)
+
+    def _add_raw_files(self, shard: Shard, write: _Write) -> list[Step[Digests]]:
+        """Flush and hash the files of one write, each of which holds one tensor."""
+        files = [shard.files.file_of[name] for job in write.jobs for name in job.outline]
+        self._add_flush(files, after=[write.step])
+        return self._add_file_hashes({file: shard.sizes[file] for file in files}, after=[write.step])
+
+    def _add_file_hashes(self, sizes: Mapping[str, int], after: Sequence[Step[Any]]) -> list[Step[Digests]]:
+        steps = []
+        for batch in batches(sizes, lambda name: sizes[name]):
+            steps.append(Step(partial(hash_files, self._staging.folder, batch.items), after=after))
+        self._hashes += steps
+        self._urgent += steps
+        return steps
+
+    def _add_trailing_hash(self, shard: Shard, writes: Sequence[_Write]) -> list[Step[Digests]]:
+        """Hash a safetensors file while it is written: after each write, up to the first byte that is still to come."""
+        ((name, size),) = shard.sizes.items()
+        file = LocalFile(self._staging.folder / name, name)
+        digest = hashlib.sha256()
+        starts = [_first_offset(shard, write.jobs, size) for write in writes]
+        first_to_come = reversed(list(accumulate([size, *reversed(starts)], min)))
+
+        hashed = next(first_to_come)
+        previous: Step[None] = Step(partial(add_to_digest, digest, file, 0, hashed))
+        self._urgent.append(previous)
+        for write, written in zip(writes, first_to_come, strict=True):
+            previous = Step(partial(add_to_digest, digest, file, hashed, written), after=[previous, write.step])
+            self._urgent.append(previous)
+            hashed = written
+        last = Step(lambda: {name: digest.hexdigest()}, after=[previous])
+        self._hashes.append(last)
+        self._urgent.append(last)
+        return [last]
+
+    def _add_opening(self, shard: Shard, after: Sequence[Step[Any]]) -> Step[None]:
+        step = Step(partial(confirm_library_opens, shard, self._staging.folder), after=after, python_bound=True)
+        self._urgent.append(step)
+        return step
+
+    def _add_proofs(self, checks: list[Check]) -> list[Step[list[Compared]]]:
+        steps = []
+        for batch in batches(checks, lambda check: check.size):
+            needs = (name for check in batch.items for name in check.needs)
+            numbers = {self._write_of[name] for name in needs if name in self._write_of}
+            writes = [self._writes[number] for number in numbers]
+            held = max(check.held for check in batch.items)
+            step = Step(partial(_run_checks, batch.items), batch.size, writes, batch.python_bound, held)
+            self._proofs_after[max(numbers, default=-1)].append(step)
+            steps.append(step)
+        self._proofs += steps
+        return steps
+
+    # These run on the worker threads.
+
+    def _write(self, shard: Shard, jobs: list[Job]) -> None:
+        shard.write(jobs, self._staging.folder)
+        self._watcher.stop_on_errors()
+
+    def _start_flush(self, names: Iterable[str]) -> list[Future[None]]:
+        return [self._flusher.submit(flush, self._staging.folder / name) for name in names]
+
+    def _note_if_proved(self, hashes: list[Step[Digests]], proofs: list[Step[list[Compared]]]) -> None:
+        """Offer a shard for reuse, should this run be killed."""
+        if not any(errors_among(compared.faults) for compared in _comparisons_from(proofs)):
+            self._staging.record_proved(_digests_from(hashes))
+
+
+def hash_files(root: Path, names: Iterable[str]) -> Digests:
+    """The sha256 of each of these files under `root`."""
+    return {name: sha256_of(LocalFile(root / name, name)) for name in names}
+
+
+def _first_offset(shard: Shard, jobs: Iterable[Job], size: int) -> int:
+    """Where the first byte of these jobs lies in the shard's file, which has this size."""
+    return min((shard.files.offset_of[name] for job in jobs for name in job.outline), default=size)
+
+
+def _checks_by_shard(checks: Iterable[Check], shards: Sequence[Shard]) -> list[list[Check]]:
+    """For each shard, the checks that can run once it and those before it are written."""
+    shard_of: dict[str, int] = {}
+    for number, shard in enumerate(shards):
+        shard_of |= {name: number for job in shard.jobs for name in job.holds}
+    by_shard: list[list[Check]] = [[] for _ in shards]
+    for check in checks:
+        # A tensor that no job holds was not planned, and opening its shard reports that.
+        last_needed = max((shard_of.get(name, 0) for name in check.needs), default=0)
+        by_shard[last_needed].append(check)
+    return by_shard
+
+
+def _run_checks(checks: list[Check]) -> list[Compared]:
+    return [check.run() for check in checks]
+
+
+def _digests_from(steps: list[Step[Digests]]) -> Digests:
+    return {name: digest for step in steps for name, digest in step.result.items()}
+
+
+def _comparisons_from(steps: list[Step[list[Compared]]]) -> list[Compared]:
+    return [compared for step in steps for compared in step.result]

@@ -1,0 +1,126 @@
+"""Large modules go a strip at a time. Here small ones do, and must give what they give when handled whole."""
+
+import damage
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from support import DOWN, LLAMA, MIXTRAL, PHI3, kinds, make_checkpoint, rules
+
+import gptqkit
+from gptqkit.formats.layouts import codec, strips
+from gptqkit.formats.layouts.reading import ReadOptions
+from gptqkit.formats.reader import open_model
+from gptqkit.formats.sources.folder import open_folder
+from gptqkit.validators.proof.strips import compare_with_strips
+
+UP = "model.layers.0.mlp.up_proj"
+# Three strips fit into this width, and the last of them takes a remainder.
+WIDE = {"num_hidden_layers": 1, "intermediate_size": 896}
+WIDE_LLAMA = LLAMA | WIDE
+
+
+@pytest.fixture
+def cut_small(monkeypatch):
+    """A function after which every module counts as large, and has the smallest strips."""
+
+    def start():
+        monkeypatch.setattr(strips, "FEWEST_WEIGHTS", 1)
+        monkeypatch.setattr(strips, "STRIP_WEIGHTS", 1)
+        codec.cuts_of.cache_clear()
+
+    yield start
+    codec.cuts_of.cache_clear()
+
+
+def weights_of(folder):
+    files = [file for file in folder.rglob("*") if file.is_file() and file.suffix not in (".json", ".yaml")]
+    return {file.name: file.read_bytes() for file in files}
+
+
+def linears_of(folder):
+    return open_model(open_folder(folder), ReadOptions(headers_only=True)).linears
+
+
+ACT_ORDER = {"act_order": True}
+ASYMMETRIC = {"sym": False}
+CASES = [
+    ("marlin", WIDE_LLAMA, {}),
+    ("marlin", WIDE_LLAMA, ACT_ORDER | ASYMMETRIC),
+    ("marlin", WIDE_LLAMA, {"bits": 8, "group_size": -1}),
+    ("marlin", WIDE_LLAMA, {"bits": 3}),
+    ("marlin", WIDE_LLAMA | {"intermediate_size": 864}, {"group_size": 32}),
+    ("exllama", WIDE_LLAMA, ACT_ORDER | {"bits": 3}),
+    ("exllama", WIDE_LLAMA, ASYMMETRIC | {"bits": 2, "group_size": 64}),
+    ("rocm", WIDE_LLAMA, ACT_ORDER | ASYMMETRIC),
+    ("rocm", MIXTRAL | WIDE, ACT_ORDER | ASYMMETRIC),
+    ("rocm-hybrid", WIDE_LLAMA, ACT_ORDER),
+    ("rocm-rdna3", WIDE_LLAMA, {}),
+    ("awq", WIDE_LLAMA, ASYMMETRIC),
+    ("compressed-tensors", WIDE_LLAMA, ACT_ORDER | ASYMMETRIC),
+    ("turbomind", WIDE_LLAMA, ASYMMETRIC),
+    ("gptq-v2", WIDE_LLAMA, ACT_ORDER | ASYMMETRIC),
+]
+
+
+@pytest.mark.parametrize(("layout", "config", "settings"), CASES)
+def test_strips_change_no_byte_there_or_back(tmp_path, cut_small, layout, config, settings):
+    source = make_checkpoint(tmp_path / "source", config, **settings)
+    whole = gptqkit.convert(source, tmp_path / "whole", to=layout)
+    assert gptqkit.convert(tmp_path / "whole", tmp_path / "whole-back", to="gptq-v2").ok
+
+    cut_small()
+    report = gptqkit.convert(source, tmp_path / "cut", to=layout)
+    assert gptqkit.convert(tmp_path / "cut", tmp_path / "cut-back", to="gptq-v2").ok
+
+    assert any(linear.strips for linear in linears_of(tmp_path / "cut").values())
+    assert report.ok
+    assert report.proof == whole.proof
+    assert weights_of(tmp_path / "cut") == weights_of(tmp_path / "whole")
+    assert weights_of(tmp_path / "cut-back") == weights_of(tmp_path / "whole-back")
+
+
+def _shuffle_down(tensors):
+    tensors[f"{DOWN}.g_idx"] = np.random.default_rng(0).permutation(tensors[f"{DOWN}.g_idx"])
+
+
+@pytest.mark.parametrize("config", [LLAMA, PHI3])
+def test_fold_is_proved_in_strips(tmp_path, cut_small, config):
+    source = make_checkpoint(tmp_path / "source", config | WIDE)
+    damage.together(damage.tensors(_shuffle_down), damage.label(desc_act=True))(source)
+    whole = gptqkit.convert(source, tmp_path / "whole", to="awq")
+
+    cut_small()
+    report = gptqkit.convert(source, tmp_path / "cut", to="awq")
+
+    assert "fold" in kinds(report)
+    assert report.proof == whole.proof
+    assert weights_of(tmp_path / "cut") == weights_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("layout", ["marlin", "rocm-hybrid", "gptq-v2"])
+@pytest.mark.parametrize("module", [DOWN, UP])
+@pytest.mark.parametrize("part", ["qweight", "scales"])
+@pytest.mark.parametrize("position", [(0, 0), (-1, -1)])
+def test_one_wrong_value_is_found_where_it_is(tmp_path, cut_small, layout, module, part, position):
+    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA, act_order=True)
+    assert gptqkit.convert(source, tmp_path / "out", to=layout).ok
+    stored = load_file(source / "model.safetensors")[f"{module}.{part}"][position]
+    damage.assign(f"{module}.{part}", position, stored ^ 1 if part == "qweight" else 2 * stored)(source)
+    whole = gptqkit.verify(source, tmp_path / "out")
+
+    cut_small()
+    report = gptqkit.verify(source, tmp_path / "out")
+
+    assert rules(report, "error") == {"weights-differ"}
+    assert report.proof.mismatches == whole.proof.mismatches
+
+
+def test_a_strip_that_is_left_out_proves_nothing(tmp_path, cut_small):
+    cut_small()
+    down = linears_of(make_checkpoint(tmp_path / "source", WIDE_LLAMA))[DOWN]
+    first, *others = down.strips()
+
+    assert not compare_with_strips(down.layer(), [first, *others]).count
+    for incomplete in (others, [first, first, *others[1:]]):
+        with pytest.raises(ValueError):
+            compare_with_strips(down.layer(), incomplete)

@@ -1,0 +1,72 @@
+"""Compare a large module with the strips of another, so that only one of the two is ever whole in memory."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array
+from gptqkit.formats.layer import Layer, Strip
+from gptqkit.formats.unpacking import select_fields
+from gptqkit.validators.proof.values import Difference, compare_layers
+
+_WORD_BITS = 32
+
+
+def compare_with_strips(
+    left: Layer, right: Iterable[Strip], inputs: Array | None = None, outputs: Array | None = None
+) -> Difference:
+    """Compare every weight of `left` with its counterpart in the strips. The difference's index is the left's [k, n].
+
+    If the right side's inputs or outputs were reordered, `inputs` or `outputs` gives the left's number for each.
+    """
+    difference = Difference()
+    # Strips share all their inputs or all their outputs, so counting along both shows that each weight came once.
+    weights_of_input = np.zeros(left.inputs, np.int64)
+    weights_of_output = np.zeros(left.outputs, np.int64)
+    for strip in right:
+        rows = strip.inputs if inputs is None else inputs[strip.inputs]
+        columns = strip.outputs if outputs is None else outputs[strip.outputs]
+        weights_of_input[rows] += len(columns)
+        weights_of_output[columns] += len(rows)
+        found = compare_layers(_part_of(left, rows, columns), strip.layer)
+        if found.count:
+            k, n = found.index
+            found = replace(found, index=(int(rows[k]), int(columns[n])))
+        difference += found
+    if (weights_of_input != left.outputs).any() or (weights_of_output != left.inputs).any():
+        raise ValueError("the strips do not hold each weight once")
+    return difference
+
+
+def _part_of(layer: Layer, rows: Array, columns: Array) -> Layer:
+    """These inputs and outputs alone, with the groups from the first that they use to the last."""
+    g_idx = layer.g_idx[rows]
+    groups = slice(int(g_idx.min()), int(g_idx.max()) + 1)
+    scales = _columns(layer.scales[groups], columns)
+    zeros = None if layer.zeros is None else _columns(layer.zeros[groups], columns)
+    # The selection that leaves less goes first.
+    if len(columns) < layer.outputs:
+        codes = _inputs(_columns(layer.codes, columns), rows, layer.bits)
+    else:
+        codes = _columns(_inputs(layer.codes, rows, layer.bits), columns)
+    return Layer(layer.bits, codes, scales, zeros, g_idx - groups.start)
+
+
+def _inputs(codes: Array, index: Array, bits: int) -> Array:
+    """The codes of these inputs. A run that fills whole words needs no copy."""
+    first_word, first_bit = divmod(int(index[0]) * bits, _WORD_BITS)
+    words, spare_bits = divmod(len(index) * bits, _WORD_BITS)
+    if _is_run(index) and not first_bit and not spare_bits:
+        return codes[first_word : first_word + words]
+    return select_fields(codes, index, bits)
+
+
+def _columns(values: Array, index: Array) -> Array:
+    if _is_run(index):
+        return values[:, index[0] : index[-1] + 1]
+    return values.take(index, axis=1)
+
+
+def _is_run(index: Array) -> bool:
+    return bool((index[1:] - index[:-1] == 1).all())
