@@ -56,7 +56,7 @@ COMMAND_LINES = [
     CommandLine("convert sound out --to gguf", 2, "marlin"),
     CommandLine("convert sound out --to marlin --max-shard-size big", 2, "not a size"),
     CommandLine("verify sound sound", 0, "Proved equal"),
-    CommandLine("verify sound broken", 1, "first at [k, n] = [0, 0]"),
+    CommandLine("verify sound broken", 1, "first at [input, output] = [0, 0]"),
     CommandLine("validate sound --for vllm --for lmdeploy --tp 1 --tp 2", 0, "sound: passed"),
     CommandLine("validate sound broken", 1, "broken: failed (1 error)"),
     CommandLine("validate sound --for vllm@0.6.4 --gpu v100 --strict", 1, "warning[fp16-overflow]"),

@@ -196,7 +196,7 @@ def checked_permutation(perm: Array) -> Array:
     in_range = perm[(perm >= 0) & (perm < len(perm))]
     unused = np.flatnonzero(np.bincount(in_range, minlength=len(perm)) == 0)
     if len(unused):
-        message = f"It is not a permutation: input {unused[0]} is never used."
+        message = f"The order of the inputs is not a permutation: input {unused[0]} is never used."
         raise DecodeError(G_IDX_INVALID, PERM, message, "not a permutation", {"input": int(unused[0])})
     return perm
 
@@ -212,8 +212,8 @@ def stored_g_idx(parts: Mapping[str, Array], spec: Spec) -> Array:
         outside = np.flatnonzero((g_idx < 0) | (g_idx >= spec.groups))
         row = int(outside[0])
         message = (
-            f"g_idx[{row}] is {g_idx[row]}, out of range for the {spec.groups} group(s) that the scales"
-            f" have ({len(outside)} such entries)."
+            f"g_idx[{row}] is {g_idx[row]}, out of range for the scales, whose last group is {spec.groups - 1}."
+            f" Entries out of range: {len(outside):,}."
         )
         data = {"row": row, "group": int(g_idx[row]), "entries": len(outside)}
         raise DecodeError(G_IDX_INVALID, "g_idx", message, "out of range", data)

@@ -85,7 +85,7 @@ class CompressedTensorsCodec(Codec):
         stated = parts["shape"].tolist()
         found = [spec.outputs, spec.inputs]
         if stated != found:
-            message = f"It holds {stated}, but the tensors are for {found}."
+            message = f"The tensor holds {stated}, but the tensors are for {found}."
             raise DecodeError(PACKING_MISMATCH, "shape", message, "weight_shape", {"stated": stated, "found": found})
         zeros = None
         if "zeros" in parts:
@@ -161,7 +161,7 @@ def _infer_spec(module: StoredModule, quantization: QuantizationConfig, headers_
     groups = scales.shape[1]
     group_size = group_size_for(inputs, groups, declared.group_size)
     if group_size is None:
-        raise module.misshapen("scales", f"Its {groups} groups do not divide {inputs} inputs.", "scales: inputs")
+        raise module.misshapen("scales", f"The {groups} groups do not divide {inputs} inputs.", "scales: inputs")
     symmetric = "zeros" not in module.parts and declared.sym is not False
     return Spec(bits, inputs, outputs, group_size, scales.dtype, symmetric, act_order="g_idx" in module.parts)
 

@@ -164,7 +164,7 @@ class Rocm(Prepacked):
         if self._codec is TRITON or any(linear.spec.bits != 8 for linear in model.linears.values()):
             return []
         message = f"The {self.name} kernel takes only symmetric 4-bit layers, and this model needs 8 bits."
-        fix = "Use --to rocm, which those cards also run."
+        fix = "Use `--to rocm`, which those cards also run."
         return [Fault(LAYOUT_UNSUPPORTED, message, fix=fix, fatal=True, cause="all layers have 8 bits")]
 
     def loaded_by(self, model: Model) -> list[str]:

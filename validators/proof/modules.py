@@ -21,10 +21,11 @@ def why_not_comparable(pair: Pair, name: str, left: Linear | Tensor, right: Line
     first = list(pair.sizes(name, left))
     second = list(pair.sizes(name, right))
     if first != second:
-        message = f"Its [K, N] is {first} in the first and {second} in the second."
+        message = f"The module's [inputs, outputs] are {first} in the first checkpoint and {second} in the second."
         return Fault(WEIGHTS_DIFFER, message, tensor=name, fatal=True, cause="sizes")
     if not (holds_floats(left) and holds_floats(right)):
-        return Fault(WEIGHTS_DIFFER, "Its dense weight is not a float tensor.", tensor=name, fatal=True, cause="dtype")
+        message = "The module's dense weight is not a float tensor."
+        return Fault(WEIGHTS_DIFFER, message, tensor=name, fatal=True, cause="dtype")
     return None
 
 
@@ -35,7 +36,7 @@ def holds_floats(module: Linear | Tensor) -> bool:
 def one_sided(name: str, file: str | None, in_left: bool) -> Fault:
     """The fault for a module or tensor that only one side has."""
     side = "first" if in_left else "second"
-    message = f"It is in the {side} checkpoint and missing from the other."
+    message = f"Only the {side} checkpoint has this module or tensor."
     return Fault(TENSOR_UNACCOUNTED, message, file, name, fatal=True, cause=f"only in the {side}")
 
 
@@ -91,7 +92,7 @@ def read_differently(pair: Pair) -> list[Fault]:
     faults = []
     for name in dict.fromkeys([*pair.left.loader_tensors, *pair.right.loader_tensors]):
         if name in left.tensors and name in right.tensors and name not in understood:
-            message = f"Its use is not known, and {left.layout.name} and {right.layout.name} have different loaders."
+            message = f"The tensor has no known use, and {left.layout.name} and {right.layout.name} load differently."
             file = right.tensors[name].file
             faults.append(Fault(TENSOR_UNACCOUNTED, message, file, name, cause="read by different loaders"))
     return faults
@@ -146,7 +147,7 @@ def _result(name: str, file: str | None, difference: Difference, is_module: bool
     if not difference.count:
         return Compared(largest_error=difference.rounding_error)
     noun = "weight" if is_module else "value"
-    axes = "[k, n] = " if is_module else ""
+    axes = "[input, output] = " if is_module else ""
     verb = "overflow" if difference.overflow else "differ"
     amount = f"1 {noun} {verb}s" if difference.count == 1 else f"{difference.count:,} {noun}s {verb}"
     first = f"{axes}{list(difference.index)}: {difference.left:.9g} against {difference.right:.9g}"

@@ -153,7 +153,7 @@ def _plan_tensor(pair: Pair, name: str) -> Check | Fault:
     if left and right:
         if left.shape == right.shape:
             return _check(pair, partial(compare_tensor, name, left, right), tensors=[name])
-        message = f"Its shape is {list(left.shape)} against {list(right.shape)}."
+        message = f"The tensor's shape is {list(left.shape)} against {list(right.shape)}."
         return Fault(WEIGHTS_DIFFER, message, right.file, name, fatal=True, cause="shape")
     present = left or right
     assert present is not None
