@@ -20,6 +20,7 @@ from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import TP_SIZES, objections_to
 from gptqkit.validators.engines.wording import with_source
+from gptqkit.validators.reports.words import any_of
 
 _CAUSE = "refused in any form"
 
@@ -84,4 +85,4 @@ def _way_out(objection: Objection, summary: ModelSummary, target: Target) -> str
     sizes = [size for size in TP_SIZES if not _objections(summary, replace(target, tp=size))]
     if not sizes:
         return "Try another engine."
-    return f"The model's shapes allow `--tp` {' or '.join(map(str, sizes))}."
+    return f"The model's shapes allow TP {any_of(sizes)}."

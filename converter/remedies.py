@@ -1,6 +1,7 @@
 """Find the conversions that would cure an engine's refusal, by planning them as `convert --dry-run` does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +17,9 @@ from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.validators.advice import Advice
 from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.records import Remedy
+from gptqkit.validators.engines.rules import TP_MISALIGNED
 from gptqkit.validators.engines.target import Target
+from gptqkit.validators.engines.verdict import TP_SIZES
 from gptqkit.validators.findings import Policy
 from gptqkit.validators.pasting import fill_in
 from gptqkit.validators.workable import reading_flags
@@ -40,8 +43,14 @@ def find_remedies(audit: Audit, faults: Sequence[Fault], policy: Policy, target:
     if not plan.refused:
         return Advice((_remedy(plan, None, audit, request),))
     remedies = tuple(_remedy(other, choice, audit, request) for choice, other in plan.alternatives.items())
-    obstacle = errors_among(plan.faults)[-1]
-    return Advice(remedies, obstacle.fix or obstacle.rule.fix)
+    obstacles = errors_among(plan.faults)
+    advice = Advice(remedies, obstacles[-1].fix or obstacles[-1].rule.fix)
+    if remedies or any(obstacle.rule is not TP_MISALIGNED for obstacle in obstacles):
+        return advice
+    for tp in sorted((tp for tp in TP_SIZES if tp < target.tp), reverse=True):
+        if found := find_remedies(audit, faults, policy, replace(target, tp=tp)).remedies:
+            return advice._replace(other_tp=tp, remedies_at_other_tp=found)
+    return advice
 
 
 def _request(audit: Audit, policy: Policy, target: Target) -> Request:

@@ -21,6 +21,9 @@ class Advice(NamedTuple):
 
     remedies: tuple[Remedy, ...]
     otherwise: str = ""
+    # Where the model cannot be split at the target's TP size, the nearest that it can, and the conversions for that.
+    other_tp: int | None = None
+    remedies_at_other_tp: tuple[Remedy, ...] = ()
 
 
 # It is given a checkpoint with all its faults, and a target that does not serve it.

@@ -73,14 +73,19 @@ def test_sorting_splitting_and_widening_are_exact(bits, wider):
 
 
 @pytest.mark.parametrize(
-    ("config", "scheme"),
-    [(QWEN3, {"sym": False}), (QWEN3, {"bits": 3}), (QWEN3, {"bits": 8, "sym": False}), (QWEN3_MOE, {"sym": False})],
+    ("config", "scheme", "rewrites"),
+    [
+        (QWEN3, {"sym": False}, {"fold"}),
+        (QWEN3, {"bits": 3}, {"fold"}),
+        (QWEN3, {"bits": 8, "sym": False}, {"fold"}),
+        (QWEN3_MOE, {"sym": False}, set()),  # the plugin folds experts as it loads them
+    ],
 )
-def test_converting_for_the_plugin_only_folds(tmp_path, config, scheme):
+def test_converting_for_the_plugin_at_most_folds(tmp_path, config, scheme, rewrites):
     source = support.make_checkpoint(tmp_path / "plain", config, act_order=True, **scheme)
     report = gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35", act_order="plugin", tp=2)
     assert report.ok
-    assert support.kinds(report) - {"relabel"} == {"fold"}
+    assert support.kinds(report) - {"relabel"} == rewrites
     assert tensor_bytes(source) == tensor_bytes(tmp_path / "out")
 
 

@@ -12,7 +12,7 @@ from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.verdict import judge_all
 from gptqkit.validators.engines.wording import told_apart
 from gptqkit.validators.findings import Policy
-from gptqkit.validators.reports.words import size
+from gptqkit.validators.reports.words import any_of, size
 
 _EXACTNESS = {"exact": "exact", "one rounding": "equal after one rounding", "lossy": "lossy"}
 
@@ -49,22 +49,29 @@ def _stops(fault: Fault, target: Target) -> bool:
 
 def _with_fix(fault: Fault, verdict: Verdict, advice: Advice) -> Fault:
     """The fault with the remedies as its fix. If only the TP size is at fault, those that work come first."""
-    fix = ways_to_convert(advice.remedies) if advice.remedies else advice.otherwise
-    if fault.rule is not TP_MISALIGNED or not verdict.working_tp:
-        return replace(fault, fix=fix)
-    if not advice.remedies:
-        fix = f"No conversion makes it work at TP {verdict.tp}."
-    sizes = " or ".join(map(str, verdict.working_tp))
-    return replace(fault, fix=f"As it is, the checkpoint works at TP {sizes}. {fix}")
+    if fault.rule is TP_MISALIGNED and verdict.working_tp:
+        fix = ways_to_convert(advice.remedies) if advice.remedies else f"No conversion helps at TP {verdict.tp}."
+        return replace(fault, fix=f"As it is, the checkpoint works at TP {any_of(verdict.working_tp)}. {fix}")
+    if advice.remedies:
+        return replace(fault, fix=ways_to_convert(advice.remedies))
+    if advice.other_tp and fault.rule is not TP_MISALIGNED:
+        ways = ways_to_convert(advice.remedies_at_other_tp)
+        return replace(
+            fault, fix=f"No conversion helps at TP {verdict.tp}, but one does at TP {advice.other_tp}. {ways}"
+        )
+    return replace(fault, fix=advice.otherwise)
 
 
 def ways_to_convert(remedies: Sequence[Remedy]) -> str:
-    """A sentence with each remedy's command, exactness and size."""
-    if len(remedies) == 1:
-        return f"Run {_described(remedies[0])}."
-    return f"Run one of these: {'; '.join(map(_described, remedies))}."
+    """A sentence for each remedy, with its command, its exactness and its size."""
+    first, *others = map(_described, remedies)
+    return " ".join([f"Run {first}.", *(f"Or run {other}." for other in others)])
 
 
 def _described(remedy: Remedy) -> str:
-    doubt = ", with an unknown verdict" if remedy.status == "unknown" else ""
-    return f"`{remedy.command}` ({_EXACTNESS[remedy.exactness]}, {size(remedy.bytes)}{doubt})"
+    notes = [_EXACTNESS[remedy.exactness], size(remedy.bytes)]
+    if remedy.choice == "--act-order plugin":
+        notes.append("to be served with gptqkit installed beside vLLM")
+    if remedy.status == "unknown":
+        notes.append("with an unknown verdict")
+    return f"`{remedy.command}` ({', '.join(notes)})"

@@ -28,6 +28,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}s"
 
 
+def any_of(choices: Iterable[object]) -> str:
+    """As in "1, 2 or 4"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def size(byte_count: float) -> str:
     """As in "1.5 GB", in decimal units."""
     if byte_count >= 1e9:
