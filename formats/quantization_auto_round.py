@@ -6,6 +6,7 @@ from collections.abc import Collection
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.nesting import unnested
 from gptqkit.formats.containers.json_file import Json, as_object
+from gptqkit.formats.fragments import endings
 from gptqkit.formats.patterns import Patterns
 from gptqkit.formats.quantization_keys import normalise
 from gptqkit.formats.quantization_known import FLOAT_BITS
@@ -16,7 +17,7 @@ METHODS = ("auto-round", "auto_round", EARLY_METHOD)
 
 # A key with one of these is a pattern, which may match anywhere in a module's name.
 PATTERN_SIGN = re.compile(r"[*+?^$()\[\]{}|\\]")
-# What AutoRound makes of a plain part of a name. There may be hundreds, which are too many to run on every expert.
+# What AutoRound makes of a plain part of a name.
 _PLAIN_PART = re.compile(r"\.\*((?:\w|\\\.)+)\.\*")
 
 
@@ -26,37 +27,25 @@ class ExtraConfig:
     def __init__(self, settings: Json, base: Scheme, file: str | None) -> None:
         entries = as_object(settings.get("extra_config"))
         self._entries = {key: overrides for key, overrides in entries.items() if isinstance(overrides, dict)}
-        self._positions = {key: position for position, key in enumerate(self._entries)}
         # A multimodal model's keys may be the names that transformers gives in memory, which loaders translate.
         self._by_unnested_name = {unnested(key): key for key in self._entries}
         self._base = base
         self._file = file
-
-        self._parts: dict[str, str] = {}
-        self._pattern_keys: list[str] = []
-        for key in filter(PATTERN_SIGN.search, self._entries):
-            if plain := _PLAIN_PART.fullmatch(key):
-                self._parts[key] = plain[1].replace("\\", "")
-            else:
-                self._pattern_keys.append(key)
-        self._any_part = re.compile("|".join(map(re.escape, self._parts.values())))
-        self._patterns = Patterns([f".*?(?:{key})" for key in self._pattern_keys], file)
+        self._pattern_keys = [key for key in self._entries if PATTERN_SIGN.search(key)]
+        self._patterns = Patterns(self._pattern_keys, file, anywhere=True)
+        self._schemes: dict[str, Scheme | None] = {}  # by key, as they are asked for
 
     def key_for(self, module: str) -> str | None:
         """The key that decides for a module: its name, or else the end of its name, or else the first pattern."""
         if not self._entries:
             return None
-        ending = module
-        while ending:
-            if ending in self._entries:
+        for ending in endings(module):
+            if ending and ending in self._entries:
                 return ending
-            _, _, ending = ending.partition(".")
         if key := self._by_unnested_name.get(unnested(module)):
             return key
-        matches = [self._pattern_keys[position] for position in self._patterns.matching(module)]
-        if self._any_part.search(module):
-            matches += [key for key, part in self._parts.items() if part in module]
-        return min(matches, key=self._positions.__getitem__, default=None)
+        matches = self._patterns.matching(module)
+        return self._pattern_keys[matches[0]] if matches else None
 
     def scheme(self, module: str) -> Scheme | None:
         """A module's scheme, or None if it is left in floats."""
@@ -65,14 +54,21 @@ class ExtraConfig:
 
     def packs_head(self) -> bool:
         """Whether an entry says that the head is packed. Without one, it is dense."""
-        heads = [key for key in self._entries if roles.is_head(self._parts.get(key, key))]
+        heads = [key for key in self._entries if roles.is_head(_plain_name(key))]
         return any(self._scheme_under(key) for key in heads)
 
     def _scheme_under(self, key: str) -> Scheme | None:
-        scheme = self._base.overridden(normalise(self._entries[key], self._file), "extra_config")
-        if scheme.bits is not None and scheme.bits >= FLOAT_BITS:
-            return None
-        return scheme
+        if key not in self._schemes:
+            scheme = self._base.overridden(normalise(self._entries[key], self._file), "extra_config")
+            is_float = scheme.bits is not None and scheme.bits >= FLOAT_BITS
+            self._schemes[key] = None if is_float else scheme
+        return self._schemes[key]
+
+
+def _plain_name(key: str) -> str:
+    """The part of a name that AutoRound made this key of, or else the key."""
+    plain = _PLAIN_PART.fullmatch(key)
+    return plain[1].replace("\\", "") if plain else key
 
 
 def quantized_blocks(settings: Json, tensor_names: Collection[str]) -> tuple[str, ...]:

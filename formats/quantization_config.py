@@ -80,6 +80,8 @@ class QuantizationConfig:
 
     def scheme(self, module: str) -> Scheme | None:
         """The settings for a module, or None where the config says that it stays dense."""
+        if self._is_uniform:
+            return self.base
         if self.method == "compressed-tensors":
             return self._config_groups.scheme(module)
         rule = self.dynamic_rule(module, exclusions_first=True)
@@ -100,6 +102,12 @@ class QuantizationConfig:
     @property
     def _meta(self) -> Json:
         return as_object(self.settings.get("meta"))
+
+    @cached_property
+    def _is_uniform(self) -> bool:
+        """Whether no module has settings of its own."""
+        has_rules = self.settings.get("dynamic") or self.settings.get("extra_config")
+        return not has_rules and self.method != "compressed-tensors"
 
     @cached_property
     def _dynamic_rules(self) -> DynamicRules:

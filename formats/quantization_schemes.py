@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from gptqkit.formats.containers.json_file import Json, as_object
+from gptqkit.formats.fragments import NameParts
 from gptqkit.formats.patterns import Patterns
 from gptqkit.formats.quantization_keys import normalise
 
@@ -18,11 +19,6 @@ _SIGN = re.compile(r"^[-+]:")
 PATTERN_TARGET = "re:"
 _EVERY_LINEAR = "Linear"
 _ORDERS_WITH_G_IDX = ("group", "dynamic", True)
-
-# Some producers list every module by its whole name. Searching for each such name within each module's name
-# takes quadratic time, so in a list of this length or more, whole names are only looked up.
-_LONG_LIST = 500
-_WHOLE_NAME = re.compile(r"layers\.\d+\..*_proj$")
 
 
 class Scheme(NamedTuple):
@@ -122,19 +118,14 @@ class ModuleLists:
     """`modules_to_not_convert` and `modules_in_block_to_quantize`. An entry may be any part of a module's name."""
 
     def __init__(self, settings: Json) -> None:
-        self._dense = names_in(settings.get("modules_to_not_convert"))
-        self._packed = set(names_in(settings.get("modules_in_block_to_quantize")))
-        self._packed_parts = list(self._packed)
-        if len(self._packed) >= _LONG_LIST:
-            self._packed_parts = [name for name in self._packed if not _WHOLE_NAME.search(name)]
+        self._dense = NameParts(names_in(settings.get("modules_to_not_convert")))
+        self._packed = NameParts(names_in(settings.get("modules_in_block_to_quantize")))
 
     def says_packed(self, module: str) -> bool | None:
         """Whether the lists say that this module is packed. None if they do not say."""
-        if any(part in module for part in self._dense):
+        if self._dense.matches(module):
             return False
-        if not self._packed:
-            return None
-        return module in self._packed or any(part in module for part in self._packed_parts)
+        return self._packed.matches(module) if self._packed else None
 
 
 def names_in(value: Any) -> list[str]:

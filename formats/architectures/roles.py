@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gptqkit.formats.architectures.family import Roles
@@ -97,12 +98,26 @@ def leaf(module: str) -> str:
 
 def sibling(module: str, name: str) -> str:
     """The name with another last part."""
-    return module.removesuffix(leaf(module)) + name
+    parent, dot, _ = module.rpartition(".")
+    return parent + dot + name
 
 
 def wildcard(module: str) -> str:
     """The name with `*` for every layer and expert number."""
-    return ".".join("*" if part.isdigit() else part for part in module.split("."))
+    expert = _EXPERT.fullmatch(module)
+    if expert and not expert[3].isdigit():
+        return _wildcard_in_block(expert[1], expert[3])
+    return _starred(module)
+
+
+def _starred(module: str) -> str:
+    return ".".join(["*" if part.isdigit() else part for part in module.split(".")])
+
+
+@lru_cache(maxsize=1024)
+def _wildcard_in_block(block: str, projection: str) -> str:
+    """The wildcard that a projection has in each of a block's hundreds of experts."""
+    return f"{_starred(block)}.*.{projection}"
 
 
 def expert_of(module: str) -> Expert | None:
@@ -142,8 +157,8 @@ def fused_name(module: str) -> str:
 
 def served_name(module: str) -> str:
     """As `fused_name`, but all the experts of a block are one layer."""
-    expert = expert_of(module)
-    return expert.block if expert else fused_name(module)
+    expert = _EXPERT.fullmatch(module)
+    return expert[1] if expert else fused_name(module)
 
 
 def group_by_served_name(modules: Iterable[str]) -> dict[str, list[str]]:

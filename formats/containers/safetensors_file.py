@@ -13,6 +13,7 @@ from gptqkit.formats import limits
 from gptqkit.formats.containers.json_file import Json, refuse_too_many_values
 from gptqkit.formats.containers.offset_writer import FilePlan
 from gptqkit.formats.containers.rules import DUPLICATE_TENSOR, SHARD_CORRUPT
+from gptqkit.formats.containers.usual_header import read_usual_header
 from gptqkit.formats.dtypes import (
     BY_SAFETENSORS_NAME,
     SUB_BYTE_BITS,
@@ -53,14 +54,16 @@ def read_header(file: File) -> Contents:
     if isinstance(file, LocalFile):
         file.keep_open()
     length = _header_length(file)
-    header = _parse_header(file, length)
-
-    metadata = header.pop(_METADATA, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        message = "The header's __metadata__ is not a mapping of strings."
-        raise unreadable(SHARD_CORRUPT, message, file.name, cause="invalid metadata")
-
+    text = _header_text(file, length)
     data_start = _LENGTH_BYTES + length
+    usual = read_usual_header(text, file, data_start)
+    if usual and (rest := _parse_object(file, usual.rest)) is not None:
+        return Contents(usual.tensors, _take_metadata(file, rest))
+
+    header = _parse_object(file, text)
+    if header is None:
+        raise _not_json(file)
+    metadata = _take_metadata(file, header)
     tensors = {name: _tensor(file, name, entry, data_start) for name, entry in header.items()}
     _check_coverage(file, tensors, data_start)
     return Contents(tensors, metadata)
@@ -93,8 +96,21 @@ def _explain_length(file: File, head: bytes, length: int) -> CheckpointError:
     return unreadable(SHARD_CORRUPT, message, file.name, cause="header truncated", data={"bytes": file.size})
 
 
-def _parse_header(file: File, length: int) -> Json:
-    """The header's JSON object. A parser would keep the last of two equal names, so they are refused here."""
+def _header_text(file: File, length: int) -> str:
+    """The header, if it is text and within our limits."""
+    data = file.read(_LENGTH_BYTES, length)
+    if data.count(b'"data_offsets"') > limits.TENSORS:
+        message = f"The header lists over {limits.TENSORS:,} tensors."
+        raise unreadable(LIMIT_EXCEEDED, message, file.name, cause="too many tensors")
+    refuse_too_many_values(data, file.name)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise _not_json(file) from None
+
+
+def _parse_object(file: File, text: str) -> Json | None:
+    """The JSON object, if the text is one. A parser would keep the last of two equal names, so they are refused."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
         mapping = dict(pairs)
@@ -105,19 +121,25 @@ def _parse_header(file: File, length: int) -> Json:
             raise unreadable(DUPLICATE_TENSOR, message, file.name, name, cause="twice in one header")
         return mapping
 
-    text = file.read(_LENGTH_BYTES, length)
-    if text.count(b'"data_offsets"') > limits.TENSORS:
-        message = f"The header lists over {limits.TENSORS:,} tensors."
-        raise unreadable(LIMIT_EXCEEDED, message, file.name, cause="too many tensors")
-    refuse_too_many_values(text, file.name)
     try:
-        header = json.loads(text.decode(), object_pairs_hook=without_repeats)
+        value = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError):
-        header = None
-    if not isinstance(header, dict):
-        message = "The header is not a JSON object: the start of the file is damaged."
-        raise unreadable(SHARD_CORRUPT, message, file.name, cause="header not JSON")
-    return header
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _not_json(file: File) -> CheckpointError:
+    message = "The header is not a JSON object: the start of the file is damaged."
+    return unreadable(SHARD_CORRUPT, message, file.name, cause="header not JSON")
+
+
+def _take_metadata(file: File, header: Json) -> dict[str, str]:
+    """Remove the metadata from the header, and return it."""
+    metadata = header.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        message = "The header's __metadata__ is not a mapping of strings."
+        raise unreadable(SHARD_CORRUPT, message, file.name, cause="invalid metadata")
+    return metadata
 
 
 def _tensor(file: File, name: str, entry: Any, data_start: int) -> StoredTensor:

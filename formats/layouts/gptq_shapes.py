@@ -6,7 +6,7 @@ from gptqkit.formats.layer import BIT_WIDTHS, Spec
 from gptqkit.formats.layouts import gptq_misfits
 from gptqkit.formats.layouts.gptq_misfits import USUAL_BITS
 from gptqkit.formats.layouts.shapes import check_dimensions_and_dtypes, group_size_candidates, group_size_for
-from gptqkit.formats.layouts.stored import StoredModule
+from gptqkit.formats.layouts.stored import StoredModule, once_for_each_form
 from gptqkit.formats.quantization_schemes import Scheme
 
 # Those that we cannot read are tried too, so that they are named as unsupported and not as damage.
@@ -14,6 +14,7 @@ _ANY_WIDTH = (8, 7, 6, 5, 4, 3, 2, 1)
 _WORD_SIZES = (8, 16, 32)
 
 
+@once_for_each_form
 def infer_spec(module: StoredModule, declared: Scheme) -> Spec:
     """The module's bits and sizes, from its shapes alone. The config only breaks ties."""
     if "zeros" not in module.parts:

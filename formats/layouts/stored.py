@@ -1,13 +1,19 @@
 """A packed module as it lies in a checkpoint: its tensors, gathered by name and not yet checked."""
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import wraps
+from typing import NamedTuple, TypeVar
 
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.layouts.rules import MISSING_TENSOR, PACKING_MISMATCH
 from gptqkit.formats.model import Place
 from gptqkit.formats.rule import Rule
 from gptqkit.formats.tensor import Tensor
+
+Setting = TypeVar("Setting", bound=Hashable)
+Result = TypeVar("Result")
+
+_MOST_FORMS_REMEMBERED = 4096
 
 
 class StoredModule(NamedTuple):
@@ -49,6 +55,30 @@ class StoredModule(NamedTuple):
             raise CheckpointError(*(self.lacks(part) for part in ("codes", "scales") if part not in self.parts))
 
 
+def once_for_each_form(
+    work_out: Callable[[StoredModule, Setting], Result],
+) -> Callable[[StoredModule, Setting], Result]:
+    """Remember the results of a function that looks only at a module's dtypes and shapes, and at one setting.
+
+    Thousands of experts have a few forms. An error names its module, so it is not remembered.
+    """
+    known: dict[Hashable, Result] = {}
+
+    @wraps(work_out)
+    def remembering(module: StoredModule, setting: Setting) -> Result:
+        form = (setting, *[(part, tensor.dtype, tensor.shape) for part, tensor in module.parts.items()])
+        try:
+            return known[form]
+        except KeyError:
+            pass
+        result = work_out(module, setting)
+        if len(known) < _MOST_FORMS_REMEMBERED:
+            known[form] = result
+        return result
+
+    return remembering
+
+
 class Claimed(NamedTuple):
     """A checkpoint's tensors, sorted into packed modules and the rest."""
 
@@ -63,16 +93,21 @@ def claim_modules(tensors: Mapping[str, Tensor], suffixes: Mapping[str, str], te
     """
     part_of = {suffix: part for part, suffix in suffixes.items()}
     candidates: dict[str, dict[str, Tensor]] = {}
+    rest = {}
     for name, tensor in tensors.items():
         module, _, suffix = name.rpartition(".")
-        if suffix in part_of and module:
-            candidates.setdefault(module, {})[part_of[suffix]] = tensor
+        if suffix not in part_of or not module:
+            rest[name] = tensor
+        elif module in candidates:
+            candidates[module][part_of[suffix]] = tensor
+        else:
+            candidates[module] = {part_of[suffix]: tensor}
     modules = []
-    rest = dict(tensors)
     for module, parts in candidates.items():
         if parts.keys().isdisjoint(telling):
-            continue
-        modules.append(StoredModule(module, parts, suffixes))
-        for part in parts:
-            del rest[f"{module}.{suffixes[part]}"]
+            rest |= {f"{module}.{suffixes[part]}": tensor for part, tensor in parts.items()}
+        else:
+            modules.append(StoredModule(module, parts, suffixes))
+    if len(modules) < len(candidates):
+        rest = {name: tensor for name, tensor in tensors.items() if name in rest}  # in their stored order again
     return Claimed(modules, rest)

@@ -1,9 +1,11 @@
 """SGLang's own names for a checkpoint's modules, and what a quantization config says under those names."""
 
 import re
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.fragments import NameParts
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.compressed_tensors import COMPRESSED_TENSORS
 from gptqkit.formats.quantization_schemes import Scheme, names_in
@@ -125,8 +127,11 @@ class Names:
         found = [rule for each in tried if (rule := self._quantization.dynamic_rule(each, exclusions_first=False))]
         if not found:
             return self._quantization.base
-        in_order = list(self._quantization.settings["dynamic"])
-        return min(found, key=lambda rule: in_order.index(rule.key)).scheme
+        return min(found, key=lambda rule: self._rule_positions[rule.key]).scheme
+
+    @cached_property
+    def _rule_positions(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(self._quantization.settings["dynamic"])}
 
     def _awq_skips(self, module: str, name: str) -> bool:
         """Whether `modules_to_not_convert` has a piece of the layer's name. No renaming is applied to that list."""
@@ -135,8 +140,11 @@ class Names:
         tried = [self._layer_name(module, name)]
         if self._features.matches_parts and self._knows_parts(roles.leaf(tried[0])):
             tried.append(name)
-        entries = names_in(self._quantization.settings.get("modules_to_not_convert"))
-        return any(entry in each for entry in entries for each in tried)
+        return any(map(self._not_converted.matches, tried))
+
+    @cached_property
+    def _not_converted(self) -> NameParts:
+        return NameParts(names_in(self._quantization.settings.get("modules_to_not_convert")))
 
     def _knows_parts(self, fused: str) -> bool:
         """Whether its AWQ method can learn which modules a fused layer joins."""

@@ -1,10 +1,12 @@
 """AutoRound's `block_name_to_quantize`, `extra_config`, `packing_format` and `backend` in vLLM."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import Json, as_object
+from gptqkit.formats.fragments import endings
 from gptqkit.formats.patterns import Patterns
 from gptqkit.formats.quantization_auto_round import PATTERN_SIGN
 from gptqkit.formats.quantization_keys import normalise
@@ -59,7 +61,8 @@ class AutoRoundLabel(Label):
             return name
         if not self.since("0.27"):
             return None
-        return next((key for key in self._entries if name.endswith(f".{key}")), None)
+        keys = [ending for ending in endings(name) if ending in self._entries]
+        return min(keys, key=self._positions.__getitem__, default=None)
 
     def _keys_of_parts(self, layer: BuiltLayer) -> list[str | None]:
         """The key of each part of a fused layer or a block of experts. Nothing, if it finds none."""
@@ -68,9 +71,14 @@ class AutoRoundLabel(Label):
         if layer.kind is Kind.EXPERTS:
             if self.since("0.24"):  # it looks for the class FusedMoE, which then got another name
                 return []
-            return [key for key in self._entries if key.startswith(layer.name)]
+            return [*self._keys_that_begin(layer.name)]
         keys = [self._key_for(part) for part in layer.parts]
         return keys if any(keys) else []
+
+    def _keys_that_begin(self, start: str) -> list[str]:
+        keys = self._sorted_keys
+        first = bisect_left(keys, start)
+        return keys[first : bisect_right(keys, start, lo=first, key=lambda key: key[: len(start)])]
 
     def _key_for(self, name: str) -> str | None:
         """The key that is this name, or else the first pattern that is found in it."""
@@ -97,12 +105,20 @@ class AutoRoundLabel(Label):
         return {self._renamed(key): normalise(as_object(entry), CONFIG) for key, entry in stated.items()}
 
     @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(self._entries)}
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self._entries)
+
+    @cached_property
     def _pattern_keys(self) -> list[str]:
         return [key for key in self._entries if PATTERN_SIGN.search(key)]
 
     @cached_property
     def _patterns(self) -> Patterns:
-        return Patterns([f".*?(?:{key})" for key in self._pattern_keys], CONFIG)
+        return Patterns(self._pattern_keys, CONFIG, anywhere=True)
 
     @cached_property
     def _blocks(self) -> tuple[str, ...]:

@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
+from gptqkit.formats.fragments import NameParts
 from gptqkit.formats.quantization_schemes import Scheme, names_in
-from gptqkit.validators.engines.vllm.labels.label import Fragments, Label, agreed
+from gptqkit.validators.engines.vllm.labels.label import Label, agreed
 from gptqkit.validators.engines.vllm.names import BuiltLayer, Kind
 
 
@@ -34,11 +35,11 @@ class AwqLabel(Label):
         return agreed(self._skipped.matches(part) for part in layer.parts)
 
     @cached_property
-    def _skipped(self) -> Fragments:
+    def _skipped(self) -> NameParts:
         entries = names_in(self.settings.get("modules_to_not_convert"))
         if not self.since("0.11.1"):
-            return Fragments(entries)
-        return Fragments(map(self.names.of_entry, entries or self._inferred_entries()))
+            return NameParts(entries)
+        return NameParts(map(self.names.of_entry, entries or self._inferred_entries()))
 
     def _inferred_entries(self) -> list[str]:
         """Whatever holds only floats. The holder of a bare parameter, such as `A_log`, takes its projections along."""

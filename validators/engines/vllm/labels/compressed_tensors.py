@@ -25,10 +25,16 @@ class _Targets:
     """An ordered list of whole names and patterns."""
 
     def __init__(self, targets: Sequence[str]) -> None:
-        self._targets = targets
+        self._by_class = {
+            kind: next((target for target in targets if target in class_names), None)
+            for kind, class_names in _CLASS_NAMES.items()
+        }
         self._positions = {target: position for position, target in enumerate(targets)}
         self._pattern_targets = [target for target in targets if target.startswith(PATTERN_TARGET)]
         self._patterns = Patterns([target.removeprefix(PATTERN_TARGET) for target in self._pattern_targets], CONFIG)
+
+    def __contains__(self, target: str) -> bool:
+        return target in self._positions
 
     def first_for(self, name: str) -> str | None:
         matches = [self._pattern_targets[position] for position in self._patterns.matching(name)]
@@ -37,7 +43,7 @@ class _Targets:
         return min(matches, key=self._positions.__getitem__, default=None)
 
     def first_for_class(self, kind: Kind) -> str | None:
-        return next((target for target in self._targets if target in _CLASS_NAMES[kind]), None)
+        return self._by_class[kind]
 
 
 class CompressedTensorsLabel(Label):
@@ -75,7 +81,7 @@ class CompressedTensorsLabel(Label):
     def _is_ignored(self, layer: BuiltLayer) -> bool:
         if self.since("0.30") and self._ignored.first_for(layer.name):
             return True
-        if self.since("0.6.6") and layer.name in self._ignore_list:
+        if self.since("0.6.6") and layer.name in self._ignored:
             return True
         return agreed(self._ignored.first_for(part) is not None for part in layer.parts)
 
@@ -107,9 +113,5 @@ class CompressedTensorsLabel(Label):
         return _Targets(list(self._schemes))
 
     @cached_property
-    def _ignore_list(self) -> list[str]:
-        return [self._renamed(target) for target in names_in(self.settings.get("ignore"))]
-
-    @cached_property
     def _ignored(self) -> _Targets:
-        return _Targets(self._ignore_list)
+        return _Targets([self._renamed(target) for target in names_in(self.settings.get("ignore"))])

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from gptqkit.formats.containers.json_file import as_object
+from gptqkit.formats.fragments import NameParts, endings
 from gptqkit.formats.layer import ONE_GROUP
 from gptqkit.formats.quantization_schemes import Scheme, names_in
 from gptqkit.validators.engines.objections import Objection, refused
 from gptqkit.validators.engines.rules import ACT_ORDER_UNSUPPORTED
-from gptqkit.validators.engines.vllm.labels.label import Fragments, Label, agreed
+from gptqkit.validators.engines.vllm.labels.label import Label, agreed
 from gptqkit.validators.engines.vllm.names import BuiltLayer, Kind
 
 _WITHIN_EXPERTS = ".experts."
@@ -62,7 +63,7 @@ class GptqLabel(Label):
     def _lists_experts(self, block: str) -> bool:
         """A list that names no experts at all leaves them all packed."""
         listed = self._listed_blocks
-        return not listed or any(f".{block}".endswith(f".{entry}") for entry in listed)
+        return not listed or not listed.isdisjoint(endings(block))
 
     @cached_property
     def _entries(self) -> list[str]:
@@ -72,8 +73,8 @@ class GptqLabel(Label):
         return list(self.model.linears) if self.has_headers else []
 
     @cached_property
-    def _listed_linears(self) -> Fragments:
-        return Fragments(self.names.of_entry(entry) for entry in self._entries if _WITHIN_EXPERTS not in entry)
+    def _listed_linears(self) -> NameParts:
+        return NameParts(self.names.of_entry(entry) for entry in self._entries if _WITHIN_EXPERTS not in entry)
 
     @cached_property
     def _listed_blocks(self) -> set[str]:

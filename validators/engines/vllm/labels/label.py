@@ -47,16 +47,6 @@ class Label(ABC):
         return any(name.endswith(".safetensors") for name in self.model.weight_files)
 
 
-class Fragments:
-    """A list whose entries match any name that they are part of."""
-
-    def __init__(self, entries: Iterable[str]) -> None:
-        self._entries = set(entries)
-
-    def matches(self, name: str) -> bool:
-        return name in self._entries or any(entry in name for entry in self._entries)
-
-
 def agreed(answers: Iterable[Answer]) -> Answer:
     """The one answer that a label gives for all the parts of a layer. Raises UnbuildableError if they differ."""
     first, *others = answers
