@@ -4,7 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gptqkit.converter.destination import check_apart_from_inputs, check_destination, check_replaceable
+from gptqkit.converter.adapters.carry import confirm_carried, plan_carrying, with_adapter
+from gptqkit.converter.destination import (
+    check_apart_from_adapter,
+    check_apart_from_inputs,
+    check_destination,
+    check_replaceable,
+)
 from gptqkit.converter.options import DEFAULT_SHARD_SIZE
 from gptqkit.converter.output import lay_out_output
 from gptqkit.converter.pipeline import write_and_prove
@@ -15,6 +21,7 @@ from gptqkit.converter.request import Request, parse_request
 from gptqkit.converter.serving_check import confirm_serving, expect_serving
 from gptqkit.converter.source import audit_source
 from gptqkit.converter.staging import Staging, check_work_folder, flush
+from gptqkit.formats.adapters.reader import find_adapter
 from gptqkit.formats.containers.json_file import Json, dump
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.receipt import RECEIPT
@@ -58,6 +65,7 @@ def convert(
 
     One output serves on every `engine`, `gpu` and `tp` together. With neither `to` nor `engine`, the targets are those
     of `settings`, a gptqkit.toml or pyproject.toml.
+    `adapter` is a PEFT adapter for `source`. It is carried through the rewrites into `destination`/adapter, and proved.
     An installed vLLM, or the one in `engine_python`, is asked to load the plan first, unless `dry_load` is false.
     A refusal or a failed proof is a report whose `ok` is false, and leaves no `destination`.
     Raises CannotRunError for a bad argument, a missing path or a full disk, and if `overwrite` would delete
@@ -88,13 +96,16 @@ def convert(
         # What can be refused without the source comes first, since fetching that may take long.
         check_destination(request.destination, overwrite)
         check_work_folder(request.destination)
+        adapter_folder = find_adapter(adapter) if adapter else None
+        if adapter_folder:
+            check_apart_from_adapter(request.destination, adapter_folder)
         folder = resolve(source, revision, headers_only=dry_run)
         check_apart_from_inputs(request.destination, folder, Path(rescale_from) if rescale_from else None)
         check_replaceable(request.destination, folder)
-        return make_report(folder, request, _run(folder, request, workers))
+        return make_report(folder, request, _run(folder, adapter_folder, request, workers))
 
 
-def _run(folder: Folder, request: Request, workers: Workers) -> Outcome:
+def _run(folder: Folder, adapter: Folder | None, request: Request, workers: Workers) -> Outcome:
     """Go through the stages until one refuses. The outcome keeps each one's record for the report."""
     outcome = Outcome()
     try:
@@ -108,9 +119,12 @@ def _run(folder: Folder, request: Request, workers: Workers) -> Outcome:
         if plan.refused or not source.is_whole:
             return outcome
 
-        output = lay_out_output(source.model, plan, request)
+        output = lay_out_output(source.model, plan, request, source.audit.receipt)
+        carried = plan_carrying(adapter, source, plan, output.history, request) if adapter else None
+        if carried:
+            output = with_adapter(output, carried)
         serving = expect_serving(source, plan, request)
-        outcome = replace(outcome, output=output, serving=serving)
+        outcome = replace(outcome, output=output, serving=serving, carried=carried)
         if request.dry_run:
             return replace(outcome, finished=True)
 
@@ -121,13 +135,17 @@ def _run(folder: Folder, request: Request, workers: Workers) -> Outcome:
             if written.proof.verdict == "different":
                 return outcome
 
+            if carried:
+                carried = confirm_carried(carried, source.audit.model, staging.folder, plan, workers)
+                outcome = replace(outcome, carried=carried)
+
             if serving:
                 serving = confirm_serving(serving, staging.folder, plan, request, workers)
                 outcome = replace(outcome, serving=serving)
                 if not serving.may_be_published:
                     return outcome
 
-            _publish(staging, folder, make_receipt(source.model, request, plan, output, written))
+            _publish(staging, folder, make_receipt(source.model, request, plan, output, written, carried))
         return replace(outcome, finished=True)
     except CheckpointError as error:
         return replace(outcome, stopped_by=error.faults)

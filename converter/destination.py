@@ -38,6 +38,13 @@ def check_apart_from_inputs(destination: Path, source: Folder, rescale_from: Pat
         raise CannotRunError(message, "Move that file out, or choose another name.")
 
 
+def check_apart_from_adapter(destination: Path, adapter: Folder) -> None:
+    """Raise CannotRunError if writing the destination would change or remove the adapter that is to be carried."""
+    if _overlaps(destination.resolve(), adapter):
+        message = f"{destination} overlaps the adapter {adapter.title}, which is never changed."
+        raise CannotRunError(message, "Give the output another folder.")
+
+
 def check_replaceable(destination: Path, source: Folder | None) -> None:
     """Raise CannotRunError unless the destination is absent, empty, or a checkpoint and nothing else."""
     if not destination.exists():

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from gptqkit.converter.adapters.steps import steps_of, warn_of
 from gptqkit.converter.carried_files import carry_files
 from gptqkit.converter.plan import Plan
 from gptqkit.converter.request import Request
 from gptqkit.converter.shards import Shard, lay_out
 from gptqkit.converter.unchanged import encode_as_stored, form_files, header_metadata
+from gptqkit.formats.adapters.history import Step, recorded_steps
+from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.model import Model
 from gptqkit.formats.sources.folder import File, HeldFile
@@ -23,6 +26,7 @@ class Output:
     copies: dict[str, File]  # the source's files that are carried over
     loaded_by: tuple[str, ...]
     warnings: tuple[Fault, ...]
+    history: tuple[Step, ...] = ()  # of its hidden channels, with what earlier conversions did
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -34,8 +38,8 @@ class Output:
         return sizes
 
 
-def lay_out_output(source: Model, plan: Plan, request: Request) -> Output:
-    """Give every tensor its file and offset, and choose the source's files that go along."""
+def lay_out_output(source: Model, plan: Plan, request: Request, receipt: Json | None = None) -> Output:
+    """Give every tensor its file and offset, and choose the source's files that go along. `receipt` is the source's."""
     if plan.unchanged:
         encoding = encode_as_stored(source, request.tp)
         metadata = header_metadata(source)
@@ -53,5 +57,7 @@ def lay_out_output(source: Model, plan: Plan, request: Request) -> Output:
     copies = {name: file for name, file in carried.copies.items() if name not in documents}
     if plan.unchanged:
         copies |= form_files(source)
-    warnings = request.policy.apply([*encoding.warnings, *carried.warnings])
-    return Output(shards, documents, copies, tuple(encoding.loaded_by), tuple(warnings))
+    steps = steps_of(plan.draft.moves, source, request.dry_run)
+    warnings = request.policy.apply([*encoding.warnings, *carried.warnings, *warn_of(steps, bool(request.adapter))])
+    history = (*recorded_steps(receipt), *steps)
+    return Output(shards, documents, copies, tuple(encoding.loaded_by), tuple(warnings), history)

@@ -3,20 +3,26 @@
 from pathlib import Path
 
 from gptqkit import __version__
+from gptqkit.converter.adapters.carry import Carried
 from gptqkit.converter.output import Output
 from gptqkit.converter.pipeline import Written
 from gptqkit.converter.plan import Plan
 from gptqkit.converter.request import Request
 from gptqkit.converter.unknown_keys import dropped_keys
+from gptqkit.formats.adapters.files import CARRIED_FOLDER
+from gptqkit.formats.adapters.history import RECEIPT_KEY, as_entries
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.expert_halves import has_expert_halves
 from gptqkit.formats.model import Model
 from gptqkit.formats.receipt import FORMAT_VERSION, fingerprint
+from gptqkit.validators.engines.adapters import served_name
 from gptqkit.validators.findings import as_json
 from gptqkit.validators.proof.records import claims
 
 
-def make_receipt(source: Model, request: Request, plan: Plan, output: Output, written: Written) -> Json:
+def make_receipt(
+    source: Model, request: Request, plan: Plan, output: Output, written: Written, carried: Carried | None = None
+) -> Json:
     """Where the output came from, what was done, what was proved, and each file's checksum."""
     targets = [{"name": str(target), "gpu": target.gpu.name, "tp": target.tp} for target in plan.targets]
     engine = {"name": targets[0]["name"], "gpu": targets[0]["gpu"]} if targets else None
@@ -34,8 +40,19 @@ def make_receipt(source: Model, request: Request, plan: Plan, output: Output, wr
         "ignore": request.ignored_rules,
         "dropped_keys": {key.name: key.value for key in dropped_keys(plan, source)},
         "rewrites": as_json(plan.draft.rewrites),
+        RECEIPT_KEY: as_entries(output.history),
+        "adapter": _describe_adapter(carried) if carried else None,
         "compared": claims(written.proof) | {"losses": as_json(written.proof.losses)},
         "files": files,
+    }
+
+
+def _describe_adapter(carried: Carried) -> Json:
+    return {
+        "name": served_name(carried.original),
+        "revision": carried.original.folder.revision,
+        "folder": CARRIED_FOLDER,
+        "compared": as_json(carried.proof),
     }
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from gptqkit.converter.adapters.carry import Carried
+from gptqkit.converter.adapters.record import CarriedAdapter, record_of, with_adapter_flags
 from gptqkit.converter.output import Output
 from gptqkit.converter.pipeline import Written
 from gptqkit.converter.plan import Choice, Plan
@@ -48,6 +50,7 @@ class ConvertReport(Report):
     loaded_by: tuple[str, ...] = ()
     command: str | None = None
     commands: tuple[str, ...] = ()
+    adapter: CarriedAdapter | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Outcome:
     output: Output | None = None
     serving: Serving | None = None
     written: Written | None = None
+    carried: Carried | None = None
     finished: bool = False  # it published the output, or completed its dry run
     stopped_by: tuple[Fault, ...] = ()  # the faults that a stage raised
 
@@ -81,8 +85,13 @@ def make_report(folder: Folder, request: Request, outcome: Outcome) -> ConvertRe
         dry_run=request.dry_run,
     )
     report = _with_stages(report, outcome)
-    if ok and outcome.serving:
-        return replace(report, command=outcome.serving.commands[0], commands=outcome.serving.commands)
+    if ok and outcome.carried:
+        report = replace(report, adapter=record_of(outcome.carried, request.destination))
+    if ok and outcome.serving and outcome.plan:
+        commands = outcome.serving.commands
+        if outcome.carried:
+            commands = with_adapter_flags(commands, outcome.plan.targets, outcome.carried, request.destination)
+        return replace(report, command=commands[0], commands=commands)
     if ok and outcome.output:
         return replace(report, loaded_by=tuple(_filled_in(line, request) for line in outcome.output.loaded_by))
     return report
@@ -124,6 +133,8 @@ def _faults_of(outcome: Outcome, request: Request) -> list[Fault]:
             faults += request.policy.apply(_without_echoes(outcome.plan, outcome.source))
     if outcome.output:
         faults += outcome.output.warnings
+    if outcome.carried:
+        faults += outcome.carried.faults
     if outcome.written:
         faults += outcome.written.faults
         if outcome.finished and outcome.written.proof.losses:

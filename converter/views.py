@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gptqkit.converter.adapters.record import CarriedAdapter
 from gptqkit.converter.demo import DemoReport
 from gptqkit.converter.plan import all_served
 from gptqkit.converter.report import ConvertReport
@@ -20,7 +21,8 @@ _LOSSES_SHOWN = 10
 def present_convert(report: ConvertReport) -> Document:
     """One section: what was written, its proof and how to load it, or else the refusal."""
     if report.ok:
-        body = [*_what_was_written(report), *_what_was_proved(report), *_how_to_load(report), *_skips(report)]
+        body = [*_what_was_written(report), *_what_was_proved(report), *_how_to_load(report)]
+        body += [*_how_to_load_adapter(report), *_skips(report)]
     else:
         body = list(_refusal(report))
     section = Section(
@@ -55,8 +57,20 @@ def _what_was_written(report: ConvertReport) -> Iterator[Block]:
     yield f"{verb:8} {report.destination} ({report.layout}, {size(report.output_bytes)})"
     for rewrite in report.rewrites:
         yield f"  {rewrite.kind}: {rewrite.detail} ({rewrite.count:,})"
+    if report.adapter:
+        yield from _adapter_lines(report.adapter)
     if report.reused_shards:
         yield f"Kept {count(report.reused_shards, 'shard')} from an interrupted run, and proved them again."
+
+
+def _adapter_lines(adapter: CarriedAdapter) -> Iterator[Block]:
+    yield f"Adapter: {adapter.source} to {adapter.destination} ({count(adapter.tensors, 'tensor')})"
+    if adapter.changed:
+        yield f"  {count(adapter.changed, 'tensor')} changed with the MLPs' hidden channels"
+    if adapter.renamed:
+        yield f"  {count(adapter.renamed, 'module')} renamed with the model's"
+    if not adapter.changed and not adapter.renamed:
+        yield "  unchanged, since no rewrite touches its modules"
 
 
 def _what_was_proved(report: ConvertReport) -> Iterator[Block]:
@@ -66,6 +80,10 @@ def _what_was_proved(report: ConvertReport) -> Iterator[Block]:
     if report.proof.losses:
         yield from _largest_losses(report.proof.losses)
     yield proof_summary(report.proof)
+    if report.adapter and report.adapter.proof:
+        proof = report.adapter.proof
+        compared = f"{count(proof.tensors, 'tensor')} of {count(proof.modules, 'module')}"
+        yield f"The carried adapter is proved {proof.verdict}: {compared}, read back and compared with the original."
 
 
 def _largest_losses(losses: Sequence[Loss]) -> Iterator[Block]:
@@ -88,6 +106,16 @@ def _how_to_load(report: ConvertReport) -> Iterator[Block]:
         yield "Loaded by:"
         for loader in report.loaded_by:
             yield f"  {loader}"
+
+
+def _how_to_load_adapter(report: ConvertReport) -> Iterator[Block]:
+    adapter = report.adapter
+    if adapter is None:
+        return
+    if any(adapter.vllm_flags in command for command in report.commands):
+        yield f'A request gets the adapter by asking for the model "{adapter.name}".'
+    elif not report.commands:
+        yield f"Where vLLM serves the output, `{adapter.vllm_flags}` adds the adapter."
 
 
 def _serve_line(verdict: Verdict, command: str) -> str:

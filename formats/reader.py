@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+from gptqkit.formats.adapters.files import refuse_adapter_as_model
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.config_files import completed, read_config
 from gptqkit.formats.containers.weight_files import StoredWeights, read_weights
@@ -21,6 +22,7 @@ from gptqkit.formats.sources.folder import Folder
 
 def open_model(folder: Folder, options: ReadOptions = ReadOptions()) -> Model:  # noqa: B008 (it is frozen)
     """Read headers and configs. Faults go to `model.faults`; if nothing at all can be read, they are raised."""
+    refuse_adapter_as_model(folder)
     model = _read(folder, options, beside=())
     if options.parts_beside:
         model = with_parts_beside(model, partial(_read, folder, options))

@@ -25,6 +25,7 @@ class Topic(Enum):
     PACKED_VALUES = "Packed values"
     ARCHITECTURE = "Architecture"
     CONVERSION = "Conversion and proof"
+    ADAPTERS = "LoRA adapters"
     ENGINES = "Engines (with --for)"
     PROBE = "Running the model (probe)"
     PUBLISHING = "Publishing (upload)"

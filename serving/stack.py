@@ -99,15 +99,23 @@ class Stack:
             modules[projection] = self._checkpoint.read(self._name(expert, projection), arrived.get(projection, {}))
         for projection, module in modules.items():
             self._cutter.check(module, projection)
-        if modules[DOWN].spec.act_order:
-            self._channel_orders[expert] = sorting_order(modules[DOWN].g_idx)
         input_order = self._input_order(modules)
+        if modules[DOWN].spec.act_order:
+            self._channel_orders[expert] = self._channel_order(modules[DOWN])
         if input_order is not None:
             self._input_orders[expert] = input_order
         for stack, projections in self._members.items():
             for projection in projections:
                 self._write(stack, expert, projection, modules[projection])
         self._placed.add(expert)
+
+    def _channel_order(self, down: LoadedModule) -> Array:
+        """The order of an act-order expert's hidden channels. vLLM would not put an adapter's in that order."""
+        moe = self._layer.moe_config
+        if moe.is_lora_enabled:
+            cause = "The expert is in act-order, which the plugin cannot serve with LoRA enabled."
+            raise self._errors.refusal(down.name, cause, WITHOUT_PLUGIN + tp_flag(moe.tp_size))
+        return sorting_order(down.g_idx)
 
     def _input_order(self, modules: Mapping[str, LoadedModule]) -> Array | None:
         """The order in which an expert's gate and up take their inputs, or None if that is the usual one."""

@@ -12,6 +12,7 @@ from gptqkit.formats.rule import Severity
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import Source, resolve
 from gptqkit.formats.workers import Workers
+from gptqkit.validators.adapter_check import adapter_check
 from gptqkit.validators.arguments import read_options, system_errors
 from gptqkit.validators.audit import audit_folder
 from gptqkit.validators.baseline.records import Comparison
@@ -23,7 +24,6 @@ from gptqkit.validators.failures import cannot_run
 from gptqkit.validators.findings import Finding, Report, passes, to_findings
 from gptqkit.validators.pasting import with_real_paths
 from gptqkit.validators.requirements import Names, Requirements, gather_requirements
-from gptqkit.validators.rules.adapters import adapter_check
 from gptqkit.validators.scan import ModuleStatistics, scan
 from gptqkit.validators.workable import with_workable_fixes
 
@@ -84,6 +84,7 @@ def validate(
     """Find the faults of one or more checkpoints, and judge each for every `engine`, `gpu` and `tp` together.
 
     An installed vLLM, or the one in `engine_python`, is asked to load the headers, unless `dry_load` is false.
+    `adapter` is a PEFT adapter, as a folder or a Hub id, and is checked against each checkpoint.
     `baseline` is the last release, as a folder or HUB_ID[@REVISION], and each checkpoint is compared with it.
     `settings` is a gptqkit.toml or pyproject.toml. Raises CannotRunError for a bad argument, or if the only
     checkpoint cannot be reached. Among several, such a one gets a `cannot-run` finding, and the rest are checked.
@@ -96,7 +97,7 @@ def validate(
     workers = Workers(jobs, progress)
     with system_errors(), shared_dry_loaders():
         requirements = gather_requirements(engine, gpu, tp, engine_options, strict, select, ignore, settings)
-        check = adapter_check(adapter, options) if adapter else None
+        check = adapter_check(adapter, options, requirements.targets) if adapter else None
         results = []
         folders = {}
         for number, each in enumerate(sources):

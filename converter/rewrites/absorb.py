@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
+from gptqkit.converter.rewrites.moves import Scaling
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import FLOAT16, FLOAT64, Array, DType, all_finite, name_of, rounded, widened
 from gptqkit.formats.layer import Layer
@@ -35,8 +36,13 @@ def absorb_activation_scales(draft: Draft, dense_dtype: DType | None, *, headers
         elif dense_dtype is not None:
             draft = _absorbed_as_dense(_without(draft, name), down, divisors, dense_dtype)
         elif linear := _with_divided_scales(draft.model.linears.get(down), divisors):
-            draft = _without(draft, name).replacing({down: linear}).noting(RewriteKind.ABSORB, _DETAIL)
+            draft = _noting_absorbed(_without(draft, name).replacing({down: linear}), down, divisors)
     return draft
+
+
+def _noting_absorbed(draft: Draft, down: str, divisors: Array) -> Draft:
+    """Nothing divides the channels any more, so they reach the down projection that much larger."""
+    return draft.moving([Scaling(RewriteKind.ABSORB, down, divisors)]).noting(RewriteKind.ABSORB, _DETAIL)
 
 
 def _without(draft: Draft, name: str) -> Draft:
@@ -53,7 +59,7 @@ def _absorbed_as_dense(draft: Draft, down: str, divisors: Array, dtype: DType) -
     weight = _divided_weight(draft.model, down, divisors, dtype)
     if down in draft.model.linears:
         draft = _without(draft, down).noting(RewriteKind.STORE_DENSE, f"every packed module, as {name_of(dtype)}")
-    return draft.replacing({f"{down}.weight": weight}).noting(RewriteKind.ABSORB, _DETAIL)
+    return _noting_absorbed(draft.replacing({f"{down}.weight": weight}), down, divisors)
 
 
 def _divided_weight(model: Model, down: str, divisors: Array, dtype: DType) -> Tensor:

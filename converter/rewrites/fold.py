@@ -5,6 +5,7 @@ from functools import partial
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.hidden_channels import rearranged_feeders, whole_mlps
+from gptqkit.converter.rewrites.moves import Rearrangement
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer, sorting_order
@@ -27,12 +28,15 @@ def foldable(draft: Draft) -> list[Mlp]:
 def fold(draft: Draft, mlps: Collection[Mlp]) -> Draft:
     """Fold these MLPs, each of which is `foldable`. The model's function stays exactly the same."""
     replacements: dict[str, Linear | Tensor] = {}
+    moves = []
     for mlp in mlps:
         down = draft.model.linears[mlp.down]
-        replacements |= rearranged_feeders(draft.model, mlp, mlp.width, partial(_sorted_channels, down))
+        channels = partial(_sorted_channels, down)
+        moves.append(Rearrangement(RewriteKind.FOLD, mlp.down, mlp.width, channels))
+        replacements |= rearranged_feeders(draft.model, mlp, mlp.width, channels)
         replacements[mlp.down] = down.derive(down.spec._replace(act_order=False), partial(_sorted_layer, down))
     detail = "the down projection's act-order moved into the outputs of gate and up"
-    return draft.replacing(replacements).noting(RewriteKind.FOLD, detail, len(mlps))
+    return draft.replacing(replacements).moving(moves).noting(RewriteKind.FOLD, detail, len(mlps))
 
 
 def _sorted_channels(down: Linear) -> Array:

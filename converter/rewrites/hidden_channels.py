@@ -37,7 +37,7 @@ def rearranged_feeders(model: Model, mlp: Mlp, width: int, channels: Callable[[]
     """The MLP's gate and up, with their biases, rewritten so that new channel r is old channel `channels()[r]`."""
     replacements: dict[str, Linear | Tensor] = {}
     outputs = mlp.copies * width
-    index = partial(_output_index, channels, mlp.copies, mlp.width)
+    index = partial(output_index, channels, mlp.copies, mlp.width)
     for name in mlp.feeders:
         if linear := model.linears.get(name):
             spec = linear.spec._replace(outputs=outputs)
@@ -56,7 +56,7 @@ def rearranged_tensor(tensor: Tensor, axis: int, size: int, index: Callable[[], 
     return computed_whole(tensor.dtype, shape, tensor.file, lambda: take_along(tensor.read(), index(), axis))
 
 
-def _output_index(channels: Callable[[], Array], copies: int, old_width: int) -> Array:
+def output_index(channels: Callable[[], Array], copies: int, old_width: int) -> Array:
     """The channels as an index of a feeder's outputs. A fused gate and up holds them twice over."""
     chosen = channels()
     is_padding = chosen == PADDING

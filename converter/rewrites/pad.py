@@ -13,6 +13,7 @@ from gptqkit.converter.rewrites.hidden_channels import (
     rearranged_tensor,
     whole_mlps,
 )
+from gptqkit.converter.rewrites.moves import Rearrangement
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Blueprint, Mlp
 from gptqkit.formats.dtypes import Array
@@ -72,8 +73,9 @@ def _with_wider_key(draft: Draft, key: str, width: int, new_width: int, able: Co
 
     replacements: dict[str, Linear | Tensor] = {}
     for growth in growths:
-        replacements |= _padded_mlp(draft.model, growth.mlp, growth.width)
-    return widened.replacing(replacements).noting(RewriteKind.PAD, f"{key} from {old} to {new}", len(growths))
+        replacements |= _padded_mlp(draft.model, growth)
+    padded = widened.replacing(replacements).moving(growth.as_move() for growth in growths)
+    return padded.noting(RewriteKind.PAD, f"{key} from {old} to {new}", len(growths))
 
 
 class _Growth(NamedTuple):
@@ -81,6 +83,12 @@ class _Growth(NamedTuple):
 
     mlp: Mlp
     width: int
+
+    def channels(self) -> Array:
+        return _first_then_padding(self.mlp.width, self.width)
+
+    def as_move(self) -> Rearrangement:
+        return Rearrangement(RewriteKind.PAD, self.mlp.down, self.width, self.channels)
 
 
 def _growths(before: Blueprint, after: Blueprint) -> list[_Growth]:
@@ -118,9 +126,10 @@ def _can_pad(model: Model, mlp: Mlp) -> bool:
     return spec.full_groups and ends_on_a_word and not spec.zero_past_top
 
 
-def _padded_mlp(model: Model, mlp: Mlp, width: int) -> dict[str, Linear | Tensor]:
+def _padded_mlp(model: Model, growth: _Growth) -> dict[str, Linear | Tensor]:
     """The MLP's modules and biases at the new width."""
-    channels = partial(_first_then_padding, mlp.width, width)
+    mlp, width = growth
+    channels = growth.channels
     replacements = rearranged_feeders(model, mlp, width, channels)
     if down := model.linears.get(mlp.down):
         spec = down.spec._replace(inputs=width)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gptqkit.converter.rewrites.draft import Draft
 from gptqkit.converter.rewrites.hidden_channels import whole_mlps
+from gptqkit.converter.rewrites.moves import Scaling
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.containers.json_file import Json, as_object, read_object
 from gptqkit.formats.dtypes import Array, name_of, rounded, widened
@@ -73,7 +74,7 @@ def rescale(draft: Draft, exponents: Exponents) -> Draft:
         return draft
     linear_in_up = {mlp.down: mlp for mlp in whole_mlps(draft) if mlp.can_rescale}
     replacements: dict[str, Linear | Tensor] = {}
-    rescaled = 0
+    moves = []
     for name, by_group in exponents.items():
         mlp = linear_in_up.get(name)
         if mlp is None or not _can_rescale(draft.model, mlp, by_group):
@@ -81,10 +82,12 @@ def rescale(draft: Draft, exponents: Exponents) -> Draft:
             fix = "Probe this checkpoint again."
             raise unreadable(LAYOUT_UNSUPPORTED, message, tensor=name, fix=fix, cause="nothing to rescale")
         if any(by_group.values()):
-            replacements |= _rescaled_mlp(draft.model, mlp, by_group)
-            rescaled += 1
+            group_factors = _group_factors(draft.model.linears[name], by_group)
+            channel_factors = 1 / group_factors[draft.model.linears[name].groups().g_idx]
+            replacements |= _rescaled_mlp(draft.model, mlp, group_factors, channel_factors)
+            moves.append(Scaling(RewriteKind.RESCALE, name, channel_factors))
     detail = "a power of two moved from up_proj to down_proj"
-    return draft.replacing(replacements).noting(RewriteKind.RESCALE, detail, rescaled)
+    return draft.replacing(replacements).moving(moves).noting(RewriteKind.RESCALE, detail, len(moves))
 
 
 def _can_rescale(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> bool:
@@ -95,14 +98,18 @@ def _can_rescale(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> bool:
     return all(0 <= group < down.spec.groups for group in by_group)
 
 
-def _rescaled_mlp(model: Model, mlp: Mlp, by_group: Mapping[int, int]) -> dict[str, Linear | Tensor]:
+def _group_factors(down: Linear, by_group: Mapping[int, int]) -> Array:
+    """The factor on each group of the down projection."""
+    factors = np.ones(down.spec.groups)
+    for group, exponent in by_group.items():
+        factors[group] = np.exp2(exponent)
+    return factors
+
+
+def _rescaled_mlp(model: Model, mlp: Mlp, group_factors: Array, channel_factors: Array) -> dict[str, Linear | Tensor]:
     """The MLP's down projection, its up projection and that one's bias, rescaled."""
     down = model.linears[mlp.down]
     up = model.linears[mlp.up]
-    group_factors = np.ones(down.spec.groups)
-    for group, exponent in by_group.items():
-        group_factors[group] = np.exp2(exponent)
-    channel_factors = 1 / group_factors[down.groups().g_idx]
     # In a fused gate and up, gate's outputs come first and stay as they are.
     gate_factors = np.ones((mlp.copies - 1) * len(channel_factors))
     output_factors = np.concatenate([gate_factors, channel_factors])

@@ -44,7 +44,7 @@ def read_weights(
     metadata = {}
     for name in (*choice.names, *beside):
         try:
-            contents = _read_file(folder.files[name])
+            contents = read_contents(folder.files[name])
         except CheckpointError as error:
             faults += error.faults
             complete = False
@@ -66,7 +66,8 @@ def read_weights(
     return StoredWeights(tensors, setting_tensors, metadata, faults, complete)
 
 
-def _read_file(file: File) -> Contents:
+def read_contents(file: File) -> Contents:
+    """List the tensors of one weights file, in either container."""
     if file.name.endswith(PICKLE_SUFFIXES):
         return Contents(read_pickle(file), metadata={})
     return read_header(file)

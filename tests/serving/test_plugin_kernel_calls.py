@@ -297,6 +297,16 @@ def test_triton_expert_kernel_runs_on_our_bytes(stubbed, tmp_path, layout, tp, s
     assert np.abs(sum(outputs) - expected).max() < 0.002 * np.abs(expected).max()  # a few roundings to float16
 
 
+def test_experts_whose_channels_the_plugin_would_sort_refuse_lora(stubbed, tmp_path):
+    source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
+    with support.edit_tensors(source) as tensors:
+        for name in tensors:
+            if name.endswith(("gate_proj.g_idx", "up_proj.g_idx")):
+                tensors[name].sort()
+    with pytest.raises(EngineError, match=r"experts\.0\.down_proj: .*act-order.*LoRA"):
+        stubbed("model_calls", path=source, gpu="sm80", enable_lora=True)
+
+
 def test_act_order_experts_refuse_lora(stubbed, tmp_path):
     source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
     with pytest.raises(EngineError, match=r"experts\.0\.gate_proj: .*act-order.*LoRA") as refusal:

@@ -34,6 +34,11 @@ class _Attempt(NamedTuple):
     feeders: Compared | None
 
 
+class _Match(NamedTuple):
+    mapping: ChannelMap | None  # the one that holds
+    compared: Compared
+
+
 class MlpPair(NamedTuple):
     """One MLP, with the sizes that each side's own config gives it."""
 
@@ -94,6 +99,15 @@ def compare_mlp(pair: Pair, mlps: MlpPair) -> Compared:
 
     If there is none, report the differences under the one that best explains the down projection.
     """
+    return _match(pair, mlps).compared
+
+
+def channel_map(pair: Pair, mlps: MlpPair) -> ChannelMap | None:
+    """The mapping under which the whole MLP is equal, if there is one."""
+    return _match(pair, mlps).mapping
+
+
+def _match(pair: Pair, mlps: MlpPair) -> _Match:
     left = StoredMlp(pair, pair.left, mlps.left)
     right = StoredMlp(pair, pair.right, mlps.right)
     attempts = []
@@ -103,10 +117,10 @@ def compare_mlp(pair: Pair, mlps: MlpPair) -> Compared:
         if not down.mismatches:
             feeders = _compare_feeders(pair, mlps.left, mapping)
             if not down.faults and not feeders.faults:
-                return combined([down, feeders])
+                return _Match(mapping, combined([down, feeders]))
         attempts.append(_Attempt(mapping, down, feeders))
     best = min(attempts, key=lambda attempt: _differing(attempt.down))
-    return combined([best.down, best.feeders or _compare_feeders(pair, mlps.left, best.mapping)])
+    return _Match(None, combined([best.down, best.feeders or _compare_feeders(pair, mlps.left, best.mapping)]))
 
 
 def _differing(result: Compared) -> int:

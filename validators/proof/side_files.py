@@ -12,7 +12,6 @@ from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.file_kinds import FileKind, classify_files, kind_of, tensors_in
 from gptqkit.formats.file_names import is_tokenizer_file
 from gptqkit.formats.model import Model
-from gptqkit.formats.receipt import read_receipt
 from gptqkit.formats.sources.folder import File, Unlisted
 from gptqkit.formats.tensor import Tensor
 from gptqkit.formats.tokenizer.stored import (
@@ -23,6 +22,7 @@ from gptqkit.formats.tokenizer.stored import (
     read_text,
 )
 from gptqkit.formats.workers import Task, Workers
+from gptqkit.validators.proof.carried_adapter import compare_carried, moves_between
 from gptqkit.validators.proof.generation import compare_generation_defaults, compare_templates
 from gptqkit.validators.proof.statements import differences
 from gptqkit.validators.proof.tokenizer import TokenizerPair, compare_tokenizers, unreadable_changes
@@ -51,10 +51,12 @@ def compare_side_files(left: Model, right: Model, workers: Workers) -> list[Faul
     left_kinds = classify_files(left)
     right_kinds = classify_files(right)
     kinds = {name: kind for name, kind in (*left_kinds.items(), *right_kinds.items()) if kind not in _NOT_COMPARED}
+    carried = compare_carried(left, right, workers)
+    kinds = {name: kind for name, kind in kinds.items() if name not in carried.files}
     same = _identical_files(left, right, kinds, workers)
     changed = {name: kind for name, kind in kinds.items() if name not in same}
 
-    faults = [*_unread_entries(left), *_unread_entries(right)]
+    faults = [*carried.faults, *_unread_entries(left), *_unread_entries(right)]
     faults += _unless_unreadable(partial(_compare_text_handling, left, right, changed))
     # Bare weights say nothing about generation.
     if not left.config.is_empty and not right.config.is_empty:
@@ -63,7 +65,7 @@ def compare_side_files(left: Model, right: Model, workers: Workers) -> list[Faul
         if kind not in (FileKind.TOKENIZER, FileKind.GENERATION):
             faults += _unless_unreadable(partial(_compare_file, name, kind, left, right))
     shared_kinds = {name: kinds[name] for name in sorted(same)}
-    faults += adapter_misfits(right.folder, shared_kinds, _recorded_rewrites(left) ^ _recorded_rewrites(right))
+    faults += adapter_misfits(right.folder, shared_kinds, moves_between(left, right))
     return faults
 
 
@@ -211,12 +213,3 @@ def _names_code(model: Model) -> bool:
             return True
     # A sentence-transformers model names the code of its stages here.
     return "modules.json" in model.folder.files
-
-
-def _recorded_rewrites(model: Model) -> set[str]:
-    """The kinds of rewrite in the model's receipt. The audit reports one that is malformed."""
-    try:
-        receipt = read_receipt(model.folder)
-    except CheckpointError:
-        return set()
-    return {str(rewrite.get("kind")) for rewrite in receipt["rewrites"]} if receipt else set()

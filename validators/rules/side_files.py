@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.file_kinds import FileKind, tensors_in
-from gptqkit.formats.rewrite_kinds import RewriteKind
+from gptqkit.formats.rewrite_kinds import MOVES_CHANNELS
 from gptqkit.formats.rule import Rule, Topic
 from gptqkit.formats.sources.folder import File, Folder
 
@@ -41,8 +41,24 @@ ADAPTER_MISFIT = Rule(
         "A conversion sorts the rows of down_proj to remove act-order. vLLM loads the source's adapter on the output,"
         " and its answers are off by nearly as much as the adapter's whole effect."
     ),
-    fix="Serve the adapter with the source only. Or merge it into the base model, and quantize that.",
+    fix="Serve this copy with the source only. `convert` writes one that fits if --adapter names its folder.",
     withholds_proof=True,
+)
+CHANNELS_MOVED = Rule(
+    "channels-moved",
+    "warning",
+    Topic.CONVERSION,
+    explanation="The conversion reorders, pads or rescales MLPs' hidden channels, so the source's adapters do not fit.",
+    why=(
+        "Nothing outside an MLP sees its hidden channels, so a conversion may change them to suit an engine, and the"
+        " model's answers stay the same. A LoRA adapter does see them. vLLM loads the source's adapter on a reordered"
+        " output without a word, and answers wrongly."
+    ),
+    example="`convert --for vllm` removes down_proj's act-order by sorting its inputs, and the outputs that feed them.",
+    fix=(
+        "None needed, unless you use adapters. Then give --adapter an adapter's folder, to carry it into the output."
+        " Or add --keep-channels, which forbids these rewrites."
+    ),
 )
 TOKENIZER_DIFFERS = Rule(
     "tokenizer-differs",
@@ -95,14 +111,13 @@ GENERATION_DIFFERS = Rule(
     fix="Restore it from the source, unless you changed it on purpose.",
 )
 
-_CHANNEL_REWRITES = (RewriteKind.FOLD, RewriteKind.PAD, RewriteKind.RESCALE)
 # No rewrite changes the inputs or the outputs of a module under one of these names.
 _OUTSIDE_THE_MLP = frozenset({"self_attn", "self_attention", "attn", "attention", "embed_tokens", "lm_head"})
 
 
 def adapter_misfits(folder: Folder, kinds: Mapping[str, FileKind], rewrites: Collection[str]) -> Iterator[Fault]:
     """A fault for each adapter that fitted the model only before these rewrites."""
-    done = [kind.value for kind in _CHANNEL_REWRITES if kind.value in rewrites]
+    done = [kind.value for kind in MOVES_CHANNELS if kind.value in rewrites]
     if not done:
         return
     for name, kind in kinds.items():

@@ -1,0 +1,1 @@
+"""PEFT adapters: their files, the modules that they act on, and the channels that they were made for."""
