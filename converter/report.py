@@ -69,7 +69,7 @@ class Outcome:
 
 def make_report(folder: Folder, request: Request, outcome: Outcome) -> ConvertReport:
     """Report on a conversion, wherever it ended."""
-    faults = _faults_of(outcome, request)
+    faults = _faults_of(outcome, folder, request)
     ok = outcome.finished and not errors_among(faults)
     if not ok:
         # There is no output, so nothing was corrected.
@@ -121,7 +121,7 @@ def _with_stages(report: ConvertReport, outcome: Outcome) -> ConvertReport:
     return report
 
 
-def _faults_of(outcome: Outcome, request: Request) -> list[Fault]:
+def _faults_of(outcome: Outcome, folder: Folder, request: Request) -> list[Fault]:
     """The faults of every stage, in the order of the stages."""
     faults = []
     if outcome.source:
@@ -138,7 +138,7 @@ def _faults_of(outcome: Outcome, request: Request) -> list[Fault]:
     if outcome.written:
         faults += outcome.written.faults
         if outcome.finished and outcome.written.proof.losses:
-            faults.append(_lossy_warning(outcome.written.proof))
+            faults.append(_lossy_warning(outcome.written.proof, folder, request))
     if outcome.serving:
         faults += outcome.serving.errors
     return [*faults, *outcome.stopped_by]
@@ -153,11 +153,13 @@ def _without_echoes(plan: Plan, source: AuditedSource) -> list[Fault]:
     return [fault for fault in plan.faults if fault.tensor in read]
 
 
-def _lossy_warning(proof: Proof) -> Fault:
+def _lossy_warning(proof: Proof, folder: Folder, request: Request) -> Fault:
     worst = proof.losses[0]
     message = f"{len(proof.losses):,} modules were requantized; the worst is off by {worst.relative_error:.3%}."
     data = {"modules": len(proof.losses), "relative_error": worst.relative_error}
-    return Fault(LOSSY_CONVERSION, message, tensor=worst.module, data=data)
+    probe = f"gptqkit probe {quoted(str(request.destination))} --against {quoted(folder.title)}"
+    fix = f"`{probe}` measures the effect on the model's predictions."
+    return Fault(LOSSY_CONVERSION, message, tensor=worst.module, fix=fix, data=data)
 
 
 def _filled_in(line: str, request: Request) -> str:

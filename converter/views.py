@@ -56,7 +56,7 @@ def _what_was_written(report: ConvertReport) -> Iterator[Block]:
     verb = "Planned:" if report.dry_run else "Wrote:"
     yield f"{verb:8} {report.destination} ({report.layout}, {size(report.output_bytes)})"
     for rewrite in report.rewrites:
-        yield f"  {rewrite.kind}: {rewrite.detail} ({rewrite.count:,})"
+        yield f"  {rewrite.kind}: {rewrite.detail} (in {count(rewrite.count, 'place')})"
     if report.adapter:
         yield from _adapter_lines(report.adapter)
     if report.reused_shards:

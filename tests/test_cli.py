@@ -34,7 +34,7 @@ def raise_in_validate(monkeypatch, error):
     def fail(**_):
         raise error
 
-    monkeypatch.setattr("gptqkit.validators.validate.validate", fail)
+    monkeypatch.setattr("gptqkit.converter.advised.validate", fail)
 
 
 @pytest.mark.parametrize("case", COMMAND_LINES, ids=lambda case: case.line)
