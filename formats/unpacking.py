@@ -18,9 +18,31 @@ def select_fields(words: Array, index: Array, bits: int) -> Array:
     """Each column's bit stream with the fields that the index names, in its order."""
     if index.min(initial=0) < 0 or (int(index.max(initial=-1)) + 1) * bits > len(words) * _WORD_BITS:
         raise ValueError("a field lies outside the packed tensor")
-    result = np.zeros((-(-len(index) * bits // _WORD_BITS), words.shape[1]), u32)
-    _copy_fields(np.ascontiguousarray(words), index.astype(np.int64), bits, result)
+    shape = (-(-len(index) * bits // _WORD_BITS), words.shape[1])
+    if bits == 4 and len(index) % 8 == 0:
+        result = np.empty(shape, u32)
+        _shift_in_nibbles(np.ascontiguousarray(words), index.astype(np.int64), result)
+    else:
+        result = np.zeros(shape, u32)
+        _copy_fields(np.ascontiguousarray(words), index.astype(np.int64), bits, result)
     return result
+
+
+@hot_loop
+def _shift_in_nibbles(words: Array, index: Array, result: Array) -> None:
+    """The common case, in fewer passes. Four fields at a time enter a word from the top, and push the rest down."""
+
+    def nibble(word: np.uint32, field: int) -> np.uint32:
+        return u32(u32(word >> u32(4 * field & 31)) & 15)
+
+    for first in range(0, len(index), 4):
+        target = result[first // 8]
+        a, b, c, d = index[first], index[first + 1], index[first + 2], index[first + 3]
+        row_a, row_b, row_c, row_d = words[a // 8], words[b // 8], words[c // 8], words[d // 8]
+        for n in range(target.shape[0]):
+            lower = u32(nibble(row_a[n], a) << 16) | u32(nibble(row_b[n], b) << 20)
+            upper = u32(nibble(row_c[n], c) << 24) | u32(nibble(row_d[n], d) << 28)
+            target[n] = u32(target[n] >> 16) | u32(lower | upper)
 
 
 @hot_loop

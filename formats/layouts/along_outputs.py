@@ -30,30 +30,19 @@ def unpack_along_outputs(words: Array, bits: int) -> Array:
 def _spread_nibbles(codes: Array, result: Array) -> None:
     """Turn each row of words into eight rows, one for each of its inputs."""
 
-    def swap(a: np.uint32, b: np.uint32, shift: int, mask: int) -> tuple[np.uint32, np.uint32]:
-        moved = u32(u32(a >> shift) ^ b) & u32(mask)
-        return u32(a ^ u32(moved << shift)), u32(b ^ moved)
+    def by_input(first: np.uint8, second: np.uint8) -> tuple[np.uint8, np.uint8]:
+        """Two outputs' bytes, each with two inputs, as two inputs' bytes, each with the two outputs."""
+        return np.uint8((first & 0x0F) | np.uint8(second << 4)), np.uint8((first >> 4) | (second & 0xF0))
 
-    # Eight neighbouring words are an 8 x 8 matrix of nibbles; three rounds of block swaps transpose it.
-    lines = np.empty((8, result.shape[1]), u32)
     for row in range(codes.shape[0]):
-        source = codes[row]
-        for i in range(8):
-            line = lines[i]
-            for m in range(line.shape[0]):
-                line[m] = source[8 * m + i]
-        for i in range(4):
-            upper, lower = lines[i], lines[i + 4]
-            for m in range(upper.shape[0]):
-                upper[m], lower[m] = swap(upper[m], lower[m], 16, 0x0000FFFF)
-        for i in (0, 1, 4, 5):
-            upper, lower = lines[i], lines[i + 2]
-            for m in range(upper.shape[0]):
-                upper[m], lower[m] = swap(upper[m], lower[m], 8, 0x00FF00FF)
-        for i in range(0, 8, 2):
-            upper, lower, even, odd = lines[i], lines[i + 1], result[8 * row + i], result[8 * row + i + 1]
-            for m in range(upper.shape[0]):
-                even[m], odd[m] = swap(upper[m], lower[m], 4, 0x0F0F0F0F)
+        source = codes[row].view(np.uint8)
+        out = result[8 * row : 8 * row + 8].view(np.uint8)
+        k0, k1, k2, k3, k4, k5, k6, k7 = out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]
+        for m in range(k0.shape[0]):
+            k0[m], k1[m] = by_input(source[8 * m], source[8 * m + 4])
+            k2[m], k3[m] = by_input(source[8 * m + 1], source[8 * m + 5])
+            k4[m], k5[m] = by_input(source[8 * m + 2], source[8 * m + 6])
+            k6[m], k7[m] = by_input(source[8 * m + 3], source[8 * m + 7])
 
 
 @hot_loop

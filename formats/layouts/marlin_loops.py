@@ -8,7 +8,9 @@ import numpy as np
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.jit import hot_loop
 
+u8 = np.uint8
 u32 = np.uint32
+u64 = np.uint64  # an unsigned index spares the test for a negative one, which would stop a loop from being vectorised
 
 
 @hot_loop
@@ -18,30 +20,27 @@ def tile_4bit(codes: Array, tiles: Array) -> None:
     Input 16a + 8h + 2t + e of output 64c + 16w + 8m + u goes to row a, word 128c + 16u + 4t + w, field 4e + 2m + h.
     """
 
-    def swap(a: np.uint32, b: np.uint32, shift: int, mask: int) -> tuple[np.uint32, np.uint32]:
-        moved = u32(u32(a >> shift) ^ b) & u32(mask)
-        return u32(a ^ u32(moved << shift)), u32(b ^ moved)
+    def even_fields(row: Array, start: int) -> np.uint32:
+        both_m = u32(u32(row[u64(start)]) | u32(u32(row[u64(start + 32)]) << 8))
+        return u32(u32(both_m | u32(both_m << 12)) & 0x0F0F0F0F)
 
-    # Words move in and out of four lines, so that the arithmetic between runs on whole vectors.
-    lines = np.empty((4, codes.shape[1] // 2), u32)
-    t0, t1, t2, t3 = lines[0], lines[1], lines[2], lines[3]
+    def word_from(top: Array, bottom: Array, start: int) -> np.uint32:
+        return u32(even_fields(top, start) | u32(even_fields(bottom, start) << 4))
+
     for a in range(tiles.shape[0]):
-        top, bottom, out = codes[2 * a], codes[2 * a + 1], tiles[a]
-        for run in range(codes.shape[1] // 16):
-            for u in range(8):
-                j, m0, m1 = u32(8 * run + u), u32(16 * run + u), u32(16 * run + 8 + u)
-                t0[j], t1[j], t2[j], t3[j] = top[m0], bottom[m0], top[m1], bottom[m1]
-        for i in range(t0.shape[0]):
-            # Byte t of each of these four is byte 2e + m of word t.
-            (e0m0, e1m0), (e0m1, e1m1) = swap(t0[i], t1[i], 4, 0x0F0F0F0F), swap(t2[i], t3[i], 4, 0x0F0F0F0F)
-            (e0_even, e0_odd), (e1_even, e1_odd) = swap(e0m0, e0m1, 8, 0x00FF00FF), swap(e1m0, e1m1, 8, 0x00FF00FF)
-            t0[i], t2[i] = swap(e0_even, e1_even, 16, 0xFFFF)
-            t1[i], t3[i] = swap(e0_odd, e1_odd, 16, 0xFFFF)
+        # Byte 256c + 64w + 32m + 4u + t of these holds e = 0 and 1, for h = 0 and for h = 1.
+        top = codes[2 * a].view(u8)
+        bottom = codes[2 * a + 1].view(u8)
+        out = tiles[a]
         for c in range(codes.shape[1] // 64):
-            for u in range(8):
-                for w in range(4):
-                    j, word = u32(32 * c + 8 * w + u), u32(128 * c + 16 * u + w)
-                    out[word], out[u32(word + 4)], out[u32(word + 8)], out[u32(word + 12)] = t0[j], t1[j], t2[j], t3[j]
+            for lane in range(32):  # 4u + t
+                start = 256 * c + lane
+                w0 = word_from(top, bottom, start)
+                w1 = word_from(top, bottom, start + 64)
+                w2 = word_from(top, bottom, start + 128)
+                w3 = word_from(top, bottom, start + 192)
+                at = 128 * c + 4 * lane
+                out[u64(at)], out[u64(at + 1)], out[u64(at + 2)], out[u64(at + 3)] = w0, w1, w2, w3
 
 
 @hot_loop
@@ -72,29 +71,30 @@ def read_4bit(tiles: Array, codes: Array) -> None:
     8 and 12 the second's. Bits 0 and 16 after the shift are the lane's two neighbouring inputs.
     """
 
-    def pair(word: np.uint32, shift: int) -> np.uint32:
-        return u32(u32(u32(word >> shift) & 0x0F) | u32(u32(word >> (shift + 12)) & 0xF0))
+    def pair(word: np.uint32, shift: int) -> np.uint8:
+        return u8(u32(u32(word >> shift) & 0x0F) | u32(u32(word >> (shift + 12)) & 0xF0))
 
-    def eight_inputs(a: np.uint32, b: np.uint32, c: np.uint32, d: np.uint32, shift: int) -> np.uint32:
-        return u32(pair(a, shift) | u32(pair(b, shift) << 8) | u32(pair(c, shift) << 16) | u32(pair(d, shift) << 24))
-
-    held = np.empty((4, tiles.shape[1] // 4), u32)  # one line for each of four neighbouring lanes
-    p, q, r, s = held[0], held[1], held[2], held[3]
+    # A tile's upper inputs, then its lower. Filling this first lets the compiler take many lanes at once.
+    pairs = np.empty(512, u8)
+    in_words = pairs.view(u64)
     for row in range(tiles.shape[0]):
-        tile, upper, lower = tiles[row], codes[2 * row], codes[2 * row + 1]
-        for block in range(tiles.shape[1] // 128):
-            for u in range(8):
+        words = tiles[row]
+        upper = codes[2 * row].view(u64)
+        lower = codes[2 * row + 1].view(u64)
+        for tile in range(tiles.shape[1] // 128):
+            for lane in range(32):
+                start = 128 * tile + 4 * lane
+                loaded = words[u64(start)], words[u64(start + 1)], words[u64(start + 2)], words[u64(start + 3)]
                 for fragment in range(4):
-                    j, at = u32(32 * block + 8 * fragment + u), u32(128 * block + 16 * u + fragment)
-                    p[j], q[j], r[j], s[j] = tile[at], tile[u32(at + 4)], tile[u32(at + 8)], tile[u32(at + 12)]
-        for i in range(p.shape[0]):
-            a, b, c, d = p[i], q[i], r[i], s[i]
-            p[i], q[i] = eight_inputs(a, b, c, d, 0), eight_inputs(a, b, c, d, 4)
-            r[i], s[i] = eight_inputs(a, b, c, d, 8), eight_inputs(a, b, c, d, 12)
-        for fragment in range(p.shape[0] // 8):
-            for u in range(8):
-                j, first, second = u32(8 * fragment + u), u32(16 * fragment + u), u32(16 * fragment + u + 8)
-                upper[first], lower[first], upper[second], lower[second] = p[j], q[j], r[j], s[j]
+                    first = 64 * fragment + lane
+                    second = first + 32
+                    pairs[u64(first)] = pair(loaded[fragment], 0)
+                    pairs[u64(first + 256)] = pair(loaded[fragment], 4)
+                    pairs[u64(second)] = pair(loaded[fragment], 8)
+                    pairs[u64(second + 256)] = pair(loaded[fragment], 12)
+            for i in range(32):
+                upper[u64(32 * tile + i)] = in_words[i]
+                lower[u64(32 * tile + i)] = in_words[32 + i]
 
 
 @hot_loop
