@@ -6,6 +6,7 @@ Tests fail while any of them is out of date. The table needs the conformance dat
 import dataclasses
 import json
 import os
+import re
 import tempfile
 import types
 import typing
@@ -16,8 +17,8 @@ from typing import Any
 import gptqkit
 from gptqkit.formats.faults import CANNOT_RUN
 from gptqkit.formats.rule import Topic
+from gptqkit.validators.explain import RuleDescription
 from gptqkit.validators.findings import SCHEMA_VERSION
-from gptqkit.validators.rules.catalogue import RULES
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared"))
@@ -42,6 +43,32 @@ JSON_TYPES = {
 }
 ENGINES = ("vllm@0.35.0", "lmdeploy@0.18.0", "exllamav2@0.3.2", "transformers@5.25")
 
+RULES_INTRODUCTION = """\
+# Rules
+
+Every finding that gptqkit reports belongs to a rule. This page says what each rule finds, why that matters and what to
+do about it. The [glossary](glossary.md) explains the terms. `gptqkit explain zero-convention` prints one rule's
+section, and `gptqkit explain` lists them all.
+
+An **error** means that weights are wrong, missing or mislabelled, and the command exits 1. A **warning** is something
+that only some engines or uses mind, and it fails only under `--strict`. **Info** is a note, and never fails.
+`--select`, `--ignore` and `explain` take a rule's name, or a prefix such as `zero`.
+
+The commands here name `./model` and `./fixed`. A real finding has your own paths, and a fix that is
+[fitted to your checkpoint](engines.md#reading-a-fix).
+"""
+RESCUES_INTRODUCTION = """\
+# What `convert --for` makes of real checkpoints
+
+This page shows how much a checkpoint must change before an engine serves it. Each row is a small model written by a
+real quantizer, and its name gives the producer, the family and the settings. Each was converted for four engines, on
+an A100 at TP 1, and the output was proved.
+
+A cell names the output's new layout, if it has one, and the [rewrites](rewrites.md#the-rewrites) that were made.
+"As it is" means that the engine already serves the source. `--act-order` is followed by the
+[choices](rewrites.md#real-act-order) that are offered, of which the first was made.
+"""
+
 
 def table_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """A Markdown table whose cells are Markdown already."""
@@ -51,20 +78,32 @@ def table_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[st
 
 
 def rules_page() -> str:
-    """Every rule, in a table for each topic."""
-    lines = [
-        NOTICE,
-        "# Rules",
-        "",
-        "An error means that weights are wrong, missing or mislabelled, and exits 1. A warning is something that only",
-        "some engines mind; it fails under `--strict`. `--select`, `--ignore` and `explain` take a name or a prefix.",
-    ]
+    """What `explain` says of every rule, in a section for each topic."""
+    rules = gptqkit.explain().rules
+    lines = [NOTICE, RULES_INTRODUCTION]
+    lines += [f"- [{topic.value}](#{anchor_of(topic.value)})" for topic in Topic]
     for topic in Topic:
-        rules = [rule for rule in RULES.values() if rule.topic is topic]
-        rows = [(f"`{rule.name}`", rule.severity, rule.explanation, rule.fix) for rule in rules]
-        lines += ["", f"## {topic.value}", ""]
-        lines += table_lines(("Rule", "Severity", "Meaning", "Fix"), rows)
+        lines += ["", f"## {topic.value}"]
+        for rule in rules:
+            if rule.topic == topic.value:
+                lines += ["", rule_section(rule)]
     return "\n".join(lines) + "\n"
+
+
+def rule_section(rule: RuleDescription) -> str:
+    paragraphs = (
+        f"### `{rule.name}`",
+        f"**{rule.severity.capitalize()}.** {rule.explanation}",
+        rule.why,
+        f"*Example:* {rule.example}",
+        f"*Fix:* {rule.fix}",
+    )
+    return "\n\n".join(paragraphs)
+
+
+def anchor_of(heading: str) -> str:
+    """The name by which GitHub links to a heading."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 class SchemaBuilder:
@@ -119,33 +158,46 @@ def report_schema() -> str:
 def rescue_page() -> str:
     """Convert each sound conformance checkpoint for each engine, and tabulate what it took."""
     rows = []
+    refusals = []
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "output"
         for source in sorted((SHARED / "checkpoints").iterdir()):
-            if gptqkit.validate(source).ok:
-                cells = [rescue_cell(source, output, engine) for engine in ENGINES]
-                rows.append([source.name, *cells])
+            if not gptqkit.validate(source).ok:
+                continue
+            row = [source.name]
+            for engine in ENGINES:
+                report = gptqkit.convert(source, output, engine=engine, overwrite=True)
+                if report.choices:
+                    row.append(choices_cell(report, source, output, engine))
+                elif report.ok:
+                    row.append(changes_cell(report))
+                else:
+                    row.append("[**no**](#refusals)")
+                    refusals.append(f"- `{source.name}`: {report.findings[0].message}")
+            rows.append(row)
     lines = [
         NOTICE,
-        "# What `convert --for` makes of real checkpoints",
-        "",
-        "Each row is a small model written by a real quantizer. Each cell is a proved output for an A100 at TP 1, with",
-        "its [rewrites](rewrites.md), or the limit that stops one.",
-        "",
+        RESCUES_INTRODUCTION,
         *table_lines(("Checkpoint", *ENGINES), rows),
+        "",
+        "## Refusals",
+        "",
+        "This is the first reason that `convert` gives for each refusal in the table.",
+        "",
+        *refusals,
     ]
     return "\n".join(lines) + "\n"
 
 
-def rescue_cell(source: Path, output: Path, engine: str) -> str:
-    """Convert one checkpoint for one engine, and say in a few words how it went."""
-    report = gptqkit.convert(source, output, engine=engine, overwrite=True)
-    if report.choices:
-        modes = [choice.act_order for choice in report.choices]
-        with_first_mode = gptqkit.convert(source, output, engine=engine, act_order=modes[0], overwrite=True)
-        return f"`--act-order` {', '.join(modes)}" if with_first_mode.ok else "failed"
-    if not report.ok:
-        return f"**no**: {limit_in(report.findings[0])}"
+def choices_cell(report: gptqkit.ConvertReport, source: Path, output: Path, engine: str) -> str:
+    """The ways round act-order that the report offers, once the first has been made."""
+    modes = [choice.act_order for choice in report.choices]
+    with_first_mode = gptqkit.convert(source, output, engine=engine, act_order=modes[0], overwrite=True)
+    return f"`--act-order` {', '.join(modes)}" if with_first_mode.ok else "failed"
+
+
+def changes_cell(report: gptqkit.ConvertReport) -> str:
+    """What a conversion changed, in a few words."""
     if report.already_served:
         return "as it is"
     changes = []
@@ -153,13 +205,6 @@ def rescue_cell(source: Path, output: Path, engine: str) -> str:
         changes.append(f"to {report.layout}")
     changes += dict.fromkeys(rewrite.kind for rewrite in report.rewrites)
     return ", ".join(changes)
-
-
-def limit_in(refusal: gptqkit.Finding) -> str:
-    """The engine's limit, from a message of the form "Context: the limit (details)." A finding has no field for it."""
-    _, _, last_clause = refusal.message.rpartition(": ")
-    limit, _, _ = last_clause.partition(" (")
-    return limit.rstrip(".")
 
 
 PAGES = {"rules.md": rules_page, "schemas/report.schema.json": report_schema, "rescues.md": rescue_page}
