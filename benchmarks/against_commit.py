@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from checkpoints import SMALL_EXPERTS, make
-from measure import GPTQKIT, ROOT, Run, clear, output_of, run
+from checkpoints import MANY_TENSORS, SMALL_EXPERTS, make
+from measure import GPTQKIT, ROOT, Run, clear, output_of, peak_megabytes, run
 
 
 def compare(commit: str, scratch: Path, repeats: int) -> None:
@@ -25,8 +25,8 @@ def compare(commit: str, scratch: Path, repeats: int) -> None:
         compile_bytecode(ROOT)
 
         print(f"Seconds, best of {repeats}. A ratio above 1 means that today's code is slower.\n")
-        print(f"| Command | Wall, {commit} | Wall, today | Ratio | CPU, {commit} | CPU, today | Ratio |")
-        print("|---|---|---|---|---|---|---|")
+        print(f"| Command | Wall, {commit} | Wall, today | Ratio | CPU, {commit} | CPU, today | Ratio | Peak MB |")
+        print("|---|---|---|---|---|---|---|---|")
         for title, arguments in commands(scratch, output).items():
             runs = take_turns([*GPTQKIT, *arguments, "--quiet"], [earlier, today], output, repeats)
             print_row(title, runs[earlier], runs[today])
@@ -61,6 +61,7 @@ def commands(scratch: Path, output: Path) -> dict[str, list[object]]:
     llama = make(scratch / "llama")
     act_order = make(scratch / "act-order", act_order=True)
     small_experts = make(scratch / "small-experts", SMALL_EXPERTS)
+    many = make(scratch / "many-tensors", MANY_TENSORS)
     return {
         "--to marlin": ["convert", llama, output, "--to", "marlin"],
         "--to exllama": ["convert", llama, output, "--to", "exllama"],
@@ -71,6 +72,8 @@ def commands(scratch: Path, output: Path) -> dict[str, list[object]]:
         "validate": ["validate", llama],
         "validate --headers-only": ["validate", llama, "--headers-only"],
         "validate --headers-only, small experts": ["validate", small_experts, "--headers-only"],
+        "validate --headers-only, 282,000 tensors": ["validate", many, "--headers-only"],
+        "--to marlin, 282,000 tensors": ["convert", many, output, "--to", "marlin"],
     }
 
 
@@ -93,7 +96,8 @@ def take_turns(command: list[object], folders: list[Path], output: Path, repeats
 def print_row(title: str, earlier: list[Run], today: list[Run]) -> None:
     wall = best_and_ratio([each.seconds for each in earlier], [each.seconds for each in today])
     cpu = best_and_ratio([each.cpu_seconds for each in earlier], [each.cpu_seconds for each in today])
-    print(f"| {title} | {wall} | {cpu} |", flush=True)
+    peaks = f"{peak_megabytes(earlier):.0f} to {peak_megabytes(today):.0f}"
+    print(f"| {title} | {wall} | {cpu} | {peaks} |", flush=True)
 
 
 def best_and_ratio(earlier: list[float], today: list[float]) -> str:

@@ -24,6 +24,15 @@ LLAMA_7B: Config = {
     "tie_word_embeddings": False,
 }
 
+FOUR_GIGABYTES = LLAMA_7B | {"num_hidden_layers": 38}
+ONE_405B_LAYER = LLAMA_7B | {
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 1,
+}
+
 
 def moe_config(*, hidden: int, width: int, experts: int, layers: int) -> Config:
     """The config of a Qwen3-MoE with `experts` MLPs of `hidden` by `width` in each layer."""
@@ -42,6 +51,7 @@ def moe_config(*, hidden: int, width: int, experts: int, layers: int) -> Config:
 
 LARGE_EXPERTS = moe_config(hidden=2048, width=768, experts=128, layers=3)
 SMALL_EXPERTS = moe_config(hidden=512, width=256, experts=256, layers=16)
+MANY_TENSORS = moe_config(hidden=128, width=128, experts=384, layers=61)  # as many as Kimi K2 has
 
 
 def make(path: Path, config: Config = LLAMA_7B, **quantization: object) -> Path:

@@ -14,6 +14,9 @@ GPTQKIT = [sys.executable, "-m", "gptqkit"]
 ROOT = Path(__file__).resolve().parents[1]
 # The script that runs a command among real engines. It comes with the conformance data.
 LAB = Path(os.environ.get("GPTQKIT_SHARED", ROOT.parent / "shared")) / "tools" / "lab"
+# Shell commands, for the folder in $0 and its copy in $1.
+_COPY = 'cp -r "$0" "$1" && sync'
+_HASH = 'find "$0" -type f -exec openssl dgst -sha256 {} +'
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,15 @@ def output_of(command: Sequence[object], folder: Path | None = None) -> str:
     return done.stdout.strip()
 
 
+def best_seconds(runs: Iterable[Run]) -> float:
+    """The wall time of the run that other work on the machine disturbed least."""
+    return min(each.seconds for each in runs)
+
+
+def best_cpu_seconds(runs: Iterable[Run]) -> float:
+    return min(each.cpu_seconds for each in runs)
+
+
 def median_seconds(runs: Iterable[Run]) -> float:
     return statistics.median(each.seconds for each in runs)
 
@@ -59,8 +71,17 @@ def clear(path: Path) -> None:
 
 def durable_copy(source: Path, target: Path) -> Run:
     """Time a copy that has reached the disk, as a conversion's output has."""
+    return _time_copy(_COPY, source, target)
+
+
+def floor(source: Path, target: Path) -> Run:
+    """Time the least that a conversion must do: a durable copy, with the receipt's sha256 computed beside it."""
+    return _time_copy(f"{_HASH} & hashing=$!; {_COPY} && wait $hashing", source, target)
+
+
+def _time_copy(script: str, source: Path, target: Path) -> Run:
     clear(target)
-    result = run(["sh", "-c", 'cp -r "$0" "$1" && sync', source, target])
+    result = run(["sh", "-c", script, source, target])
     clear(target)
     return result
 

@@ -7,15 +7,27 @@ import tempfile
 from pathlib import Path
 
 from against_commit import compare
-from checkpoints import LARGE_EXPERTS, LLAMA_7B, SMALL_EXPERTS, Config, make, moe_config
-from measure import GPTQKIT, LAB, Run, clear, durable_copy, median_seconds, output_of, peak_megabytes, run, size_of
+from checkpoints import FOUR_GIGABYTES, LARGE_EXPERTS, LLAMA_7B, ONE_405B_LAYER, SMALL_EXPERTS, Config, make, moe_config
+from measure import (
+    GPTQKIT,
+    LAB,
+    Run,
+    best_cpu_seconds,
+    best_seconds,
+    clear,
+    durable_copy,
+    floor,
+    output_of,
+    peak_megabytes,
+    run,
+    size_of,
+)
 
-SECTIONS = ("layouts", "vllm", "experts", "rewrites", "validate", "memory")
+SECTIONS = ("layouts", "vllm", "experts", "rewrites", "validate", "memory", "widest")
 LAYOUTS = ("marlin", "exllama", "turbomind", "rocm")
 ACT_ORDER_LAYOUTS = ("marlin", "exllama", "rocm")
+JOBS = (2, 8, 64)
 QWEN_VOCABULARY = 152064
-# A short command's time is noisier, so it gets this many more runs.
-EXTRA_SHORT_RUNS = 2
 # A packed module has four tensors. An expert has three modules. A layer also has four of attention, four norms and
 # a router.
 TENSORS_OF_AN_EXPERT = 3 * 4
@@ -56,32 +68,57 @@ class Bench:
         clear(self.output)
         return run([*GPTQKIT, "convert", source, self.output, *flags])
 
-    def against_copy(self, title: str, source: Path, *flags: str, copied: Path | None = None) -> None:
-        """Time a conversion against a copy of its source, or of `copied`.
+    def against_floor(self, title: str, source: Path, *flags: str, copied: Path | None = None) -> None:
+        """Time a conversion against the floor and the bare copy of its source, or of `copied`.
 
-        The two take turns, so that a slow spell of the disk hits both.
+        The three take turns, so that a slow spell of the machine hits all of them.
         """
         self.convert(source, *flags)  # fills the caches
+        copied = copied or source
         conversions = []
+        floors = []
         copies = []
         for _ in range(self.repeats):
             conversions.append(self.convert(source, *flags))
-            copies.append(durable_copy(copied or source, self.scratch / "copy"))
-        ours = median_seconds(conversions)
-        copy = median_seconds(copies)
-        peak = peak_megabytes(conversions)
-        show(title, f"{ours / copy:5.2f}x the copy ({ours:.2f} s, {copy:.2f} s)  {peak:4.0f} MB")
+            if copied != self.output:
+                clear(self.output)  # so that each of the three finds the same free memory
+            floors.append(floor(copied, self.scratch / "copy"))
+            copies.append(durable_copy(copied, self.scratch / "copy"))
+        ours = best_seconds(conversions)
+        least = best_seconds(floors)
+        copy = best_seconds(copies)
+        gigabytes = size_of(copied) / 1e9
+        figures = (
+            f"{ours:5.2f} s",
+            f"{ours / least:4.2f}x the floor ({least:.2f} s)",
+            f"{ours / copy:4.2f}x the copy ({gigabytes / copy:.1f} GB/s)",
+            f"{best_cpu_seconds(conversions) / gigabytes:4.2f} CPU s/GB",
+            f"{peak_megabytes(conversions):.0f} MB",
+        )
+        show(title, "  ".join(figures))
 
     def fastest(self, *command: object) -> float:
         """A short command's best time, in seconds."""
-        return min(run(command).seconds for _ in range(self.repeats + EXTRA_SHORT_RUNS))
+        return best_seconds(run(command) for _ in range(self.repeats))
 
     def layouts(self) -> None:
-        """Each kernel's layout against a copy."""
+        """Each kernel's layout, on 4 GB."""
+        in_order = self.model("llama-4gb", FOUR_GIGABYTES)
         for layout in LAYOUTS:
-            self.against_copy(f"--to {layout}", self.model(), "--to", layout)
+            self.against_floor(f"--to {layout}", in_order, "--to", layout)
+        act_order = self.model("act-order-4gb", FOUR_GIGABYTES, act_order=True)
         for layout in ACT_ORDER_LAYOUTS:
-            self.against_copy(f"--to {layout}, act-order", self.model("act-order", act_order=True), "--to", layout)
+            self.against_floor(f"--to {layout}, act-order", act_order, "--to", layout)
+
+    def widest(self) -> None:
+        """Peak memory on one layer of the largest dense model, in act-order."""
+        source = self.model("405b-layer", ONE_405B_LAYER, act_order=True)
+        requests = [("--to", layout) for layout in ACT_ORDER_LAYOUTS]
+        requests.append(("--for", "vllm", "--act-order", "plugin", "--tp", "8"))
+        for flags in requests:
+            peaks = [self.convert(source, *flags, "--jobs", str(jobs)).megabytes for jobs in JOBS]
+            shown = [f"{peak:.0f} MB at --jobs {jobs}" for jobs, peak in zip(JOBS, peaks, strict=True)]
+            show(" ".join(flags), ", ".join(shown))
 
     def vllm(self) -> None:
         """Marlin's layout against vLLM's repack for a CPU."""
@@ -92,7 +129,7 @@ class Bench:
         printed = output_of(["bash", LAB, "vllm", "python", "-c", VLLM_REPACK])
         theirs = float(printed.split()[-1])
         source = self.model()
-        seconds = median_seconds(self.convert(source, "--to", "marlin") for _ in range(self.repeats))
+        seconds = best_seconds(self.convert(source, "--to", "marlin") for _ in range(self.repeats))
         ours = size_of(source) / seconds
         show(title, f"{ours / theirs:5.1f}x faster ({ours / 1e6:.0f}, {theirs / 1e6:.0f} MB/s)")
 
@@ -120,13 +157,13 @@ class Bench:
         }
         for title, source in sources.items():
             for layout in ("marlin", "rocm"):
-                self.against_copy(f"--to {layout}, {title}", source, "--to", layout)
+                self.against_floor(f"--to {layout}, {title}", source, "--to", layout)
 
     def rewrites(self) -> None:
-        """Each rewrite of `convert --for` against a copy of its output, which may be far larger than its source."""
+        """Each rewrite of `convert --for` against the floor of its output, which may be far larger than its source."""
 
         def measure(title: str, source: Path, engine: str, *flags: str) -> None:
-            self.against_copy(f"--for: {title}", source, "--for", engine, *flags, copied=self.output)
+            self.against_floor(f"--for: {title}", source, "--for", engine, *flags, copied=self.output)
 
         measure("to AWQ", self.model("asymmetric", symmetric=False), "vllm")
         measure("widen 3 bits", self.model("3-bit", bits=3), "vllm")
@@ -156,10 +193,10 @@ class Bench:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all need 35 GB of disk")
-    parser.add_argument("--against", metavar="COMMIT", help="compare with this commit instead; needs 5 GB of disk")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all need 50 GB of disk")
+    parser.add_argument("--against", metavar="COMMIT", help="compare with this commit instead; needs 6 GB of disk")
     parser.add_argument("--scratch", type=Path, help="keep the checkpoints here, on the disk that you want to measure")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
@@ -175,7 +212,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(arguments.scratch or temporary).resolve()
         bench = Bench(scratch, arguments.repeats)
-        print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, {size_of(bench.model()) / 1e9:.2f} GB")
+        print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
         if arguments.against:
             compare(arguments.against, scratch, arguments.repeats)
             return

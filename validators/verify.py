@@ -127,7 +127,7 @@ def _prove(left: Audit, right: Audit, policy: Policy, workers: Workers) -> Proof
     """Run the proof. If the right side was converted from the left, check its receipt's claims too."""
     plan = plan_proof(left.model, right.model)
     plan = replace(plan, faults=(*plan.faults, *compare_side_files(left.model, right.model, workers)))
-    results = workers.run([Task(check.run, check.size) for check in plan.checks], "verifying")
+    results = workers.run([Task(check.run, check.size, check.held) for check in plan.checks], "verifying")
     proof, faults = conclude(plan, results, policy)
     if proof.verdict != "different" and right.receipt and was_made_from(right.receipt, left.model):
         faults += _located(right.model.folder, untrue_claims(right.receipt, proof))
