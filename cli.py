@@ -45,7 +45,7 @@ _FAILED = 1
 _COULD_NOT_RUN = 2
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
-_STREAMING_COMMANDS = ("convert", "verify", "validate")
+_STREAMING_COMMANDS = ("convert", "verify", "validate", "inspect")
 _ENGINE_HELP = f"One of {', '.join(ENGINES)}. With no version: the installed one, else the newest known."
 _GPU_HELP = 'A card (a100-40gb, "Tesla T4"), an architecture (sm80, gfx942) or auto. Default: sm80.'
 

@@ -163,13 +163,15 @@ def _options_of(linear: Linear, demands: Demands) -> _Options:
 
 def _best_shared_setting(members: list[_Options]) -> _Setting | None:
     """The setting that all the tied modules can take in the fewest bytes, if there is one."""
-    first, *others = members
-    shared = [setting for setting in first if all(setting in options for options in others)]
+    # Like modules share one dictionary of options, so a block of experts has only a few to look at.
+    kinds = {id(options): options for options in members}
+    counts = Counter(map(id, members))
+    shared = [setting for setting in members[0] if all(setting in options for options in kinds.values())]
     if not shared:
         return None
-    if not others:
+    if len(members) == 1:
         return shared[0]  # a module's own order of preference also puts exact specs before casts
-    return min(shared, key=lambda setting: sum(options[setting].packed_bytes for options in members))
+    return min(shared, key=lambda setting: sum(kinds[kind][setting].packed_bytes * counts[kind] for kind in kinds))
 
 
 def _misfits_among(members: list[Linear], options: dict[str, _Options], demands: Demands) -> list[Misfit]:

@@ -1,8 +1,8 @@
 """Check that the safetensors library opens the written shards, and that copies have the source's bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias
 
 from gptqkit.converter.shards import Shard
 from gptqkit.formats.containers.rules import SHARD_CORRUPT
@@ -12,12 +12,8 @@ from gptqkit.formats.receipt import RECEIPT_MISMATCH
 
 _FIX = "Convert again, onto another disk if you can. If it happens again, report it as a bug in gptqkit."
 
-
-class _Entry(NamedTuple):
-    """What a safetensors header says of one tensor."""
-
-    dtype: str
-    shape: Shape
+# What a safetensors header says of one tensor: its dtype and its shape.
+_Entry: TypeAlias = tuple[str, Shape]
 
 
 def confirm_library_opens(shard: Shard, root: Path) -> None:
@@ -28,32 +24,31 @@ def confirm_library_opens(shard: Shard, root: Path) -> None:
     if not shard.header:
         return  # raw files, which are no safetensors
     (file,) = shard.sizes
-    planned = {}
-    for job in shard.jobs:
-        for name, (dtype, shape) in job.outline.items():
-            planned[name] = _Entry(*safetensors_form(dtype, tuple(shape)))
-    found = _listed_by_library(root, file)
-    if found == planned:
+    planned = {name: form for job in shard.jobs for name, form in job.outline.items()}
+    unplanned = []
+    for name, entry in _listed_by_library(root, file):
+        form = planned.pop(name, None)
+        if form is None or safetensors_form(form[0], tuple(form[1])) != entry:
+            unplanned.append(name)
+    if not unplanned and not planned:
         return
-    wrong = min(name for name in planned.keys() | found.keys() if planned.get(name) != found.get(name))
+    wrong = min([*unplanned, *planned])
     message = "The safetensors library does not find this tensor in the written file as it was planned."
     raise unreadable(SHARD_CORRUPT, message, file, wrong, _FIX, cause="not as planned")
 
 
-def _listed_by_library(root: Path, file: str) -> dict[str, _Entry]:
+def _listed_by_library(root: Path, file: str) -> Iterator[tuple[str, _Entry]]:
     """The library checks every offset and size as it opens a file. It reads no value, so bfloat16 needs no torch."""
     from safetensors import SafetensorError, safe_open
 
-    entries = {}
     try:
         with safe_open(root / file, framework="numpy") as opened:
             for name in opened.keys():  # noqa: SIM118 (it is no mapping)
                 tensor = opened.get_slice(name)
-                entries[name] = _Entry(tensor.get_dtype(), tuple(tensor.get_shape()))
+                yield name, (tensor.get_dtype(), tuple(tensor.get_shape()))
     except SafetensorError as error:
         message = f"The safetensors library cannot open the written file: {error}."
         raise unreadable(SHARD_CORRUPT, message, file, fix=_FIX, cause="refused by the library") from None
-    return entries
 
 
 def confirm_digests(intended: Mapping[str, str], on_disk: Mapping[str, str]) -> None:

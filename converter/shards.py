@@ -17,7 +17,7 @@ from gptqkit.formats.layouts.base import Encoding, Job
 
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>I?))?B?")
 _PREFIX_POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
-_NUMBER = re.compile(r"\d+")
+_NUMBER = re.compile(r"(\d+)")
 _PADDED_DIGITS = 9
 
 
@@ -113,7 +113,9 @@ def _share_out(jobs: list[Job], max_shard_bytes: int) -> list[list[Job]]:
 
 def _natural_order(name: str) -> str:
     """A sort key that puts layer 2 before layer 10."""
-    return _NUMBER.sub(lambda number: number.group().zfill(_PADDED_DIGITS), name)
+    pieces = _NUMBER.split(name)
+    pieces[1::2] = [number.zfill(_PADDED_DIGITS) for number in pieces[1::2]]
+    return "".join(pieces)
 
 
 def _tensors_of(jobs: list[Job]) -> Iterator[tuple[str, tuple[DType, Shape]]]:

@@ -59,7 +59,10 @@ class Watcher:
         """The same model, whose codes and tensors are checked as they are read."""
         linears = {}
         for name, linear in model.linears.items():
-            linears[name] = replace(linear, layer=partial(self._checked_layer, linear))
+            layer = partial(self._checked_layer, linear)
+            linears[name] = Linear(
+                linear.name, linear.spec, linear.groups, layer, linear.places, linear.order, linear.strips
+            )
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
             blocks = partial(self._checked_blocks, name, tensor)

@@ -1,6 +1,7 @@
 """Element types, and the float operations that work on all of them."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,6 +55,7 @@ SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
 _BFLOAT16_NAN = 0x7FC0
 _WORTH_COMPILING = 1 << 19  # elements; checks of a few scales must not pay for loading Numba
+_QUICK_TO_COPY = 1 << 16  # bytes; NumPy takes longer than that to set a comparison up
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -113,7 +115,11 @@ def same_bits(left: Array, right: Array) -> bool:
     """Whether two arrays have one dtype, one shape and the same bytes."""
     if left is right:
         return True
-    return left.dtype == right.dtype and left.shape == right.shape and bool((raw_bits(left) == raw_bits(right)).all())
+    if left.dtype != right.dtype or left.shape != right.shape:
+        return False
+    if left.nbytes <= _QUICK_TO_COPY:
+        return left.tobytes() == right.tobytes()
+    return bool((raw_bits(left) == raw_bits(right)).all())
 
 
 def widened(values: Array) -> Array:
@@ -161,11 +167,13 @@ def _to_bfloat16(values: Array) -> Array:
     return np.asarray(np.where(np.isnan(single), np.uint16(_BFLOAT16_NAN), result)).view(BFLOAT16)
 
 
+@lru_cache(maxsize=4096)
 def number_from(bits: int, dtype: DType) -> float:
     """The float with this bit pattern."""
     return float(widened(np.array([bits], _UNSIGNED[dtype.itemsize]).view(dtype))[0])
 
 
+@lru_cache(maxsize=64)  # NumPy works a name out each time
 def name_of(dtype: DType) -> str:
     """The name that torch and configs use, such as `bfloat16`."""
     return dtype.names[0] if dtype.names else dtype.name

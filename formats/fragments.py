@@ -48,20 +48,20 @@ class NameParts:
     """A list whose entries match any name that they are part of."""
 
     def __init__(self, entries: Iterable[str]) -> None:
-        self._entries = list(entries)
-        self._whole = set(self._entries)
+        self.entries = list(entries)
+        self._whole = set(self.entries)
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return bool(self.entries)
 
     def matches(self, name: str) -> bool:
         """Whether some entry is part of the name."""
-        return name in self._whole or bool(self._entries and self.found_in(name))
+        return name in self._whole or bool(self.entries and self.found_in(name))
 
-    def found_in(self, name: str) -> set[int]:
-        """The positions of the entries that are part of the name."""
-        return self._fragments.found_in(name)
+    def found_in(self, name: str) -> list[str]:
+        """The entries that are part of the name."""
+        return [self.entries[position] for position in self._fragments.found_in(name)]
 
     @cached_property
     def _fragments(self) -> Fragments:
-        return Fragments(map(re.escape, self._entries))
+        return Fragments(map(re.escape, self.entries))

@@ -53,11 +53,16 @@ class Spec(NamedTuple):
     @property
     def packed_bytes(self) -> int:
         """The size of its codes, scales and any zero points."""
-        per_code = self.bits / 8
-        per_group: float = self.scale_dtype.itemsize
-        if not self.symmetric:
-            per_group += per_code
-        return int(self.outputs * (self.inputs * per_code + self.groups * per_group))
+        return _packed_bytes(self)
+
+
+@lru_cache(maxsize=4096)  # thousands of experts share a few specs
+def _packed_bytes(spec: Spec) -> int:
+    per_code = spec.bits / 8
+    per_group: float = spec.scale_dtype.itemsize
+    if not spec.symmetric:
+        per_group += per_code
+    return int(spec.outputs * (spec.inputs * per_code + spec.groups * per_group))
 
 
 class Groups(NamedTuple):
@@ -120,7 +125,7 @@ def in_order(inputs: int, group_size: int) -> Array:
 
 def is_shuffled(g_idx: Array) -> bool:
     """Whether some row belongs to an earlier group than the row before it."""
-    return bool((g_idx[1:] < g_idx[:-1]).any())
+    return bool(np.count_nonzero(g_idx[1:] < g_idx[:-1]))
 
 
 def sorting_order(g_idx: Array) -> Array:

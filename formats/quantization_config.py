@@ -51,7 +51,7 @@ class QuantizationConfig:
     def format(self) -> str | None:
         return stated_format(self.settings)
 
-    @property
+    @cached_property
     def static_groups(self) -> bool:
         """Whether the groups were fixed before act-order sorted the inputs."""
         return bool(self.settings.get("static_groups") or self._meta.get("static_groups"))

@@ -82,7 +82,7 @@ class StoredTensor(Tensor):
     def _read(self, offset: int, shape: Shape) -> Array:
         data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
         self.source.read_into(offset, data.data)
-        return data.view(self.dtype).reshape(shape)
+        return np.ndarray(shape, self.dtype, data)
 
 
 class ComputedTensor(Tensor):

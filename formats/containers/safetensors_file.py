@@ -7,6 +7,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gptqkit.formats import limits
@@ -232,17 +233,17 @@ def plan_safetensors(
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.
     order = sorted(sizes, key=lambda name: math.gcd(sizes[name], _TENSOR_ALIGNMENT), reverse=True)
 
-    entries: Json = {_METADATA: {**(metadata or {}), "format": "pt"}}
+    stated_metadata = {**(metadata or {}), "format": "pt"}
+    members = [f'"{_METADATA}":{_compact(stated_metadata)}']
     begins = {}
     position = 0
     for name in order:
-        dtype_name, shape = safetensors_form(*forms[name])
         end = position + sizes[name]
-        entries[name] = {"dtype": dtype_name, "shape": shape, "data_offsets": (position, end)}
+        members.append(f'{json.dumps(name)}:{{{_stated_form(*forms[name])},"data_offsets":[{position},{end}]}}')
         begins[name] = position
         position = end
 
-    header = _encode_header(entries)
+    header = _encode_header(members)
     return FilePlan(
         sizes={file: len(header) + position},
         file_of=dict.fromkeys(order, file),
@@ -251,9 +252,20 @@ def plan_safetensors(
     )
 
 
-def _encode_header(entries: Json) -> bytes:
-    """The bytes that open a file: the length, then the JSON, padded with spaces to align the data."""
-    text = json.dumps(entries, separators=(",", ":")).encode()
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def _stated_form(dtype: DType, shape: Shape) -> str:
+    """The part of a tensor's entry that thousands of experts share."""
+    dtype_name, stated_shape = safetensors_form(dtype, shape)
+    return f'"dtype":"{dtype_name}","shape":{_compact(stated_shape)}'
+
+
+def _encode_header(members: list[str]) -> bytes:
+    """The bytes that open a file: the length, then the JSON object, padded with spaces to align the data."""
+    text = f"{{{','.join(members)}}}".encode()
     padding = -(_LENGTH_BYTES + len(text)) % _DATA_ALIGNMENT
     text += b" " * padding
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text

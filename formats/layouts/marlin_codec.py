@@ -6,6 +6,7 @@ padded or permuted on disk.
 
 import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,12 @@ def no_padding(spec: Spec) -> Sizes:
     return Sizes(spec.inputs, spec.outputs)
 
 
+@lru_cache(maxsize=4096)
+def _with_padding(spec: Spec, padding: Callable[[Spec], Sizes]) -> Spec:
+    sizes = padding(spec)
+    return spec._replace(inputs=sizes.inputs, outputs=sizes.outputs)
+
+
 def _padded(values: Array, rows: int, columns: int) -> Array:
     """A contiguous matrix of this shape, with zeros below and to the right of the values."""
     if values.shape == (rows, columns):
@@ -103,11 +110,15 @@ _SINGLE_OUTPUT = [
     for element in range(2)
 ]
 _ZERO_OUTPUT = [lane + 16 * (field % 4) + 8 * (field // 4) for lane in range(8) for field in range(8)]
+# For each output, its stored position.
+_GROUPED_POSITION = np.argsort(_GROUPED_OUTPUT)
+_SINGLE_POSITION = np.argsort(_SINGLE_OUTPUT)
+_ZERO_POSITION = np.argsort(_ZERO_OUTPUT)
 
 
-def _by_output(stored: Array, outputs: list[int]) -> Array:
+def _by_output(stored: Array, positions: Array) -> Array:
     """Move each stored value to the output that the kernel applies it to."""
-    result: Array = raw_bits(stored).reshape(-1, TILE_OUTPUTS).take(np.argsort(outputs), axis=1)
+    result: Array = raw_bits(stored).reshape(-1, TILE_OUTPUTS).take(positions, axis=1)
     return result.reshape(stored.shape).view(stored.dtype)
 
 
@@ -129,8 +140,7 @@ class MarlinCodec(KernelCodec):
 
     def padded(self, spec: Spec) -> Spec:
         """The layer that the kernel sees."""
-        sizes = self._padding(spec)
-        return spec._replace(inputs=sizes.inputs, outputs=sizes.outputs)
+        return _with_padding(spec, self._padding)
 
     def refusals(self, spec: Spec) -> list[Reason]:
         check = SpecCheck(spec).bits(4, 8).group_size(ONE_GROUP, 32, 64, 128).whole_groups().multiples(8)
@@ -164,11 +174,11 @@ class MarlinCodec(KernelCodec):
 
     def unpack_scales(self, parts: Mapping[str, Array], spec: Spec) -> tuple[Array, Array | None]:
         # The kernel picks the form by the rows it is handed, not by the config.
-        outputs = _SINGLE_OUTPUT if len(parts["scales"]) == 1 else _GROUPED_OUTPUT
-        scales = _by_output(parts["scales"], outputs)
+        positions = _SINGLE_POSITION if len(parts["scales"]) == 1 else _GROUPED_POSITION
+        scales = _by_output(parts["scales"], positions)
         zeros = None
         if "zeros" in parts:
-            padded_zeros = _by_output(unpack_rows(parts["zeros"], _ZERO_BITS, scales.shape[1]), _ZERO_OUTPUT)
+            padded_zeros = _by_output(unpack_rows(parts["zeros"], _ZERO_BITS, scales.shape[1]), _ZERO_POSITION)
             zeros = none_if_symmetric(_unpadded(padded_zeros, spec.groups, spec.outputs, "zeros"), _ZERO_BITS)
         return _unpadded(scales, spec.groups, spec.outputs, "scales"), zeros
 

@@ -5,11 +5,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
+from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import FORMAT_UNSUPPORTED, unreadable
 from gptqkit.formats.kernels.reasons import joined
 from gptqkit.formats.layer import BIT_WIDTHS, ONE_GROUP, Spec
@@ -124,10 +126,7 @@ def describe(module: StoredModule, quantization: QuantizationConfig, codecs: Map
     tensor = f"{module.name}.{module.suffixes['codes']}"
     entry = _valid_entry(module.name, tensor, quantization, codecs)
     codec = codecs[entry.codec]
-    scale_dtype = module.parts["scales"].dtype
-    spec = Spec(
-        entry.bits, entry.in_features, entry.out_features, entry.group_size, scale_dtype, entry.sym, entry.act_order
-    )
+    spec = _spec_of(entry, module.parts["scales"].dtype)
     if _has_sane_sizes(entry) and codec.suffixes["codes"] == module.suffixes["codes"]:
         objection = joined(refusals_of(codec, spec))
     else:
@@ -138,13 +137,22 @@ def describe(module: StoredModule, quantization: QuantizationConfig, codecs: Map
     return checked_linear(codec, module, spec)
 
 
+@lru_cache(maxsize=4096)
+def _spec_of(entry: Entry, scale_dtype: DType) -> Spec:
+    """The spec that all the modules with this entry share."""
+    return Spec(
+        entry.bits, entry.in_features, entry.out_features, entry.group_size, scale_dtype, entry.sym, entry.act_order
+    )
+
+
 def _valid_entry(module: str, tensor: str, quantization: QuantizationConfig, codecs: Collection[str]) -> Entry:
     """A module's entry, which must have every field and name a known codec. A fault is placed at `tensor`."""
     written = entry_for(quantization.settings, module) or {}
-    if [type(written.get(field)) for field in Entry._fields] != _ENTRY_TYPES or written["codec"] not in codecs:
+    entry = Entry._make(map(written.get, Entry._fields))
+    if list(map(type, entry)) != _ENTRY_TYPES or entry.codec not in codecs:
         message = "`modules` has no valid entry for this module."
         raise unreadable(CONFIG_TENSOR_MISMATCH, message, quantization.file, tensor, cause="modules: no valid entry")
-    return Entry._make(written[field] for field in Entry._fields)
+    return entry
 
 
 def _has_sane_sizes(entry: Entry) -> bool:

@@ -7,7 +7,7 @@ from gptqkit.formats.layer import ONE_GROUP, Spec
 from gptqkit.formats.layouts.base import outline_of
 from gptqkit.formats.layouts.codec import Codec, Outline
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH, PACKING_MISMATCH
-from gptqkit.formats.layouts.stored import StoredModule
+from gptqkit.formats.layouts.stored import StoredModule, once_for_each_form
 from gptqkit.formats.layouts.stored_linear import stored_linear
 from gptqkit.formats.model import Linear
 
@@ -32,9 +32,14 @@ def check_dimensions_and_dtypes(module: StoredModule) -> None:
 
 def checked_linear(codec: Codec, module: StoredModule, spec: Spec) -> Linear:
     """The module, if its tensors are exactly those that the codec writes for this spec."""
-    if faults := _misfits(module, outline_of(codec, spec)):
-        raise CheckpointError(*faults)
+    _check_outline(module, (codec, spec))
     return stored_linear(codec, module, spec)
+
+
+@once_for_each_form
+def _check_outline(module: StoredModule, written_as: tuple[Codec, Spec]) -> None:
+    if faults := _misfits(module, outline_of(*written_as)):
+        raise CheckpointError(*faults)
 
 
 def _misfits(module: StoredModule, expected: Outline) -> list[Fault]:

@@ -7,7 +7,7 @@ projection, and every module that feeds it, equal on both sides: mlp.py checks t
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class ChannelMap:
     right: Channels
     factors: Array | None = None  # for each pair, the power of two that takes the left down projection to the right
 
-    @property
+    @cached_property
     def reorders(self) -> bool:
         return not np.array_equal(self.left.paired, self.right.paired)
 
@@ -65,6 +65,11 @@ class ChannelMap:
     def only_reorders(self) -> bool:
         """Whether every channel has a partner, and none has a factor."""
         return self.left.width == self.right.width and self.factors is None
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether each channel is its own partner, so that the modules can be compared as they are."""
+        return self.only_reorders and not self.reorders
 
     def origins(self, copies: int = 1) -> Array:
         """For each channel of the right side, its partner on the left. The mapping must be one that `only_reorders`."""
@@ -180,8 +185,13 @@ def _pairings(left: StoredMlp, right: StoredMlp) -> Iterator[ChannelMap]:
 
 def _in_place(left: StoredMlp, right: StoredMlp) -> ChannelMap:
     """No channel has moved, and any padding follows them."""
-    shared = np.arange(min(left.mlp.width, right.mlp.width))
-    return ChannelMap(Channels(shared, left.mlp.width), Channels(shared, right.mlp.width))
+    return _in_place_at(left.mlp.width, right.mlp.width)
+
+
+@lru_cache(maxsize=16)
+def _in_place_at(left_width: int, right_width: int) -> ChannelMap:
+    shared = np.arange(min(left_width, right_width))
+    return ChannelMap(Channels(shared, left_width), Channels(shared, right_width))
 
 
 def _by_act_order(left: StoredMlp, right: StoredMlp) -> ChannelMap | None:

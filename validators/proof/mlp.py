@@ -133,6 +133,8 @@ def _compare_down(pair: Pair, left: StoredMlp, right: StoredMlp, mapping: Channe
     name = left.mlp.down
     if mapping.only_reorders and has_strips(pair, name):
         return combined([Compared(rewrites=mapping.rewrites), compare_in_strips(pair, name, inputs=mapping.origins())])
+    if mapping.changes_nothing:
+        return compare_matrices(pair, name, left.down, right.down)
     faults = []
     for down, channels in ((left.down, mapping.left), (right.down, mapping.right)):
         padding = channels.padding()
@@ -155,6 +157,8 @@ def _compare_feeders(pair: Pair, mlp: Mlp, mapping: ChannelMap) -> Compared:
     for name in mlp.feeders:
         if mapping.only_reorders and has_strips(pair, name):
             results.append(compare_in_strips(pair, name, outputs=mapping.origins(mlp.copies), context=context))
+        elif mapping.changes_nothing:
+            results.append(compare_matrices(pair, name, *pair.load(name)))
         else:
             compare = partial(compare_matrices, pair, name, context=context)
             results.append(_compare_outputs(compare, name, *pair.load(name), mlp, mapping))

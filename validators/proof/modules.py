@@ -112,19 +112,24 @@ def compare_matrices(pair: Pair, name: str, left: Matrix, right: Matrix, context
 
 def module_result(pair: Pair, name: str, difference: Difference, context: str = "") -> Compared:
     """Count a module whose weights were compared, with the rewrites that its two specs show."""
-    stored = pair.right.model.module(name)
-    result = _result(name, stored.file if stored else None, difference, is_module=True, context=context)
     before = pair.left.model.linears.get(name)
     after = pair.right.model.linears.get(name)
     packed = before or after
-    if packed is None:
-        return result._replace(tensors=1)
     rewrites: tuple[RewriteKind, ...] = ()
-    if after is None:
+    if before and not after:
         rewrites = (RewriteKind.STORE_DENSE,)
-    elif before is not None and name not in pair.lossy:
+    elif before and after and name not in pair.lossy:
         rewrites = _rewrites_between(before.spec, after.spec)
-    return result._replace(modules=1, weights=packed.spec.inputs * packed.spec.outputs, rewrites=rewrites)
+    if packed is None:
+        counted = Compared(tensors=1, largest_error=difference.rounding_error)
+    else:
+        weights = packed.spec.inputs * packed.spec.outputs
+        counted = Compared(modules=1, weights=weights, largest_error=difference.rounding_error, rewrites=rewrites)
+    if not difference.count:
+        return counted
+    stored = pair.right.model.module(name)
+    result = _result(name, stored.file if stored else None, difference, is_module=True, context=context)
+    return combined([counted._replace(largest_error=0.0), result])
 
 
 def _rewrites_between(before: Spec, after: Spec) -> tuple[RewriteKind, ...]:

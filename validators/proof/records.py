@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from itertools import chain
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.rewrite_kinds import RewriteKind
 
+Item = TypeVar("Item")
 ProofVerdict: TypeAlias = Literal["equal", "equal after one rounding", "tensors equal", "lossy", "different"]
 
 
@@ -82,16 +84,23 @@ class Compared(NamedTuple):
 def combined(results: Iterable[Compared]) -> Compared:
     """Add results up."""
     parts = list(results)
+    if not parts:
+        return Compared()
+    modules, weights, tensors, errors, rewrites, mismatches, losses, faults = zip(*parts, strict=True)
     return Compared(
-        modules=sum(part.modules for part in parts),
-        weights=sum(part.weights for part in parts),
-        tensors=sum(part.tensors for part in parts),
-        largest_error=max((part.largest_error for part in parts), default=0.0),
-        rewrites=tuple(kind for part in parts for kind in part.rewrites),
-        mismatches=tuple(mismatch for part in parts for mismatch in part.mismatches),
-        losses=tuple(loss for part in parts for loss in part.losses),
-        faults=tuple(fault for part in parts for fault in part.faults),
+        sum(modules),
+        sum(weights),
+        sum(tensors),
+        max(errors),
+        _joined(rewrites),
+        _joined(mismatches),
+        _joined(losses),
+        _joined(faults),
     )
+
+
+def _joined(tuples: tuple[tuple[Item, ...], ...]) -> tuple[Item, ...]:
+    return tuple(chain.from_iterable(tuples)) if any(tuples) else ()
 
 
 class Check(NamedTuple):

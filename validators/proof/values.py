@@ -46,6 +46,9 @@ class Difference:
         return replace(self, left=self.right, right=self.left)
 
 
+_EQUAL = Difference()
+
+
 class Requantized(NamedTuple):
     """How far a requantized layer is from its source."""
 
@@ -74,7 +77,7 @@ def _unequal(left: Array, right: Array) -> Array:
 def compare_layers(left: Layer, right: Layer) -> Difference:
     """Compare two packed layers. One's scales may be the other's, rounded once."""
     if _same_operands(left, right):
-        return Difference()
+        return _EQUAL
     difference, largest = _locate_difference(left, right)
     if not difference.count or left.scales.dtype == right.scales.dtype:
         return difference

@@ -55,6 +55,9 @@ def check_desc_act(subject: Subject, schemes: Mapping[str, Scheme]) -> Iterator[
     model = subject.model
     quantization = model.quantization
     surveyed = not subject.options.headers_only
+    schemes = {
+        name: scheme for name, scheme in schemes.items() if scheme.desc_act or model.linears[name].spec.act_order
+    }
     with_g_idx = {name for name in schemes if model.linears[name].places("g_idx")}
     # gptqkit writes one flag for the whole model, and sets it if any module needs it.
     some_shuffled = any(model.linears[name].spec.act_order for name in with_g_idx)

@@ -50,6 +50,8 @@ NON_FINITE_WEIGHT = Rule(
 _WORD_BITS = 32
 # So many zero words are thousands of codes in a row at their lowest value, which no quantizer produces.
 _BLANK_RUN_WORDS = 256
+# So few are counted sooner than a search for blank runs is set up.
+_FEW_WORDS = 1 << 14
 # Unpacked codes are large, so only a few columns are held at a time.
 _COLUMNS_AT_ONCE = 256
 # Old checkpoints saved their attention masks, which hold -inf by design.
@@ -75,8 +77,8 @@ def check_codes(linear: Linear, layer: Layer) -> list[Fault]:
 def _is_constant(layer: Layer) -> bool:
     """Whether every word is the same. A constant 3-bit code repeats only every three words."""
     codes = layer.codes
-    if (codes[0] != codes[0, 0]).any():
-        return False  # the first row settles it for any sound layer
+    if codes[0, -1] != codes[0, 0] or (codes[0] != codes[0, 0]).any():
+        return False  # two words settle it for most sound layers, and the first row for any
     period = 3 if layer.bits == 3 else 1
     return all((codes[row::period] == codes[row, 0]).all() for row in range(min(period, len(codes))))
 
@@ -90,6 +92,8 @@ def _constant_codes(linear: Linear, word: int) -> Fault:
 
 def _check_blank_stretches(linear: Linear, layer: Layer) -> list[Fault]:
     """Look for zero bytes in the middle of a file, as an unfinished download leaves them."""
+    if layer.codes.size <= _FEW_WORDS and np.count_nonzero(layer.codes) == layer.codes.size:
+        return []
     starts = _blank_runs(layer.codes)
     if len(layer.codes) >= _BLANK_RUN_WORDS:
         # In a transposed layout, a stretch of the file is whole columns. A column starts at its own number.
@@ -134,7 +138,7 @@ def _check_zero_scales(linear: Linear, layer: Layer) -> list[Fault]:
     """A scale of zero is sound for a pruned group, whose codes are all one value. Under varied codes it is a loss."""
     magnitudes = magnitude_bits(layer.scales)
     # The survey reports a module whose scales are all zero.
-    if magnitudes.min() > 0 or magnitudes.max() == 0:
+    if np.count_nonzero(magnitudes) in (0, magnitudes.size):
         return []
     lost = _count_varied_groups(layer, magnitudes == 0)
     if not lost:

@@ -10,6 +10,7 @@ from functools import cached_property
 from packaging.specifiers import SpecifierSet
 
 from gptqkit.formats.architectures import roles
+from gptqkit.formats.fragments import NameParts
 from gptqkit.formats.kernels.kernel import Kernel
 from gptqkit.formats.kernels.reasons import SpecCheck
 from gptqkit.formats.layer import Spec
@@ -47,6 +48,7 @@ _KNOWN_STACKS = (
 )
 # From 4.52, this stored name becomes model.language_model.layers, except in Llama 4.
 _RENAMED_STACK = "language_model.model.layers."
+_WILDCARDS = frozenset("*?[")
 
 
 class Optimum(Quantizer):
@@ -76,8 +78,11 @@ class Optimum(Quantizer):
         return self.finds_layers and "modules_in_block_to_quantize" in GPTQ.quantization_config(self.model)
 
     def replaces(self, module: str) -> bool:
-        endings = names_in(self.summary.written_settings.get("modules_in_block_to_quantize"))
-        return module.startswith(self.stacks) and (not endings or module.endswith(tuple(endings)))
+        return module.startswith(self.stacks) and (not self._listed or _ends_with_one_of(module, self._listed))
+
+    @cached_property
+    def _listed(self) -> set[str]:
+        return set(names_in(self.summary.written_settings.get("modules_in_block_to_quantize")))
 
     def has_no_form_for(self, module: str) -> bool:
         is_beside_decoder = not module.startswith(self.stacks) and self.finds_layers
@@ -116,14 +121,23 @@ class Awq(Quantizer):
     kernel = Kernel.GPTQMODEL
 
     def replaces(self, module: str) -> bool:
-        left_out = names_in(self.summary.written_settings.get("modules_to_not_convert"))
         if roles.is_head(module):
             return False
         if not self.target.since("5"):
-            return not any(part in module for part in left_out)
+            return not self._left_out.matches(module)
         # Version 5 matches the start or the end of the name in memory, and no longer any part of it.
         name = module if self.runs_remote_code else _name_in_memory(module)
-        return not any(_starts_with_entry(name, entry) or name.endswith(entry) for entry in left_out)
+        entries = [*self._left_out.found_in(f"{name}."), *self._patterns]
+        return not any(_starts_with_entry(name, entry) or name.endswith(entry) for entry in entries)
+
+    @cached_property
+    def _left_out(self) -> NameParts:
+        return NameParts(names_in(self.summary.written_settings.get("modules_to_not_convert")))
+
+    @cached_property
+    def _patterns(self) -> list[str]:
+        """The entries that may match a name without being part of it."""
+        return [entry for entry in self._left_out.entries if not _WILDCARDS.isdisjoint(entry)]
 
     def check_layer(self, name: str, spec: Spec) -> Iterator[Objection]:
         check = SpecCheck(spec).bits(4).whole_groups()
@@ -221,9 +235,16 @@ def _name_in_memory(module: str) -> str:
     return module.replace(_RENAMED_STACK, "model.language_model.layers.", 1)
 
 
+def _ends_with_one_of(name: str, endings: set[str]) -> bool:
+    return any(name[start:] in endings for start in range(len(name) + 1))
+
+
 def _starts_with_entry(name: str, entry: str) -> bool:
     """Entries are patterns, of which only `.*` is in use."""
-    return fnmatchcase(f"{name}.", entry.replace(".*", "*").removesuffix(".") + ".*")
+    start = entry.replace(".*", "*").removesuffix(".") + "."
+    if _WILDCARDS.isdisjoint(start):  # spares compiling an entry for each module
+        return f"{name}.".startswith(start)
+    return fnmatchcase(f"{name}.", f"{start}*")
 
 
 def _check_zero_format(quantizer: Quantizer) -> Iterator[Objection]:

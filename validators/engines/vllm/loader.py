@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.kernels.kernel import Kernel
@@ -92,7 +93,11 @@ class VllmLoader(Profile):
         return super().must_be_dense(name, spec) or is_embedding(name) or self._has_no_packed_form(name)
 
     def _has_no_packed_form(self, name: str) -> bool:
-        return Packable(self.model, self.target, self.layout.method).takes_label(name) is False
+        return self._packable.takes_label(name) is False
+
+    @cached_property
+    def _packable(self) -> Packable:
+        return Packable(self.model, self.target, self.layout.method)
 
     # The config
 
