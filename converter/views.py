@@ -110,7 +110,7 @@ def _how_to_load(report: ConvertReport) -> Iterator[Block]:
 
 def _how_to_load_adapter(report: ConvertReport) -> Iterator[Block]:
     adapter = report.adapter
-    if adapter is None:
+    if adapter is None or adapter.vllm_flags is None:
         return
     if any(adapter.vllm_flags in command for command in report.commands):
         yield f'A request gets the adapter by asking for the model "{adapter.name}".'

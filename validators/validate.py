@@ -33,6 +33,7 @@ class CheckpointResult:
     """One checkpoint's part of a ValidateReport. `layout` is None if it could not be opened.
 
     `baseline` holds what changed since the last release, if one was given and could be compared.
+    `adapter` names the adapter that was checked against it.
     """
 
     source: str
@@ -46,6 +47,7 @@ class CheckpointResult:
     verdicts: tuple[Verdict, ...] = ()
     statistics: tuple[ModuleStatistics, ...] = ()
     baseline: Comparison | None = None
+    adapter: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +112,8 @@ def validate(
                 if len(sources) == 1:
                     raise
                 results.append(_not_checked(each, error))
+        if adapter:
+            results = [replace(result, adapter=os.fspath(adapter)) if result.layout else result for result in results]
         if baseline is not None:
             results = _since(baseline, results, folders, options, requirements, workers)
     return _combine(results)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gptqkit.converter.adapters.carry import Carried
 from gptqkit.formats.adapters.files import CARRIED_FOLDER
-from gptqkit.validators.engines.adapters import served_name, serving_flags
+from gptqkit.validators.engines.adapters import served_name, serving_flags, vllm_takes
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.proof.adapter import AdapterProof
 
@@ -16,6 +16,7 @@ class CarriedAdapter:
     """Where the adapter went, and how it is served. `proof` is None in a dry run.
 
     `changed` counts the tensors that follow a move of channels, and `renamed` the modules with a new name.
+    `vllm_flags` is None if vLLM refuses such an adapter.
     """
 
     source: str
@@ -24,7 +25,7 @@ class CarriedAdapter:
     tensors: int
     changed: int
     renamed: int
-    vllm_flags: str
+    vllm_flags: str | None
     proof: AdapterProof | None
 
 
@@ -38,7 +39,7 @@ def record_of(carried: Carried, destination: Path) -> CarriedAdapter:
         tensors=len(adapter.entries),
         changed=carried.changed,
         renamed=carried.renamed,
-        vllm_flags=serving_flags("vllm", adapter, path),
+        vllm_flags=serving_flags("vllm", adapter, path) if vllm_takes(adapter) else None,
         proof=carried.proof,
     )
 

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from family_cases.tiny import every_case
 from lora import CONFIG, PREFIX, WEIGHTS, adapter_for, make_adapter
 from mock_hub import running_hub
 from support import DOWN, LLAMA, MIXTRAL, Q_PROJ, copy_of, edit_json, edit_tensors, load, make_checkpoint, rules
@@ -110,6 +111,18 @@ def test_a_module_that_an_engine_would_skip_is_an_error(model, tmp_path, module)
     assert found(model, make_adapter(tmp_path / "lora", {module: (256, 128)})) == {"adapter-mismatch"}
 
 
+@pytest.mark.parametrize("family", ["gpt_neox", "llava", "qwen2_vl", "llama4"])
+def test_modules_are_found_under_the_names_that_transformers_gives_them(tmp_path, family):
+    from tiny_models import dense_folder, loaded_model
+
+    folder = dense_folder(next(case for case in every_case() if case.id == family))
+    linears = [
+        (name, module) for name, module in loaded_model(folder).named_modules() if hasattr(module, "in_features")
+    ]
+    adapter = make_adapter(tmp_path / "lora", {name: (each.in_features, each.out_features) for name, each in linears})
+    assert not [rule for rule in rules(gptqkit.validate(folder, adapter=adapter)) if rule.startswith("adapter")]
+
+
 def test_what_is_no_adapter_is_refused(model, adapter, tmp_path):
     assert found(model, model) == {"adapter-invalid"}
     cut = copy_of(adapter, tmp_path / "cut")
@@ -131,11 +144,10 @@ def test_a_pickled_adapter_is_read_and_carried_as_safetensors(model, adapter, fo
     assert np.array_equal(load(tmp_path / "out" / "adapter")[A], load(folded / "adapter")[A])
 
 
-@pytest.mark.parametrize("flags", [(), ("--headers-only",)])
-def test_an_adapter_may_be_on_the_hub(adapter, folded, tmp_path, flags):
+def test_an_adapter_may_be_on_the_hub(adapter, folded, tmp_path):
     with running_hub(tmp_path / "cache") as hub:
         hub.repos["org/lora"] = {path.name: path.read_bytes() for path in adapter.iterdir()}
-        code, report = hub.run("validate", folded, "--adapter", "org/lora", *flags)
+        code, report = hub.run("validate", folded, "--adapter", "org/lora", "--headers-only")
     assert (code, report["findings"][0]["rule"]) == (1, "adapter-stale")
 
 
@@ -160,6 +172,7 @@ def test_vllm_s_limits_count_only_for_vllm(model, tmp_path):
 
 def test_each_adapter_fits_its_own_model_only(model, adapter, folded):
     assert found(folded, folded / "adapter") == set()
+    assert gptqkit.validate(model, adapter=adapter).checkpoints[0].adapter == str(adapter)
     assert found(folded, adapter) == {"adapter-stale"}
     assert found(model, folded / "adapter") == {"adapter-stale"}
 

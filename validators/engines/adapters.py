@@ -51,6 +51,11 @@ def serving_flags(engine: str, adapter: Adapter, path: str) -> str:
     return flags
 
 
+def vllm_takes(adapter: Adapter) -> bool:
+    """Whether vLLM would accept the adapter's config."""
+    return not any(_refusals(adapter.settings))
+
+
 def served_name(adapter: Adapter) -> str:
     """The name by which requests ask for the adapter: its folder's, or its repository's."""
     folder = adapter.folder

@@ -59,6 +59,8 @@ def _last_line(result: CheckpointResult) -> str:
         modules = count(result.modules, "packed module")
         tensors = count(result.tensors, "other tensor")
         line += f" Checked {modules} ({result.layout}) and {tensors}."
+    if result.adapter:
+        line += f" Checked the adapter {result.adapter} against them."
     if result.skipped:
         line += f" {_what_was_skipped(result)}"
     return line

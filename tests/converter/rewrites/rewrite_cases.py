@@ -95,7 +95,7 @@ CASES = {
     ),
     "layout needs 4 bits": Case({"to": "rocm"}, {"widen"}, {"bits": 3}, layout="rocm"),
     "act-order dense": Case(VLLM | {"act_order": "dense"}, {"fold", "store-dense"}, {"act_order": True}),
-    "act-order plugin": Case(VLLM | {"act_order": "plugin"}, {"fold"}, {"act_order": True}),
+    "act-order plugin": Case(VLLM | {"act_order": "plugin", "tp": 2}, {"fold"}, {"act_order": True}),
 }
 
 

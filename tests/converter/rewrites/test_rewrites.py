@@ -55,7 +55,7 @@ def test_requantized_output_is_never_called_equal(tmp_path):
     report = gptqkit.convert(source, out, engine="vllm", act_order="requantize")
 
     assert report.proof.verdict == "lossy"
-    assert rules(report) == {"lossy-conversion"}
+    assert rules(report) == {"lossy-conversion", "channels-moved"}
     assert len(report.proof.losses) == 12
     assert all(0 < loss.relative_error < 0.01 for loss in report.proof.losses)
     assert not gptqkit.verify(source, out).ok
