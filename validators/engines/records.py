@@ -22,6 +22,34 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """What one rank holds, worked out from the headers. Sizes are bytes, and contexts are tokens.
+
+    `kv_bytes_per_token` covers every layer that caches keys and values. `windowed_bytes_per_token` is the part of it
+    in the layers that see only `sliding_window` tokens. `state_bytes` is what the recurrent layers keep for one
+    sequence, whatever its length. All are None where the cache is not known, and `assumptions` then says why.
+
+    The fields from `card` to `fits_at_tp` are None unless the card is known. `fits` is about the weights alone.
+    `max_context` is the longest single sequence that fits beside them, and never more than `model_max_context`.
+    `fits_at_tp` is the smallest TP size, from this verdict's up, at which the weights fit and the model can be split.
+    """
+
+    weight_bytes: int
+    kv_bytes_per_token: int | None = None
+    windowed_bytes_per_token: int | None = None
+    sliding_window: int | None = None
+    state_bytes: int | None = None
+    model_max_context: int | None = None
+    card: str | None = None
+    card_bytes: int | None = None
+    overhead_bytes: int | None = None
+    fits: bool | None = None
+    max_context: int | None = None
+    fits_at_tp: int | None = None
+    assumptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What one engine does with a checkpoint.
 
@@ -30,6 +58,8 @@ class Verdict:
     `evidence` is the best source that decided whether it loads: "engine", "table" or "source".
 
     `remedies` holds the conversions that would cure a refusal or a misreading, each found by planning it.
+
+    `memory` is None only if some of the weights could not be read.
 
     Only the engine itself gives `float_type`, and `draft_loads` for a model that declares draft layers.
     """
@@ -48,3 +78,4 @@ class Verdict:
     float_type: str | None = None
     draft_loads: bool | None = None
     remedies: tuple[Remedy, ...] = ()
+    memory: Memory | None = None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gptqkit.formats.config import CONFIG
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
@@ -12,11 +13,13 @@ from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines
 from gptqkit.validators.engines.dry_loads import dry_load
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
+from gptqkit.validators.engines.memory.fit import memory_of
+from gptqkit.validators.engines.memory.warning import weights_do_not_fit
 from gptqkit.validators.engines.objections import CountedObjection, Objection, deciding
 from gptqkit.validators.engines.records import Evidence, Status, Verdict
 from gptqkit.validators.engines.registry import profile_of
 from gptqkit.validators.engines.releases import objections_of_release
-from gptqkit.validators.engines.rules import DRY_LOAD_FAILED
+from gptqkit.validators.engines.rules import DRY_LOAD_FAILED, TP_MISALIGNED
 from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.tables import Table, table_of
 from gptqkit.validators.engines.target import Target
@@ -64,6 +67,8 @@ def judge(
         objections = [*map(_as_objection, damage), *objections]
     worst = deciding(objections)
     status = worst.status if worst else "served"
+    working_tp = () if damage else _working_tp(summary, target, load, planned)
+    memory = memory_of(summary, target, partial(_can_split, summary, target, load, working_tp))
     verdict = Verdict(
         engine=target.engine,
         version=str(target.version),
@@ -73,11 +78,12 @@ def judge(
         status=status,
         reason=verdict_reason(worst, found, len(summary.model.linears)) if worst else None,
         kernels=() if status == "refused" else load.kernels or _kernels(summary, target),
-        working_tp=() if damage else _working_tp(summary, target, load, planned),
+        working_tp=working_tp,
         evidence=_evidence(worst, target, load),
         expert_parallel=target.expert_parallel,
         float_type=load.float_type,
         draft_loads=load.draft_loads,
+        memory=memory,
     )
     faults = []
     for counted in _merged(found):
@@ -85,6 +91,8 @@ def judge(
         is_risk = counted.objection.is_caution and counted.objection.rule is not DRY_LOAD_FAILED
         if not (is_risk and status == "refused"):
             faults.append(_as_fault(counted, summary.model, target))
+    if memory and memory.fits is False:
+        faults.append(weights_do_not_fit(summary, target, memory))
     return verdict, faults
 
 
@@ -163,6 +171,15 @@ def _working_tp(summary: ModelSummary, target: Target, load: Load, planned: Enco
     # The tables missed what stops it here, so they cannot vouch for the other sizes.
     loads = {size: _load(summary, replace(target, tp=size), planned) for size in working}
     return tuple(size for size in working if loads[size].decided and loads[size].objection is None)
+
+
+def _can_split(summary: ModelSummary, target: Target, load: Load, working_tp: Sequence[int], tp: int) -> bool:
+    """Whether this TP size works. For a checkpoint that none serves: whether the size adds no obstacle of its own."""
+    if working_tp and tp in TP_SIZES:
+        return tp in working_tp
+    on_one_rank = {objection.rule for objection in _obstacles(summary, replace(target, tp=1), load)}
+    on_many = {objection.rule for objection in _obstacles(summary, replace(target, tp=tp), load)}
+    return on_many <= on_one_rank - {TP_MISALIGNED}
 
 
 def _obstacles(summary: ModelSummary, target: Target, load: Load) -> set[Objection]:

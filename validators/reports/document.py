@@ -28,6 +28,11 @@ class VerdictRow(NamedTuple):
     kernels: str
     working_tp: str
     reason: str
+    memory: str = ""  # a sentence or two, which stand below the table
+
+    @property
+    def cells(self) -> Sequence[str]:
+        return self[: self._fields.index("memory")]
 
     @property
     def tone(self) -> str:
@@ -36,6 +41,18 @@ class VerdictRow(NamedTuple):
 
 
 VERDICT_HEADER = VerdictRow("engine", "GPU", "TP", "verdict", "evidence", "kernel", "TP sizes that work", "reason")
+MEMORY_TITLE = "Memory of one rank (estimated):"
+
+
+def memory_notes(rows: Sequence[VerdictRow]) -> list[str]:
+    """Each distinct account of a rank's memory, led by the names of its engines where those differ."""
+    engines_by_note: dict[str, list[str]] = {}
+    for row in rows:
+        if row.memory:
+            engines_by_note.setdefault(row.memory, []).append(row.engine.partition(" (")[0])
+    if len(engines_by_note) == 1 or len({row.engine for row in rows}) == 1:
+        return list(engines_by_note)
+    return [f"{', '.join(dict.fromkeys(engines))}: {note}" for note, engines in engines_by_note.items()]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 
 from gptqkit import __version__
-from gptqkit.validators.reports.document import VERDICT_HEADER, Document
+from gptqkit.validators.reports.document import MEMORY_TITLE, VERDICT_HEADER, Document, memory_notes
 from gptqkit.validators.reports.words import place, printable
 
 _CODE_SPAN = re.compile("`([^`]+)`")
@@ -23,9 +23,12 @@ def render(document: Document) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["place"] = place
+    environment.filters["memory_notes"] = memory_notes
     environment.filters["split_at_code"] = _CODE_SPAN.split
     template = environment.get_template("report.html.jinja")
-    return template.render(sections=document.sections, verdict_header=VERDICT_HEADER, version=__version__)
+    return template.render(
+        sections=document.sections, verdict_header=VERDICT_HEADER.cells, memory_title=MEMORY_TITLE, version=__version__
+    )
 
 
 def _spell_out_controls(value: object) -> object:

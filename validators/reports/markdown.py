@@ -3,7 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from gptqkit.validators.reports.document import BLANK_LINE, VERDICT_HEADER, Document, Section, Table
+from gptqkit.validators.reports.document import (
+    BLANK_LINE,
+    MEMORY_TITLE,
+    VERDICT_HEADER,
+    Document,
+    Section,
+    Table,
+    memory_notes,
+)
 from gptqkit.validators.reports.words import place, printable
 
 _FINDING_HEADER = ("severity", "rule", "where", "what", "fix")
@@ -27,7 +35,9 @@ def _section_lines(section: Section) -> Iterator[str]:
         yield _escape(section.note)
         yield BLANK_LINE
     if section.verdicts:
-        yield from _table_lines(Table(section.verdicts, header=VERDICT_HEADER))
+        yield from _table_lines(Table([row.cells for row in section.verdicts], header=VERDICT_HEADER.cells))
+    if notes := memory_notes(section.verdicts):
+        yield from (MEMORY_TITLE, BLANK_LINE, *(f"- {_escape(note)}" for note in notes), BLANK_LINE)
     if section.findings:
         rows = [
             (finding.severity, finding.rule, place(finding), finding.message, finding.fix)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from gptqkit.validators.findings import Finding
 from gptqkit.validators.reports.document import (
     BLANK_LINE,
+    MEMORY_TITLE,
     VERDICT_HEADER,
     Document,
     Section,
     Table,
     VerdictRow,
     VerdictTable,
+    memory_notes,
 )
 from gptqkit.validators.reports.words import place, printable
 
@@ -56,6 +58,8 @@ def _verdict_lines(verdicts: VerdictTable) -> Iterator[str]:
     rows = [_without_reason(row) for row in verdicts.rows]
     yield from _table_lines(Table(rows, header=_without_reason(VERDICT_HEADER)))
     yield BLANK_LINE
+    if notes := memory_notes(verdicts.rows):
+        yield from (MEMORY_TITLE, *(f"  {note}" for note in notes), BLANK_LINE)
 
 
 def _without_reason(row: VerdictRow) -> list[str]:

@@ -6,6 +6,7 @@ from gptqkit.validators.engines.records import Verdict
 from gptqkit.validators.proof.records import Proof
 from gptqkit.validators.reports.document import VerdictRow
 from gptqkit.validators.reports.words import count
+from gptqkit.validators.views.memory import memory_summary
 
 _NAMES_SHOWN = 5
 
@@ -25,6 +26,7 @@ def _verdict_row(verdict: Verdict) -> VerdictRow:
         kernels=", ".join(verdict.kernels) or "-",
         working_tp=", ".join(str(tp) for tp in verdict.working_tp) or "none",
         reason=verdict.reason or "",
+        memory=memory_summary(verdict),
     )
 
 

@@ -208,6 +208,7 @@ COMMANDS = {
     "file-unsettled": verified_against(d.write("modeling.py", b"")),
     "generation-differs": verified_against(d.write("generation_config.json", {"temperature": 0.6})),
     "tp-misaligned": validated("vllm@0.35", tp=3),
+    "weights-do-not-fit": validated("vllm@0.35", gpu="sm80-1gb"),
     "act-order-unsupported": validated("vllm@0.30", act_order=True),
     "scheme-unsupported": validated("vllm@0.35", bits=3),
     "engine-cannot-load": validated("vllm@0.35", "v100"),
