@@ -8,12 +8,13 @@ from pathlib import Path
 from gptqkit import __version__
 from gptqkit.converter.output import Output
 from gptqkit.converter.plan import Plan
-from gptqkit.converter.read_back import confirm_digests
+from gptqkit.converter.read_back import confirm_digests, confirm_library_opens
 from gptqkit.converter.request import Request
 from gptqkit.converter.schedule import Digests, Schedule, hash_files
 from gptqkit.converter.shards import Shard
 from gptqkit.converter.source import AuditedSource
 from gptqkit.converter.staging import Staging
+from gptqkit.converter.tuning import release_freed_memory
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.model import Model
@@ -53,7 +54,10 @@ def write_and_prove(
     for shard in output.shards:
         if shard not in reused:
             shard.create(root)
+        confirm_library_opens(shard, root)
+    release_freed_memory()
     written = WrittenConfig(_open_output(root, plan))
+    release_freed_memory()
     proof_plan = plan_proof(source.model, written.watched_model(), plan.draft.lossy)
 
     flusher = ThreadPoolExecutor(_FLUSH_THREADS)

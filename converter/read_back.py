@@ -9,6 +9,7 @@ from gptqkit.formats.containers.rules import SHARD_CORRUPT
 from gptqkit.formats.dtypes import Shape, safetensors_form
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.receipt import RECEIPT_MISMATCH
+from gptqkit.formats.sources.folder import LocalFile
 
 _FIX = "Convert again, onto another disk if you can. If it happens again, report it as a bug in gptqkit."
 
@@ -20,6 +21,7 @@ def confirm_library_opens(shard: Shard, root: Path) -> None:
     """Raise CheckpointError unless the library that loaders use finds just the planned tensors in the shard.
 
     The proof reads through our own parser, which might forgive what our own writer gets wrong.
+    The library reads only the header, and takes much memory for a long one, so it is asked before the proof is planned.
     """
     if not shard.header:
         return  # raw files, which are no safetensors
@@ -35,6 +37,18 @@ def confirm_library_opens(shard: Shard, root: Path) -> None:
     wrong = min([*unplanned, *planned])
     message = "The safetensors library does not find this tensor in the written file as it was planned."
     raise unreadable(SHARD_CORRUPT, message, file, wrong, _FIX, cause="not as planned")
+
+
+def confirm_header_kept(shard: Shard, root: Path) -> None:
+    """Raise CheckpointError unless the written shard still has the header and the size that the library was shown."""
+    if not shard.header:
+        return
+    ((name, size),) = shard.sizes.items()
+    file = LocalFile(root / name, name)
+    if file.size != size or file.read(0, len(shard.header)) != shard.header:
+        confirm_library_opens(shard, root)  # it may say what is wrong
+        message = "The file's header changed while its tensors were written."
+        raise unreadable(SHARD_CORRUPT, message, name, fix=_FIX, cause="not as planned")
 
 
 def _listed_by_library(root: Path, file: str) -> Iterator[tuple[str, _Entry]]:

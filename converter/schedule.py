@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from gptqkit.converter.output import Output
-from gptqkit.converter.read_back import confirm_library_opens
+from gptqkit.converter.read_back import confirm_header_kept
 from gptqkit.converter.shards import Shard, job_bytes
 from gptqkit.converter.source import Watcher
 from gptqkit.converter.staging import Staging, flush
@@ -99,14 +99,13 @@ class Schedule:
             hashes = self._add_trailing_hash(shard, writes)
         else:
             hashes = [step for write in writes for step in self._add_raw_files(shard, write)]
-        opened = self._add_opening(shard, after=all_written)
+        kept = self._add_header_check(shard, after=all_written)
         proofs = self._add_proofs(checks)
-        self._urgent.append(Step(partial(self._note_if_proved, hashes, proofs), after=[*hashes, opened, *proofs]))
+        self._urgent.append(Step(partial(self._note_if_proved, hashes, proofs), after=[*hashes, kept, *proofs]))
 
     def _add_reused_shard(self, shard: Shard, checks: list[Check]) -> None:
         # The interrupted run may not have flushed it, and the proof must count every weight.
         self._add_flush(shard.sizes, after=[])
-        self._add_opening(shard, after=[])
         self._add_proofs(checks)
 
     def _add_writes(self, shard: Shard) -> list[_Write]:
@@ -158,8 +157,8 @@ class Schedule:
         self._urgent.append(last)
         return [last]
 
-    def _add_opening(self, shard: Shard, after: Sequence[Step[Any]]) -> Step[None]:
-        step = Step(partial(confirm_library_opens, shard, self._staging.folder), after=after, python_bound=True)
+    def _add_header_check(self, shard: Shard, after: Sequence[Step[Any]]) -> Step[None]:
+        step = Step(partial(confirm_header_kept, shard, self._staging.folder), after=after)
         self._urgent.append(step)
         return step
 

@@ -13,7 +13,7 @@ from gptqkit.converter.source_faults import as_reported
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.model import Linear, Model, bound
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import is_remote
 from gptqkit.formats.tensor import ComputedTensor, Tensor
@@ -58,8 +58,9 @@ class Watcher:
     def watch(self, model: Model) -> Model:
         """The same model, whose codes and tensors are checked as they are read."""
         linears = {}
+        checked_layer = self._checked_layer
         for name, linear in model.linears.items():
-            layer = partial(self._checked_layer, linear)
+            layer = bound(checked_layer, linear)
             linears[name] = Linear(
                 linear.name, linear.spec, linear.groups, layer, linear.places, linear.order, linear.strips
             )

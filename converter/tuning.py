@@ -10,6 +10,12 @@ _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
 
+def release_freed_memory() -> None:
+    """Hand freed memory back to the system. Python's small objects cannot reuse what a long header was parsed in."""
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)
+
+
 def tune_for_streaming() -> None:
     """Let one module's freed buffers serve the next, with no new page faults. Only for a process of our own."""
     gc.set_threshold(5_000_000)  # the records of many small tensors hold no cycles to find

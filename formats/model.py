@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from types import MethodType
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.dtypes import DType
@@ -15,6 +16,9 @@ from gptqkit.formats.tensor import Tensor
 
 if TYPE_CHECKING:
     from gptqkit.formats.layouts.base import Layout
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 
 class Place(NamedTuple):
@@ -83,6 +87,11 @@ class Linear:
             # Modules that shared a g_idx still do, if their groups were split alike.
             order = hash((self.order, self.spec.group_size))
         return Linear(name or self.name, spec, groups, layer, self.places, order)
+
+
+def bound(function: Callable[[Argument], Result], argument: Argument) -> Callable[[], Result]:
+    """As `functools.partial`, in a quarter of the memory. It is for what each of a model's modules holds."""
+    return MethodType(function, argument)
 
 
 @dataclass

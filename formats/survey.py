@@ -83,38 +83,30 @@ def survey(declared: Spec, groups: Groups) -> Survey:
     scales = _survey_scales(groups.scales, declared.midpoint)
     order = _survey_order(groups.g_idx, declared)
     zeros = _survey_zeros(groups, declared.midpoint)
-    lowest, highest = (zeros.lowest, zeros.highest) if zeros else (None, None)
-    shuffled = order.digest is not None
-    has_full_groups = order.uneven is None
-    measured = _measured(declared, order.group_size, shuffled, has_full_groups, lowest, highest, scales.fit_float16)
-    return Survey(measured, scales, order, zeros)
+    put_together = _with_measured_spec if scales.non_finite else _shared_survey
+    return put_together(declared, scales, order, zeros)
 
 
-@lru_cache(maxsize=4096)
-def _measured(
-    declared: Spec,
-    group_size: int,
-    shuffled: bool,
-    full_groups: bool,
-    lowest_zero: int | None,
-    highest_zero: int | None,
-    scales_fit_fp16: bool,
-) -> Spec:
-    """The spec that these figures give. Thousands of experts share a few."""
-    return declared._replace(
-        group_size=group_size,
-        act_order=shuffled or not full_groups,
-        full_groups=full_groups,
-        symmetric=lowest_zero is None,
-        zero_at_floor=lowest_zero == 0,
-        zero_past_top=highest_zero == 1 << declared.bits,
-        scales_fit_fp16=scales_fit_fp16,
+def _with_measured_spec(declared: Spec, scales: ScaleSurvey, order: OrderSurvey, zeros: ZeroSurvey | None) -> Survey:
+    measured = declared._replace(
+        group_size=order.group_size,
+        act_order=order.digest is not None or order.uneven is not None,
+        full_groups=order.uneven is None,
+        symmetric=zeros is None,
+        zero_at_floor=zeros is not None and zeros.lowest == 0,
+        zero_past_top=zeros is not None and zeros.highest == 1 << declared.bits,
+        scales_fit_fp16=scales.fit_float16,
     )
+    return Survey(declared if measured == declared else measured, scales, order, zeros)
+
+
+# Thousands of experts share a few surveys. One with a damaged scale holds a list, and so cannot be a key.
+_shared_survey = lru_cache(maxsize=4096)(_with_measured_spec)
 
 
 def _survey_scales(scales: Array, midpoint: int) -> ScaleSurvey:
     magnitudes = magnitude_bits(scales)
-    largest = number_from(magnitudes.item(magnitudes.argmax()), scales.dtype)  # quicker than max() for a few
+    largest = number_from(magnitudes.item(magnitudes.argmax()), scales.dtype)  # max() is slower to start
     if not math.isfinite(largest):
         positions = np.argwhere(non_finite(scales))
         value = float(widened(scales)[tuple(positions[0])])

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -83,6 +83,30 @@ class StoredTensor(Tensor):
         data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
         self.source.read_into(offset, data.data)
         return np.ndarray(shape, self.dtype, data)
+
+
+def read_together(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    """All the values of each tensor. Neighbours in a file take one read, which counts with small modules."""
+    values = {}
+    run: list[Array] = []
+    file: File | None = None
+    start = stop = 0
+    for name, tensor in tensors.items():
+        if type(tensor) is not StoredTensor:
+            values[name] = tensor.read()
+            continue
+        if tensor.source is not file or tensor.offset != stop:
+            if file:
+                file.read_into_each(start, run, stop - start)
+            run = []
+            file = tensor.source
+            start = stop = tensor.offset
+        values[name] = array = np.empty(tensor.shape, tensor.dtype)
+        run.append(array)
+        stop += array.nbytes
+    if file:
+        file.read_into_each(start, run, stop - start)
+    return values
 
 
 class ComputedTensor(Tensor):

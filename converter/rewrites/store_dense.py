@@ -1,5 +1,6 @@
 """Store packed modules as ordinary float weights, which costs one rounding."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from gptqkit.converter.rewrites.draft import Draft
@@ -20,13 +21,14 @@ def store_dense(draft: Draft, modules: Collection[str], why: str, dtype: DType |
     model = draft.model
     linears = dict(model.linears)
     tensors = dict(model.tensors)
-    details = []
-    for name in modules:
-        linear = linears.pop(name)
-        chosen = dtype or draft.dtype or _closest_dtype(model, linear.spec)
-        tensors[f"{name}.weight"] = dense_weight_in(model, name, chosen)
-        details.append(f"{why}, as {name_of(chosen)}")
-    return draft.with_weights(linears, tensors).noting_each(RewriteKind.STORE_DENSE, details)
+    specs = [linears.pop(name).spec for name in modules]
+    dtypes = {spec: dtype or draft.dtype or _closest_dtype(model, spec) for spec in set(specs)}
+    for name, spec in zip(modules, specs, strict=True):
+        tensors[f"{name}.weight"] = dense_weight_in(model, name, dtypes[spec])
+    draft = draft.with_weights(linears, tensors)
+    for spec, count in Counter(specs).items():
+        draft = draft.noting(RewriteKind.STORE_DENSE, f"{why}, as {name_of(dtypes[spec])}", count)
+    return draft
 
 
 def store_unfit_embeddings(draft: Draft, layout: Layout) -> Draft:

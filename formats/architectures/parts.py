@@ -1,6 +1,7 @@
 """The blocks that most families are made of: a stack of layers, attention, MLPs and experts."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from gptqkit.formats import limits
@@ -135,14 +136,23 @@ def numbered_mlps(model: Builder, block: str, count: int, width: Size, names: tu
     hidden = model.hidden
     feeder = Projection(hidden.value, width.value, False, hidden.source, width.source)
     down = Projection(width.value, hidden.value, False, width.source, hidden.source)
+    mlps = _numbered(block, count, width, names)
+    projections = model.blueprint.projections
+    for mlp in mlps:
+        for module in mlp.feeders:
+            projections[module] = feeder
+        projections[mlp.down] = down
+    model.blueprint.mlps += mlps
+
+
+@lru_cache(maxsize=256)
+def _numbered(block: str, count: int, width: Size, names: tuple[str, ...]) -> tuple[Mlp, ...]:
+    """The MLPs of one block. A conversion has several blueprints, which share these."""
     *feeder_names, down_name = names
     gated = len(feeder_names) == 2
-    projections = model.blueprint.projections
+    mlps = []
     for number in range(count):
         prefix = f"{block}.{number}."
         feeders = tuple([prefix + name for name in feeder_names])
-        down_module = prefix + down_name
-        for module in feeders:
-            projections[module] = feeder
-        projections[down_module] = down
-        model.blueprint.mlps.append(Mlp(feeders, down_module, width.value, width.key, gated))
+        mlps.append(Mlp(feeders, prefix + down_name, width.value, width.key, gated))
+    return tuple(mlps)

@@ -102,6 +102,7 @@ def sibling(module: str, name: str) -> str:
     return parent + dot + name
 
 
+@lru_cache(maxsize=1 << 17)  # many checks ask about every module
 def wildcard(module: str) -> str:
     """The name with `*` for every layer and expert number."""
     expert = _EXPERT.fullmatch(module)
@@ -128,8 +129,18 @@ def expert_of(module: str) -> Expert | None:
     return Expert(match[1], int(match[2]), match[3]) if match else None
 
 
+def block_of_expert(module: str) -> str | None:
+    """The block of experts that the module belongs to, if it does. It is quicker than `expert_of`."""
+    match = _EXPERT.fullmatch(module)
+    return match[1] if match else None
+
+
+def is_expert(module: str) -> bool:
+    return _EXPERT.fullmatch(module) is not None
+
+
 def is_router(module: str) -> bool:
-    return leaf(module) in _ROUTERS and not expert_of(module)
+    return leaf(module) in _ROUTERS and not is_expert(module)
 
 
 def is_head(module: str) -> bool:
@@ -157,8 +168,7 @@ def fused_name(module: str) -> str:
 
 def served_name(module: str) -> str:
     """As `fused_name`, but all the experts of a block are one layer."""
-    expert = _EXPERT.fullmatch(module)
-    return expert[1] if expert else fused_name(module)
+    return block_of_expert(module) or fused_name(module)
 
 
 def group_by_served_name(modules: Iterable[str]) -> dict[str, list[str]]:
@@ -215,4 +225,4 @@ def fuses_gate_up(model_type: str) -> bool:
 
 def is_unstacked_expert(model_type: str, module: str) -> bool:
     """Whether it is an expert on its own, in a family whose loaders expect them stacked."""
-    return family_of(model_type).naming.stacks_experts and expert_of(module) is not None
+    return family_of(model_type).naming.stacks_experts and is_expert(module)

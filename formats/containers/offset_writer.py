@@ -84,16 +84,15 @@ class OffsetWriter:
 
     def put(self, file: str, offset: int, block: Array) -> None:
         """Store the block's bytes, in row-major order, at this offset of the file."""
-        data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
-        large = len(data) >= _LARGE_BYTES
+        large = block.nbytes >= _LARGE_BYTES
         follows_pending = file == self._file and offset == self._offset + len(self._pending)
         if large or not follows_pending:
             self._write_pending()
             self._seek(file, offset)
         if large:
-            self._write(data)
+            self._write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
         else:
-            self._pending += data
+            self._pending += block.tobytes()
         if len(self._pending) >= _MOST_PENDING_BYTES:
             self._write_pending()
 

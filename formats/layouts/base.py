@@ -16,7 +16,7 @@ from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.carried_keys import with_carried_keys
 from gptqkit.formats.layouts.codec import Codec, KernelCodec, Outline
 from gptqkit.formats.layouts.reading import Contents, Signs, StoredCheckpoint
-from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.model import Linear, Model, bound
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.tensor import ComputedTensor, Tensor
 
@@ -146,13 +146,14 @@ def outline_of(codec: Codec, spec: Spec) -> Outline:
 
 def pack_job(linear: Linear, codec: Codec) -> Job:
     """The job that writes one module's tensors."""
-
-    def produce() -> Iterator[tuple[str, Array]]:
-        for part, values in codec.pack_in_blocks(linear.layer(), linear.spec):
-            yield f"{linear.name}.{codec.suffixes[part]}", values
-
     outline = {f"{linear.name}.{codec.suffixes[part]}": form for part, form in outline_of(codec, linear.spec).items()}
-    return Job(outline, produce, (linear.name,), linear.spec.packed_bytes)
+    return Job(outline, bound(_packed_blocks, (linear, codec)), (linear.name,), linear.spec.packed_bytes)
+
+
+def _packed_blocks(packing: tuple[Linear, Codec]) -> Iterator[tuple[str, Array]]:
+    linear, codec = packing
+    for part, values in codec.pack_in_blocks(linear.layer(), linear.spec):
+        yield f"{linear.name}.{codec.suffixes[part]}", values
 
 
 def copy_job(name: str, tensor: Tensor) -> Job:

@@ -54,7 +54,7 @@ def gptq_config(model: Model, checkpoint_format: str) -> Json:
 
 def _usual_precision(specs: Mapping[str, Spec]) -> _Precision:
     """The top-level settings. Experts decide, since some engines give them those whatever the rules say."""
-    experts = [spec for name, spec in specs.items() if roles.expert_of(name)]
+    experts = [spec for name, spec in specs.items() if roles.is_expert(name)]
     counts = Counter((spec.bits, spec.group_size) for spec in experts or specs.values())
     return _Precision(*max(counts, key=counts.__getitem__))
 

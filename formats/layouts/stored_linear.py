@@ -12,7 +12,7 @@ from gptqkit.formats.layouts.codec import PERM, Codec, DecodeError, cuts_of
 from gptqkit.formats.layouts.stored import StoredModule
 from gptqkit.formats.layouts.strips import Cut, is_large
 from gptqkit.formats.model import Linear, Place
-from gptqkit.formats.tensor import StoredTensor, Tensor
+from gptqkit.formats.tensor import StoredTensor, Tensor, read_together
 from gptqkit.formats.unpacking import select_fields
 
 _COLUMNS_AT_ONCE = 1024
@@ -21,7 +21,7 @@ _COLUMNS_AT_ONCE = 1024
 def stored_linear(codec: Codec, module: StoredModule, spec: Spec) -> Linear:
     """The module that these tensors make. Their shapes must have been checked against the spec."""
     reader = _Reader(codec, module, spec)
-    strips = strip_reader(codec, module.parts, spec, reader.groups, reader.places)
+    strips = strip_reader(codec, module.parts, spec, reader.groups, reader.places) if is_large(spec) else None
     if strips is None:
         return Linear(module.name, spec, reader.groups, reader.layer, reader.places)
     layer = reader.layer if codec.keeps_codes else strips.joined
@@ -40,14 +40,14 @@ class _Reader(NamedTuple):
         return self.module.place(stored_as) if stored_as in self.module.parts else None
 
     def groups(self) -> Groups:
-        parts = {part: tensor.read() for part, tensor in self.module.parts.items() if part != "codes"}
+        parts = read_together({part: tensor for part, tensor in self.module.parts.items() if part != "codes"})
         try:
             return self.codec.unpack_groups(parts, self.spec)
         except DecodeError as error:
             raise error.at(self.module.place(error.part)) from None
 
     def layer(self) -> Layer:
-        parts = {part: tensor.read() for part, tensor in self.module.parts.items()}
+        parts = read_together(self.module.parts)
         try:
             return self.codec.unpack(parts, self.spec)
         except DecodeError as error:

@@ -4,13 +4,14 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
 from gptqkit.formats import limits
+from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import SOURCE_CHANGED, CannotRunError, Fault, unreadable
 
 # A workspace has thousands of files and a process few descriptors, so only some files keep theirs.
@@ -37,6 +38,12 @@ class File(ABC):
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill the whole buffer with the bytes at this offset."""
+
+    def read_into_each(self, offset: int, arrays: Sequence[Array], size: int) -> None:
+        """Fill the arrays, one after another, with the `size` bytes at this offset."""
+        for array in arrays:
+            self.read_into(offset, array.reshape(-1).view("uint8").data)
+            offset += array.nbytes
 
     def read(self, offset: int = 0, size: int | None = None) -> bytearray:
         """Read `size` bytes, or as many as there are. Without a size, read to the end."""
@@ -101,6 +108,11 @@ class LocalFile(File):
             self._fill(descriptor, offset, buffer)
         finally:
             os.close(descriptor)
+
+    def read_into_each(self, offset: int, arrays: Sequence[Array], size: int) -> None:
+        # One system call nearly always fills them all.
+        if self._descriptor is None or os.preadv(self._descriptor, arrays, offset) < size:
+            super().read_into_each(offset, arrays, size)
 
     def _fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:
         while len(buffer):

@@ -88,7 +88,7 @@ class ModelSummary:
 
     @cached_property
     def has_experts(self) -> bool:
-        return any(roles.expert_of(linear.name) for linear in self.samples)
+        return any(map(roles.is_expert, self.model.linears))
 
     @cached_property
     def dense_modules(self) -> list[str]:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from packaging.version import Version
 
@@ -36,7 +37,7 @@ class Target:
         has are compared.
         """
         stated = self.version.release
-        return stated >= Version(first).release[: len(stated)]
+        return stated >= _numbers_of(first)[: len(stated)]
 
     @property
     def on_each_rank(self) -> str:
@@ -65,6 +66,11 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"
+
+
+@cache
+def _numbers_of(version: str) -> tuple[int, ...]:
+    return Version(version).release
 
 
 def names_of(targets: Iterable[Target]) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gptqkit.formats.faults import CheckpointError, Fault
-from gptqkit.formats.model import Model
+from gptqkit.formats.model import Model, bound
 from gptqkit.formats.quantization_unknown import UnknownKey
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.validators.findings import Policy, in_place_order
@@ -173,7 +173,7 @@ def _check(pair: Pair, run: Callable[[], Compared], modules: Sequence[str] = (),
         size += linear.spec.packed_bytes if linear else right.tensors[name].nbytes
     packed = (pair.left.model.linears.get(name) or right.linears.get(name) for name in modules)
     held = max((linear.spec.packed_bytes for linear in packed if linear), default=0)
-    return Check(partial(_guarded, run), size, [pair.right.stored_name(name) for name in names], held)
+    return Check(bound(_guarded, run), size, [pair.right.stored_name(name) for name in names], held)
 
 
 def _guarded(run: Callable[[], Compared]) -> Compared:

@@ -12,7 +12,7 @@ from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layer import Groups, Layer, Strip, is_shuffled
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
-from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.model import Linear, Model, bound
 from gptqkit.validators.proof.workspace import check_workspace_config
 from gptqkit.validators.rules.module_lists import MODULE_LIST_MISMATCH, MODULE_UNLISTED
 from gptqkit.validators.rules.quantization_config import check_quantization_config
@@ -33,8 +33,9 @@ class WrittenConfig:
     def watched_model(self) -> Model:
         """The model for the proof to read."""
         linears = {}
+        read = self._read
         for name, linear in self._model.linears.items():
-            layer = partial(self._read, linear)
+            layer = bound(read, linear)
             strips = linear.strips and partial(self._read_strips, name, linear.strips)
             linears[name] = Linear(name, linear.spec, linear.groups, layer, linear.places, strips=strips)
         return replace(self._model, linears=linears)

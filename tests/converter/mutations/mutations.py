@@ -237,13 +237,19 @@ def _copy_damaged(real, file, path):
     return digest
 
 
-def _with_metadata_of_its_own_kind(real, entries):
+def _with_metadata_of_its_own_kind(real, members):
     """Our parser takes empty metadata of any type. The library wants a mapping."""
-    return real(entries | {"__metadata__": []})
+    return real(['"__metadata__":[]', *members[1:]])
 
 
-def _with_an_extra_tensor(real, entries):
-    return real(entries | {"model.rotary_emb.inv_freq": {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}})
+def _header_overwritten(real, writer, file, offset, block):
+    """The metadata's name is spoilt, after the header has been read and before the file is complete."""
+    real(writer, file, 12, np.frombuffer(b"M", np.uint8))
+    real(writer, file, offset, block)
+
+
+def _with_an_extra_tensor(real, members):
+    return real([*members, '"model.rotary_emb.inv_freq":{"dtype":"F32","shape":[0],"data_offsets":[0,0]}'])
 
 
 # The functions
@@ -427,6 +433,9 @@ IN_FILES = {
     ),
     "a block is not stored": Mutation(
         "symmetric", to("gptq"), "formats.containers.offset_writer:OffsetWriter.put", does_nothing
+    ),
+    "a write lands in the header": Mutation(
+        "symmetric", to("gptq"), "formats.containers.offset_writer:OffsetWriter.put", _header_overwritten
     ),
     "only our parser takes the header": Mutation("symmetric", to("gptq"), _HEADER, _with_metadata_of_its_own_kind),
     "the header has an inert tensor more": Mutation("symmetric", to("gptq"), _HEADER, _with_an_extra_tensor),

@@ -39,7 +39,7 @@ class Quantizer(ABC):
 
     def loses_expert(self, module: str) -> bool:
         """Whether the module is an expert that the model keeps in a stack, for which it has no packed layer."""
-        if roles.expert_of(module) is None or self.runs_remote_code:
+        if not roles.is_expert(module) or self.runs_remote_code:
             return False
         return self.target.since("5") or self.model.config.decoder_family.naming.stacking is not None
 

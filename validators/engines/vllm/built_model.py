@@ -71,8 +71,8 @@ class BuiltModel:
         model = self._model
         layers: dict[str, list[str]] = {block: [block] for block in dense_expert_blocks(model)}
         for module in (*model.linears, *dense_linears(model), *dense_routers(model), *dense_heads(model)):
-            if expert := roles.expert_of(module):
-                layers.setdefault(expert.block, [module])
+            if block := roles.block_of_expert(module):
+                layers.setdefault(block, [module])
             else:
                 layers.setdefault(self._served_name(module), []).append(module)
         return layers
