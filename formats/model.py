@@ -35,7 +35,7 @@ class Linear:
     name: str
     spec: Spec
     groups: Callable[[], Groups]  # reads all but the codes
-    layer: Callable[[], Layer]  # reads everything
+    layer: Callable[[], Layer]  # reads everything. The codes are new each time, so a caller may overwrite them
     # Where "codes", "scales", "zeros" and "g_idx" are stored, if they are.
     places: Callable[[str], Place | None]
     order: int | None = None  # after a survey: a hash of g_idx if it is shuffled, to compare modules by

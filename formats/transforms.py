@@ -6,8 +6,10 @@ from gptqkit.formats.dtypes import Array, raw_bits
 from gptqkit.formats.fields import gather_fields, word_count
 from gptqkit.formats.jit import hot_loop
 from gptqkit.formats.layer import Layer, Spec, in_order, none_if_symmetric, sorting_order
+from gptqkit.formats.tensor import row_ranges
 
 u32 = np.uint32
+_COLUMNS_AT_ONCE = 1024
 
 
 def take_along(values: Array, index: Array, axis: int, fill: int = 0) -> Array:
@@ -33,6 +35,22 @@ def take_inputs(layer: Layer, index: Array) -> Layer:
     """Select or reorder the inputs. Each keeps its group, so the index has no -1."""
     codes = gather_fields(layer.codes, index, layer.bits)
     return Layer(layer.bits, codes, layer.scales, layer.zeros, layer.g_idx[index])
+
+
+def reorder_outputs_in_place(layer: Layer, index: Array) -> Layer:
+    """As `take_outputs`, for a layer too large to hold twice. It overwrites the layer's codes."""
+    for start, stop in row_ranges(layer.codes.shape):
+        layer.codes[start:stop] = layer.codes[start:stop].take(index, axis=1)
+    zeros = None if layer.zeros is None else layer.zeros.take(index, axis=1)
+    return Layer(layer.bits, layer.codes, take_along(layer.scales, index, axis=1), zeros, layer.g_idx)
+
+
+def reorder_inputs_in_place(layer: Layer, index: Array) -> Layer:
+    """As `take_inputs`, likewise."""
+    for start in range(0, layer.outputs, _COLUMNS_AT_ONCE):
+        columns = layer.codes[:, start : start + _COLUMNS_AT_ONCE]
+        columns[:] = gather_fields(columns, index, layer.bits)
+    return Layer(layer.bits, layer.codes, layer.scales, layer.zeros, layer.g_idx[index])
 
 
 def split_groups(layer: Layer, group_size: int) -> Layer:

@@ -9,10 +9,11 @@ from gptqkit.converter.rewrites.moves import Rearrangement
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer, sorting_order
+from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import Tensor
-from gptqkit.formats.transforms import take_inputs
+from gptqkit.formats.transforms import reorder_inputs_in_place, take_inputs
 
 
 def foldable(draft: Draft) -> list[Mlp]:
@@ -45,4 +46,5 @@ def _sorted_channels(down: Linear) -> Array:
 
 def _sorted_layer(down: Linear) -> Layer:
     layer = down.layer()
-    return take_inputs(layer, sorting_order(layer.g_idx))
+    reorder = reorder_inputs_in_place if is_large(down.spec) else take_inputs
+    return reorder(layer, sorting_order(layer.g_idx))

@@ -10,10 +10,11 @@ from gptqkit.formats.architectures import roles
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
+from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.loader_tensors import fixed_mlps
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor, computed_whole
-from gptqkit.formats.transforms import take_along, take_outputs
+from gptqkit.formats.transforms import reorder_outputs_in_place, take_along, take_outputs
 
 # In an index of channels: a new channel, all of whose weights are zero.
 PADDING = -1
@@ -64,4 +65,7 @@ def output_index(channels: Callable[[], Array], copies: int, old_width: int) -> 
 
 
 def _with_outputs(linear: Linear, index: Callable[[], Array]) -> Layer:
-    return take_outputs(linear.layer(), index())
+    outputs = index()
+    if is_large(linear.spec) and len(outputs) == linear.spec.outputs:
+        return reorder_outputs_in_place(linear.layer(), outputs)
+    return take_outputs(linear.layer(), outputs)
