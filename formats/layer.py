@@ -87,7 +87,7 @@ class Layer:
 
     def __post_init__(self) -> None:
         # The hot loops rely on this instead of checking bounds.
-        codes_fit = self.codes.shape == (word_count(self.inputs, self.bits), self.outputs)
+        codes_fit = self.codes.shape == (word_count(len(self.g_idx), self.bits), self.scales.shape[1])
         zeros_fit = self.zeros is None or self.zeros.shape == self.scales.shape
         if not (codes_fit and zeros_fit):
             raise ValueError(f"codes {self.codes.shape} do not fit {self.inputs} inputs and scales {self.scales.shape}")

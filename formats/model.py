@@ -44,7 +44,8 @@ class Linear:
     @property
     def file(self) -> str | None:
         """The file that holds its codes."""
-        return self.place().file
+        place = self.places("codes")
+        return place.file if place else None
 
     def place(self, part: str = "codes") -> Place:
         """Where a part is stored. For one that is not, the nearest thing: the codes, or else the module's name."""

@@ -5,6 +5,7 @@ and changes nothing.
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -101,7 +102,7 @@ def _with_measured_spec(declared: Spec, scales: ScaleSurvey, order: OrderSurvey,
 
 
 # Thousands of experts share a few surveys. One with a damaged scale holds a list, and so cannot be a key.
-_shared_survey = lru_cache(maxsize=4096)(_with_measured_spec)
+_shared_survey: Callable[..., Survey] = lru_cache(maxsize=4096)(_with_measured_spec)
 
 
 def _survey_scales(scales: Array, midpoint: int) -> ScaleSurvey:

@@ -37,7 +37,8 @@ class _Reader(NamedTuple):
 
     def places(self, part: str) -> Place | None:
         stored_as = self.codec.order_part if part == "g_idx" else part
-        return self.module.place(stored_as) if stored_as in self.module.parts else None
+        name, parts, suffixes = self.module
+        return Place(parts[stored_as].file, f"{name}.{suffixes[stored_as]}") if stored_as in parts else None
 
     def groups(self) -> Groups:
         parts = read_together({part: tensor for part, tensor in self.module.parts.items() if part != "codes"})

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gptqkit.formats import limits
 from gptqkit.formats.dtypes import Array
@@ -111,7 +111,8 @@ class LocalFile(File):
 
     def read_into_each(self, offset: int, arrays: Sequence[Array], size: int) -> None:
         # One system call nearly always fills them all.
-        if self._descriptor is None or os.preadv(self._descriptor, arrays, offset) < size:
+        buffers: Sequence[Any] = arrays  # before Python 3.12, arrays are not typed as buffers
+        if self._descriptor is None or os.preadv(self._descriptor, buffers, offset) < size:
             super().read_into_each(offset, arrays, size)
 
     def _fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:

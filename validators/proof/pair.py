@@ -54,7 +54,7 @@ class Pair:
 
     def sizes(self, name: str, module: Linear | Tensor) -> tuple[int, ...]:
         """A module's (K, N), from the headers."""
-        return sizes_of(module, self.inputs_first(name))
+        return sizes_of(module, isinstance(module, Linear) or self.inputs_first(name))
 
     def load(self, module: str) -> tuple[Matrix, Matrix]:
         """Both weights of a module that both sides have."""
