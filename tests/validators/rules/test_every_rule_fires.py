@@ -12,6 +12,7 @@ import damage as d
 import numpy as np
 import pytest
 from fake_engine import FakeEngine
+from lora import adapter_for, make_adapter
 from mock_hub import running_hub
 from rule_cases import publishing
 from rule_cases.every_topic import DAMAGE
@@ -56,6 +57,35 @@ def converted(options, edit=d.unchanged, **settings):
         return gptqkit.convert(checkpoint(tmp_path, edit, **settings), tmp_path / "out", **options).to_json()
 
     return run
+
+
+def with_adapter(command, **settings):
+    """Give `command` an act-order checkpoint, an adapter for it with these settings, and a free path."""
+
+    def run(tmp_path):
+        model = checkpoint(tmp_path, act_order=True)
+        return command(model, adapter_for(model, tmp_path / "lora", **settings), tmp_path / "out").to_json()
+
+    return run
+
+
+def adapter_checked(model, adapter, _):
+    return gptqkit.validate(model, adapter=adapter, engine="vllm@0.29")
+
+
+def adapter_carried(model, adapter, out):
+    return gptqkit.convert(model, out, engine="vllm@0.35", act_order="dense", adapter=adapter)
+
+
+def adapter_left_behind(model, adapter, out):
+    adapter_carried(model, None, out)
+    return gptqkit.validate(out, adapter=adapter)
+
+
+def adapter_replaced_after_carrying(model, adapter, out):
+    adapter_carried(model, adapter, out)
+    make_adapter(model / "adapter", {DOWN: (512, 256)})
+    return gptqkit.verify(model, out)
 
 
 def verified_against(edit, first=d.unchanged):
@@ -203,6 +233,15 @@ COMMANDS = {
     "adapter-misfit": converted(
         {"engine": "vllm@0.35", "act_order": "dense"}, d.write("adapter_model.bin", b""), act_order=True
     ),
+    "channels-moved": with_adapter(adapter_carried),
+    "adapter-as-source": with_adapter(lambda _, adapter, __: gptqkit.validate(adapter)),
+    "adapter-invalid": with_adapter(adapter_checked, r=0),
+    "adapter-mismatch": with_adapter(adapter_checked, extra={"lm_head.weight": np.ones((1, 1))}),
+    "adapter-unchecked": with_adapter(adapter_checked, peft_type="IA3"),
+    "adapter-unserved": with_adapter(adapter_checked, use_dora=True),
+    "adapter-uncarried": with_adapter(adapter_carried, peft_type="IA3"),
+    "adapter-stale": with_adapter(adapter_left_behind),
+    "adapter-differs": with_adapter(adapter_replaced_after_carrying),
     "tokenizer-differs": verified_against(d.write("vocab.json", {"a": 1}), first=d.write("vocab.json", {"a": 0})),
     "file-differs": verified_against(d.write(PROCESSOR, {"size": 336}), first=d.write(PROCESSOR, {"size": 224})),
     "file-unsettled": verified_against(d.write("modeling.py", b"")),
