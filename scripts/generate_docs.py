@@ -114,6 +114,8 @@ class SchemaBuilder:
 
     def schema_of(self, annotation: Any) -> dict[str, Any]:
         """The schema of the JSON that a value of this type is written as."""
+        if annotation is Any:
+            return {}
         origin = typing.get_origin(annotation)
         arguments = typing.get_args(annotation)
         if origin in (typing.Union, types.UnionType):
