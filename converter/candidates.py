@@ -98,7 +98,7 @@ def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target]) -> Iterat
     profiles = _profiles(draft, targets, layout)
     demands = Demands(
         refusals=partial(_refusals, profiles, layout),
-        must_be_dense=partial(_must_be_dense, profiles),
+        must_be_dense=profiles[0].must_be_dense if len(profiles) == 1 else partial(_must_be_dense, profiles),
         rule=SCHEME_UNSUPPORTED,
         preamble=_preamble(targets),
         tp=math.lcm(*(target.tp for target in targets)),

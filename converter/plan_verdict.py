@@ -42,9 +42,7 @@ def judge_each(
 
 def judge_source(source: AuditedSource, targets: Sequence[Target]) -> Judgement:
     """Ask every target about the source as it is."""
-    audit = source.audit
-    summary = ModelSummary(audit.model, audit.blueprint, audit.options.headers_only)
-    return judge_each(summary, targets, errors_among(source.watcher.faults))
+    return judge_each(source.audit.summary, targets, errors_among(source.watcher.faults))
 
 
 def with_verdicts(plan: Plan) -> Plan:

@@ -51,12 +51,9 @@ class NameParts:
         self.entries = list(entries)
         self._whole = set(self.entries)
 
-    def __bool__(self) -> bool:
-        return bool(self.entries)
-
     def matches(self, name: str) -> bool:
         """Whether some entry is part of the name."""
-        return name in self._whole or bool(self.entries and self.found_in(name))
+        return name in self._whole or bool(self._fragments.found_in(name))
 
     def found_in(self, name: str) -> list[str]:
         """The entries that are part of the name."""

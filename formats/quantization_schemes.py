@@ -83,8 +83,7 @@ class ConfigGroups:
 
     def scheme(self, module: str) -> Scheme | None:
         """A module's scheme, or None if it stays dense. A name outranks a pattern, and a pattern a class."""
-        targets = [self._pattern_targets[position] for position in self._patterns.matching(module)]
-        by_pattern = [self._by_target[target] for target in targets]
+        by_pattern = [self._by_target[self._pattern_targets[position]] for position in self._patterns.matching(module)]
         if None in by_pattern:  # an ignoring pattern outranks everything
             return None
         if module in self._by_target:
@@ -123,9 +122,9 @@ class ModuleLists:
 
     def says_packed(self, module: str) -> bool | None:
         """Whether the lists say that this module is packed. None if they do not say."""
-        if self._dense.matches(module):
+        if self._dense.entries and self._dense.matches(module):
             return False
-        return self._packed.matches(module) if self._packed else None
+        return self._packed.matches(module) if self._packed.entries else None
 
 
 def names_in(value: Any) -> list[str]:

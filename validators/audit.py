@@ -1,7 +1,7 @@
 """Open a checkpoint, survey it, and run every check that needs no more. Each command begins here."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 
 from gptqkit.formats.architectures.blueprint import Blueprint
 from gptqkit.formats.architectures.table import blueprint_of
@@ -10,12 +10,13 @@ from gptqkit.formats.architectures.wrapped_decoder import wrapped_blueprint
 from gptqkit.formats.containers.json_file import Json
 from gptqkit.formats.faults import CheckpointError, Fault
 from gptqkit.formats.layouts.reading import ReadOptions
-from gptqkit.formats.model import Linear, Model
+from gptqkit.formats.model import Linear, Model, bound
 from gptqkit.formats.reader import open_model
 from gptqkit.formats.receipt import read_receipt
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.survey import Survey, survey
 from gptqkit.formats.workers import Task, Workers
+from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.rules import skipped
 from gptqkit.validators.rules.catalogue import CHECKS
 from gptqkit.validators.rules.subject import Check, Subject
@@ -31,6 +32,11 @@ class Audit(Subject):
     receipt: Json | None
     faults: tuple[Fault, ...]
     skipped: tuple[str, ...]  # the checks that could not run
+
+    @cached_property
+    def summary(self) -> ModelSummary:
+        """What engines judge it by, worked out once for the verdicts and for the conversions that they suggest."""
+        return ModelSummary(self.model, self.blueprint, self.options.headers_only)
 
 
 def audit_folder(folder: Folder, options: ReadOptions, workers: Workers, architecture: bool = True) -> Audit:
@@ -87,7 +93,7 @@ def _survey_modules(model: Model, workers: Workers) -> tuple[dict[str, Survey], 
             return error.faults
 
     tasks = [
-        Task(partial(survey_one, linear), linear.spec.packed_bytes // _SURVEYED_FRACTION)
+        Task(bound(survey_one, linear), linear.spec.packed_bytes // _SURVEYED_FRACTION)
         for linear in model.linears.values()
     ]
     surveys = {}

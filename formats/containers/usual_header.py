@@ -18,8 +18,8 @@ _METADATA = r'"__metadata__": ?\{[^{}]*\}'
 _OPENING = re.compile(rf"\{{(?:(?P<metadata>{_METADATA}), ?)?")
 _CLOSING = re.compile(rf"(?P<metadata>{_METADATA})?\}} *")
 _ENTRY = re.compile(
-    r'"(?!__metadata__")([^"\\\x00-\x1f]*)": ?\{'
-    r'("dtype": ?"\w+", ?"shape": ?\[[0-9, ]*\]), ?'
+    r'"([^"\\\x00-\x1f]*)": ?\{'
+    r'("dtype":[^\]]*\]), ?'  # `_FORM` checks this, once for all the entries that share it
     rf'"data_offsets": ?\[([0-9]+), ?({_SIZE})\]\}}'
     r'(?:, ?(?=")|(?=\}))'
 )
@@ -62,7 +62,7 @@ def read_usual_header(text: str, file: File, data_start: int) -> UsualHeader | N
         position = entry.end()
 
     closing = _CLOSING.fullmatch(text, position)
-    if closing is None or not tensors or offset != file.size:
+    if closing is None or not tensors or "__metadata__" in tensors or offset != file.size:
         return None
     members = [part["metadata"] for part in (opening, closing) if part["metadata"]]
     return UsualHeader(tensors, "{" + ",".join(members) + "}")

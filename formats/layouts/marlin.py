@@ -105,7 +105,7 @@ class Marlin(Prepacked):
     kernel_codecs = (LINEAR, EXPERT_FEEDER, EXPERT_DOWN)
 
     def codec(self, module: str, spec: Spec) -> Codec:
-        if not roles.expert_of(module):
+        if not roles.is_expert(module):
             return LINEAR
         return EXPERT_DOWN if roles.split_of(module) == "row" else EXPERT_FEEDER
 

@@ -1,6 +1,6 @@
 """A checkpoint reduced to what engines judge it by. Ten thousand experts become a few sets of like modules."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -66,8 +66,7 @@ class ModelSummary:
         """The packed modules, in sets that any engine treats alike."""
         quantization = self.model.quantization
         has_dynamic_rules = bool(quantization.settings.get("dynamic"))
-        firsts: dict[object, LikeModules] = {}
-        sizes: Counter[object] = Counter()
+        sets = defaultdict(list)
         for name, linear in self.model.linears.items():
             stored = quantization.scheme(name)
             # vLLM tries the rules on fused names, so modules that differ there are not alike.
@@ -76,10 +75,8 @@ class ModelSummary:
                 stored = None
                 fused = None
             key = (roles.wildcard(name), linear.spec, stored, fused, linear.places("g_idx") is None)
-            sizes[key] += 1
-            if sizes[key] == 1:
-                firsts[key] = LikeModules(linear, 1, stored)
-        return [modules._replace(size=sizes[key]) for key, modules in firsts.items()]
+            sets[key].append(linear)
+        return [LikeModules(alike[0], len(alike), stored) for (_, _, stored, _, _), alike in sets.items()]
 
     @cached_property
     def samples(self) -> list[Linear]:

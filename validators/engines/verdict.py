@@ -11,6 +11,7 @@ from gptqkit.formats.kernels.reasons import Limit
 from gptqkit.formats.layouts.base import Encoding
 from gptqkit.formats.model import Model, Place
 from gptqkit.formats.rule import InEngines
+from gptqkit.validators.audit import Audit
 from gptqkit.validators.engines.dry_loads import dry_load
 from gptqkit.validators.engines.loads import NOT_ASKED, Load
 from gptqkit.validators.engines.memory.fit import memory_of
@@ -24,7 +25,6 @@ from gptqkit.validators.engines.summary import ModelSummary
 from gptqkit.validators.engines.tables import Table, table_of
 from gptqkit.validators.engines.target import Target
 from gptqkit.validators.engines.wording import finding_fix, finding_message, verdict_reason
-from gptqkit.validators.rules.subject import Subject
 
 TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 
@@ -33,10 +33,10 @@ TP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 
 
 def judge_all(
-    subject: Subject, targets: Sequence[Target], faults: Iterable[Fault]
+    audit: Audit, targets: Sequence[Target], faults: Iterable[Fault]
 ) -> tuple[tuple[Verdict, ...], list[Fault]]:
     """Each target's verdict on a checkpoint that has these faults, and the faults that the engines add."""
-    summary = ModelSummary(subject.model, subject.blueprint, subject.options.headers_only)
+    summary = audit.summary
     errors = errors_among(faults)
     verdicts = []
     added = []

@@ -125,6 +125,8 @@ def _was_written_with_shared_order(model: Model, module: str) -> bool:
 
 def orders_disagree(model: Model) -> Iterator[OrderClash]:
     """Find the parts of fused layers that have the same inputs and group size, and another g_idx."""
+    if all(linear.order is None for linear in model.linears.values()):
+        return
     first_parts: dict[tuple[str, int], Linear] = {}
     for name, linear in model.linears.items():
         fused = roles.fused_name(name)

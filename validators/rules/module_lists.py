@@ -95,9 +95,12 @@ def check_packed_module(model: Model, linear: Linear, scheme: Scheme | None) -> 
 def check_dense_modules(model: Model) -> Iterator[Fault]:
     """Check that the config excludes each dense module that a loader would expect to be packed."""
     quantization = model.quantization
+    dense = dense_modules(model)
+    if not dense:
+        return
     packed_wildcards = {roles.wildcard(name) for name in model.linears}
     packed_stacks = {_stack_of(wildcard) for wildcard in packed_wildcards}
-    for module in dense_modules(model):
+    for module in dense:
         wildcard = roles.wildcard(module)
         stack = _stack_of(wildcard)
         # Vision towers and draft layers normally stay dense without a word.

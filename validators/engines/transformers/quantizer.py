@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import ClassVar
 
 from gptqkit.formats.architectures import roles
@@ -35,11 +36,15 @@ class Quantizer(ABC):
 
     def has_no_form_for(self, module: str) -> bool:
         """Whether it leaves this module dense whatever the label says."""
-        return roles.is_head(module) or is_embedding(module) or roles.is_router(module) or self.loses_expert(module)
+        return self.loses_expert(module) or roles.is_head(module) or is_embedding(module) or roles.is_router(module)
 
     def loses_expert(self, module: str) -> bool:
         """Whether the module is an expert that the model keeps in a stack, for which it has no packed layer."""
-        if not roles.is_expert(module) or self.runs_remote_code:
+        return self._stacks_experts and roles.is_expert(module)
+
+    @cached_property
+    def _stacks_experts(self) -> bool:
+        if self.runs_remote_code:
             return False
         return self.target.since("5") or self.model.config.decoder_family.naming.stacking is not None
 

@@ -27,11 +27,10 @@ def check_structure(subject: Subject) -> Iterator[Fault]:
         return
     model = subject.standard.model
     blueprint = subject.standard.blueprint
-    tensors = _stored_tensors(model)
     if blueprint is None:
-        faults = faults_of_whole(tensors, model.config)
+        faults = faults_of_whole(_stored_tensors(model), model.config)
     else:
-        faults = faults_beside(tensors, model.config, blueprint)
+        faults = faults_beside(_stored_tensors(model, _described(blueprint)), model.config, blueprint)
     reported = set()
     for fault in faults:
         if fault.tensor is None or fault.tensor not in reported:
@@ -39,14 +38,21 @@ def check_structure(subject: Subject) -> Iterator[Fault]:
             yield replace(fault, file=fault.file or listing_file(model))
 
 
-def _stored_tensors(model: Model) -> dict[str, Stored]:
+def _described(blueprint: Blueprint) -> tuple[str, ...]:
+    """How the names in the blueprint's own stacks begin."""
+    return tuple(f"{root}." for root in blueprint.stacks)
+
+
+def _stored_tensors(model: Model, described: tuple[str, ...] = ()) -> dict[str, Stored]:
+    """Each tensor's shape, with a packed module as its `weight`. Those packed in `described` stacks are left out."""
     tensors = {}
     for name, tensor in model.tensors.items():
         # AWQ's activation scales are only in the layers that it packed.
         if not is_harmless(name) and not name.endswith(".scales"):
             tensors[name] = Stored(tensor.shape)
     for name, linear in model.linears.items():
-        tensors[f"{name}.weight"] = Stored((linear.spec.outputs, linear.spec.inputs), packed=True)
+        if not name.startswith(described):
+            tensors[f"{name}.weight"] = Stored((linear.spec.outputs, linear.spec.inputs), packed=True)
     for name in model.unreadable:
         tensors[f"{name}.weight"] = Stored(None, packed=True)
     return tensors
@@ -70,7 +76,7 @@ def faults_of_whole(tensors: Mapping[str, Stored], config: ModelConfig) -> Itera
 
 def faults_beside(tensors: Mapping[str, Stored], config: ModelConfig, blueprint: Blueprint) -> Iterator[Fault]:
     """The faults of the stacks that a blueprint leaves out."""
-    described = tuple(f"{root}." for root in blueprint.stacks)
+    described = _described(blueprint)
     stacks = stacks_among({name: stored for name, stored in tensors.items() if not name.startswith(described)})
     known = [*blueprint.tensors, *blueprint.projections]
     undescribed = [stack for stack in stacks if not any(name.startswith(f"{stack.root}.") for name in known)]
