@@ -42,9 +42,30 @@ _READ_MISTRAL_FORMAT = ("llama", "mistral")
 
 
 def check_misreads(profile: Profile) -> Iterator[Objection]:
-    """Find the biases that it loads no parameter for."""
+    """Find where its own code builds another model than the config describes."""
+    if not runs_on_transformers(profile):
+        yield from _check_dropped_biases(profile)
+        yield from _check_falcon_width(profile)
+
+
+def _check_falcon_width(profile: Profile) -> Iterator[Objection]:
+    config = profile.model.config.text
+    if config.model_type != "falcon":
+        return
+    hidden = config.stated_size("hidden_size")
+    width = config.stated_size("ffn_hidden_size")
+    if not hidden or not width or width == 4 * hidden:
+        return
+    reason = f"vLLM builds Falcon's MLP 4 x hidden_size wide ({4 * hidden}), but ffn_hidden_size is {width}"
+    if width > 4 * hidden:
+        yield wrong(ENGINE_DEFECT, f"{reason}, so it drops the other channels", "falcon.py")
+    else:
+        yield refused(ENGINE_CANNOT_LOAD, reason, "falcon.py")
+
+
+def _check_dropped_biases(profile: Profile) -> Iterator[Objection]:
     without_bias = _BUILT_WITHOUT_BIAS.get(profile.model.config.text.model_type)
-    if not without_bias or runs_on_transformers(profile):
+    if not without_bias:
         return
     for name in profile.summary.nonzero_biases():
         if roles.leaf(name) in without_bias and not is_in_tower(name):

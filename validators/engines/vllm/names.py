@@ -110,15 +110,19 @@ class VllmNames:
     def layer(self, served: str, members: Sequence[str], kind: Kind) -> BuiltLayer:
         """The layer that holds these stored modules. `served` is its name among the stored names."""
         if kind is Kind.EXPERTS:
-            block = self.of_entry(served)
+            block = self._as_shown_to_label(self.of_entry(served))
             return BuiltLayer(block, kind, self._expert_parts(block, members))
         name = self.of_module(served if len(members) > 1 else members[0])
         leaves = [roles.leaf(self.of_module(member)) for member in members]
         if len(members) > 1:
             name = roles.sibling(name, self._fused_leaf(leaves) or roles.leaf(name))
-        for pattern, new in self._odd_prefixes.items():
-            name = re.sub(pattern, new, name)
+        name = self._as_shown_to_label(name)
         return BuiltLayer(name, kind, tuple(roles.sibling(name, leaf) for leaf in self._parts(name, leaves)))
+
+    def _as_shown_to_label(self, layer: str) -> str:
+        for pattern, new in self._odd_prefixes.items():
+            layer = re.sub(pattern, new, layer)
+        return layer
 
     def _parts(self, layer: str, stored_leaves: Sequence[str]) -> Sequence[str]:
         """The last words of the names by which a layer is looked up."""

@@ -21,6 +21,8 @@ def odd_prefixes(model: Model, target: Target) -> dict[str, str]:
     if model_type == "falcon_h1" and since("0.9.2"):
         # The mixers are numbered on from the last layer, so no rule for a stored layer finds them (falcon_h1.py).
         return {r"\.self_attn\.": ".", r"\.layers\.(\d+)(\.mamba)+\.": r".\1.mixer."}
+    if model_type == "minimax_m2":
+        return {r"\.block_sparse_moe\.": ".mlp."}  # minimax_m2.py
     if model_type == "minicpm3" and since("0.8"):
         return {r".*\.q_a_proj$": ""}  # minicpm3.py gives it no name at all
     if model_type in ("glm4v", "glm4v_moe") and model.quantization.method == "compressed-tensors" and since("0.10.2"):

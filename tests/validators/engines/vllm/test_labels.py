@@ -3,6 +3,8 @@
 import damage as d
 import pytest
 import vllm_label_cases as cases
+from engines.sweep.checkpoints import write_dense, write_packed
+from engines.sweep.recipes import Recipe
 from support import LLAMA, audit_of, read_json, rules, set_label
 from vllm_label_cases import CASES, CONVERTED, REFUSED, SERVED
 
@@ -71,4 +73,13 @@ def test_tower_without_its_level_is_refused_and_moved(shared, tmp_path):
     source = shared / "families" / "gptqmodel-gemma3"
     assert status(source) == REFUSED
     assert gptqkit.convert(source, tmp_path / "out", engine="vllm@0.35.0", tp=2).ok
+    assert status(tmp_path / "out") == SERVED
+
+
+@pytest.mark.parametrize(("label", "scheme", "expected"), [("gptq", "sym", REFUSED), ("awq", "asym", SERVED)])
+def test_minimax_experts_are_looked_up_under_another_name(shared, tmp_path, label, scheme, expected):
+    write_dense(tmp_path / "dense", "minimax_m2")
+    write_packed(tmp_path / "model", tmp_path / "dense", Recipe(label, scheme, 128))
+    assert status(tmp_path / "model") == expected
+    assert gptqkit.convert(tmp_path / "model", tmp_path / "out", engine="vllm@0.35.0").ok
     assert status(tmp_path / "out") == SERVED

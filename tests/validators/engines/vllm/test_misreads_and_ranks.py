@@ -94,3 +94,9 @@ def test_blooms_qkv_must_be_dense_once_it_is_reordered_as_a_dense_weight(tmp_pat
     profile = Vllm(ModelSummary(model, None), parse_target(f"vllm@{release}"))
     spec = model.linears[Q_PROJ].spec
     assert profile.must_be_dense("h.0.self_attention.query_key_value", spec) is dense
+
+
+@pytest.mark.parametrize(("width", "expected"), [(512, "refused"), (1024, "served"), (2048, "silently wrong")])
+def test_falcon_is_built_four_times_as_wide_as_its_hidden_size(tmp_path, width, expected):
+    falcon = {"model_type": "falcon", "architectures": ["FalconForCausalLM"], "ffn_hidden_size": width}
+    assert status(make_checkpoint(tmp_path / "model", LLAMA | falcon)) == expected
