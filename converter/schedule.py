@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +15,7 @@ from gptqkit.converter.read_back import confirm_header_kept
 from gptqkit.converter.shards import Shard, job_bytes
 from gptqkit.converter.source import Watcher
 from gptqkit.converter.staging import Staging, flush
+from gptqkit.formats.containers.disk_hints import evict
 from gptqkit.formats.faults import errors_among
 from gptqkit.formats.layouts.base import Job
 from gptqkit.formats.receipt import add_to_digest, sha256_of
@@ -24,18 +26,34 @@ from gptqkit.validators.proof.records import Check, Compared
 
 Digests: TypeAlias = dict[str, str]  # each file's sha256, by name
 
+# By the time that so many more writes are done, a fast disk has taken a write's bytes.
+_WRITES_IN_FLIGHT = 6
+_LARGEST_PAGE_BYTES = 2 << 20  # the kernel evicts only whole pages
 
-class _Write(NamedTuple):
-    """The step that writes some of a shard's jobs."""
+
+class _Extent(NamedTuple):
+    """A run of one file's bytes."""
+
+    file: str
+    start: int
+    stop: int
+
+
+@dataclass
+class _Write:
+    """The step that writes some of a shard's jobs, where their bytes lie, and the steps that read them back."""
 
     step: Step[None]
     jobs: list[Job]
+    extents: list[_Extent] = field(default_factory=list)
+    readers: list[Step[Any]] = field(default_factory=list)
 
 
 class Schedule:
     """The steps of a conversion, in order, and their results once they have run.
 
-    The hash and the proof follow close behind the writes, so they read what is still in the page cache.
+    The hash and the proof follow close behind the writes, so they read what is still in the page cache. What they
+    have read is then evicted: later writes reuse those pages, which costs far less than fresh ones.
     """
 
     def __init__(
@@ -53,7 +71,7 @@ class Schedule:
         self._flushes: list[Step[list[Future[None]]]] = []
         self._hashes: list[Step[Digests]] = []
         self._proofs: list[Step[list[Compared]]] = []
-        self._writes: list[Step[None]] = []
+        self._writes: list[_Write] = []
         # The number of the write that stores each module or tensor. Those of a reused shard have none.
         self._write_of: dict[str, int] = {}
         # These run as soon as they can. A file is hashed by one thread at a time, so hashing must never wait.
@@ -69,13 +87,14 @@ class Schedule:
                 self._add_reused_shard(shard, own_checks)
             else:
                 self._add_new_shard(shard, own_checks)
+        self._add_evictions()
 
     @property
     def steps(self) -> list[Step[Any]]:
         """Every step, those that should run sooner first."""
         steps = [*self._urgent, *self._proofs_after[-1]]
         for number, write in enumerate(self._writes):
-            steps += [write, *self._proofs_after[number]]
+            steps += [write.step, *self._proofs_after[number]]
         return steps
 
     def wait_for_disk(self) -> None:
@@ -114,8 +133,8 @@ class Schedule:
             held = max(job.held for job in batch.items)
             step = Step(partial(self._write, shard, batch.items), batch.size, (), batch.python_bound, held)
             self._write_of |= {name: len(self._writes) for job in batch.items for name in job.holds}
-            self._writes.append(step)
             writes.append(_Write(step, batch.items))
+            self._writes.append(writes[-1])
         return writes
 
     def _add_flush(self, names: Iterable[str], after: Sequence[Step[Any]]) -> None:
@@ -127,7 +146,10 @@ class Schedule:
         """Flush and hash the files of one write, each of which holds one tensor."""
         files = [shard.files.file_of[name] for job in write.jobs for name in job.outline]
         self._add_flush(files, after=[write.step])
-        return self._add_file_hashes({file: shard.sizes[file] for file in files}, after=[write.step])
+        hashes = self._add_file_hashes({file: shard.sizes[file] for file in files}, after=[write.step])
+        write.extents += [_Extent(file, 0, shard.sizes[file]) for file in files]
+        write.readers += hashes
+        return hashes
 
     def _add_file_hashes(self, sizes: Mapping[str, int], after: Sequence[Step[Any]]) -> list[Step[Digests]]:
         steps = []
@@ -151,6 +173,8 @@ class Schedule:
         for write, written in zip(writes, first_to_come, strict=True):
             previous = Step(partial(add_to_digest, digest, file, hashed, written), after=[previous, write.step])
             self._urgent.append(previous)
+            write.extents.append(_Extent(name, _page_start(hashed), _page_start(written)))
+            write.readers.append(previous)
             hashed = written
         last = Step(lambda: {name: digest.hexdigest()}, after=[previous])
         self._hashes.append(last)
@@ -169,13 +193,24 @@ class Schedule:
             numbers = {self._write_of[name] for name in needs if name in self._write_of}
             writes = [self._writes[number] for number in numbers]
             held = max(check.held for check in batch.items)
-            step = Step(partial(_run_checks, batch.items), batch.size, writes, batch.python_bound, held)
+            after = [write.step for write in writes]
+            step = Step(partial(_run_checks, batch.items), batch.size, after, batch.python_bound, held)
+            for write in writes:
+                write.readers.append(step)
             self._proofs_after[max(numbers, default=-1)].append(step)
             steps.append(step)
         self._proofs += steps
         return steps
 
+    def _add_evictions(self) -> None:
+        for write, later in zip(self._writes, self._writes[_WRITES_IN_FLIGHT:], strict=False):
+            self._urgent.append(Step(partial(self._evict, write.extents), after=[*write.readers, later.step]))
+
     # These run on the worker threads.
+
+    def _evict(self, extents: list[_Extent]) -> None:
+        for file, start, stop in extents:
+            evict(self._staging.folder / file, start, stop)
 
     def _write(self, shard: Shard, jobs: list[Job]) -> None:
         shard.write(jobs, self._staging.folder)
@@ -193,6 +228,10 @@ class Schedule:
 def hash_files(root: Path, names: Iterable[str]) -> Digests:
     """The sha256 of each of these files under `root`."""
     return {name: sha256_of(LocalFile(root / name, name)) for name in names}
+
+
+def _page_start(offset: int) -> int:
+    return offset - offset % _LARGEST_PAGE_BYTES
 
 
 def _first_offset(shard: Shard, jobs: Iterable[Job], size: int) -> int:

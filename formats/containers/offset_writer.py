@@ -1,19 +1,17 @@
 """Write tensors into files whose every offset is planned, so that threads need no turns."""
 
-import ctypes
 import os
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from gptqkit.formats.containers.disk_hints import reserve_blocks, start_writeback
 from gptqkit.formats.dtypes import Array
 
 # From this size, a block is worth a system call of its own, and a file is worth a hint to the kernel.
 _LARGE_BYTES = 1 << 20
 _MOST_PENDING_BYTES = 4 * _LARGE_BYTES
-_SYNC_FILE_RANGE_WRITE = 2
 
 
 @dataclass(frozen=True)
@@ -34,29 +32,7 @@ class FilePlan:
                 file.write(self.header)
                 file.truncate(size)
                 if size >= _LARGE_BYTES:
-                    _reserve_blocks(file.fileno(), size)
-
-
-def _hint(name: str, *arguments: object) -> None:
-    """Make a Linux system call that only saves time, so that its absence or its refusal is passed over."""
-    if call := getattr(_libc(), name, None):
-        call(*arguments)
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
-def _reserve_blocks(descriptor: int, size: int) -> None:
-    """Ask for the file's disk blocks in one go."""
-    # Not os.posix_fallocate, which writes the whole file where the file system cannot reserve.
-    _hint("fallocate64", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
-
-
-def _start_writeback(descriptor: int, start: int, stop: int) -> None:
-    """Have the disk take these bytes now, so that it works while we do."""
-    _hint("sync_file_range", descriptor, ctypes.c_int64(start), ctypes.c_int64(stop - start), _SYNC_FILE_RANGE_WRITE)
+                    reserve_blocks(file.fileno(), size)
 
 
 class OffsetWriter:
@@ -119,5 +95,5 @@ class OffsetWriter:
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], self._offset + written)
         if written >= _LARGE_BYTES:
-            _start_writeback(self._descriptor, self._offset, self._offset + written)
+            start_writeback(self._descriptor, self._offset, self._offset + written)
         self._offset += written
