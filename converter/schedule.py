@@ -28,6 +28,7 @@ Digests: TypeAlias = dict[str, str]  # each file's sha256, by name
 
 # By the time that so many more writes are done, a fast disk has taken a write's bytes.
 _WRITES_IN_FLIGHT = 6
+_FEW_BYTES = 1 << 20
 _LARGEST_PAGE_BYTES = 2 << 20  # the kernel evicts only whole pages
 
 
@@ -189,18 +190,20 @@ class Schedule:
     def _add_proofs(self, checks: list[Check]) -> list[Step[list[Compared]]]:
         steps = []
         for batch in batches(checks, lambda check: check.size):
-            needs = (name for check in batch.items for name in check.needs)
-            numbers = {self._write_of[name] for name in needs if name in self._write_of}
-            writes = [self._writes[number] for number in numbers]
+            numbers = self._writes_needed_by(batch.items)
+            after = [self._writes[number].step for number in numbers]
             held = max(check.held for check in batch.items)
-            after = [write.step for write in writes]
             step = Step(partial(_run_checks, batch.items), batch.size, after, batch.python_bound, held)
-            for write in writes:
-                write.readers.append(step)
+            # One batch has the norms of every layer. It may go to the disk for them, rather than hold all in cache.
+            for number in self._writes_needed_by(check for check in batch.items if check.size > _FEW_BYTES):
+                self._writes[number].readers.append(step)
             self._proofs_after[max(numbers, default=-1)].append(step)
             steps.append(step)
         self._proofs += steps
         return steps
+
+    def _writes_needed_by(self, checks: Iterable[Check]) -> set[int]:
+        return {self._write_of[name] for check in checks for name in check.needs if name in self._write_of}
 
     def _add_evictions(self) -> None:
         for write, later in zip(self._writes, self._writes[_WRITES_IN_FLIGHT:], strict=False):
