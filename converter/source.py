@@ -4,7 +4,7 @@ A scan before the conversion would read every byte twice.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from gptqkit.converter.request import Request
 from gptqkit.converter.source_faults import as_reported
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
-from gptqkit.formats.layer import Layer
+from gptqkit.formats.layer import Layer, Strip
 from gptqkit.formats.model import Linear, Model, bound
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import is_remote
@@ -61,9 +61,8 @@ class Watcher:
         checked_layer = self._checked_layer
         for name, linear in model.linears.items():
             layer = bound(checked_layer, linear)
-            linears[name] = Linear(
-                linear.name, linear.spec, linear.groups, layer, linear.places, linear.order, linear.strips
-            )
+            strips = linear.strips and partial(self._checked_strips, linear, linear.strips)
+            linears[name] = Linear(linear.name, linear.spec, linear.groups, layer, linear.places, linear.order, strips)
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
             blocks = partial(self._checked_blocks, name, tensor)
@@ -78,6 +77,11 @@ class Watcher:
             self._checked.add(linear.name)
             self.add(payload.check_codes(linear, layer))
         return layer
+
+    def _checked_strips(self, linear: Linear, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
+        if linear.name not in self._checked:
+            self._checked_layer(linear)  # the checks need the whole module
+        return strips()
 
     def _checked_blocks(self, name: str, tensor: Tensor) -> Iterator[Array]:
         checking = name not in self._checked

@@ -1,8 +1,9 @@
 """Run steps on a few threads: in the order given, each as soon as those that it waits for are done."""
 
 import heapq
+import threading
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any, Generic, TypeVar
@@ -30,18 +31,57 @@ def run_steps(steps: Sequence[Step[Any]], threads: int, advance: Callable[[int],
 
     After a failure or a Ctrl-C no other starts, and it is raised once none is running.
     """
-    waiting = _Waiting(steps)
-    running: dict[Future[Any], Step[Any]] = {}
+    crew = _Crew(steps, advance)
     with ThreadPoolExecutor(threads) as pool:
-        while waiting.is_active():
-            # The pool never gets more steps than it has threads: one that is ready later may have to run sooner.
-            while len(running) < threads and (step := waiting.take(running.values())):
-                running[pool.submit(step.run)] = step
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                finished = running.pop(future)
-                finished.result = future.result()
-                waiting.mark_done(finished)
-                advance(finished.size)
+        try:
+            helpers = [pool.submit(crew.work) for _ in range(min(threads, len(steps)) - 1)]
+            crew.work()
+        finally:
+            crew.stop()
+    for helper in helpers:
+        helper.result()
+
+
+class _Crew:
+    """Threads that each take their own next step, which is quicker than waiting to be handed one."""
+
+    def __init__(self, steps: Sequence[Step[Any]], advance: Callable[[int], object]) -> None:
+        self._waiting = _Waiting(steps)
+        self._running: set[Step[Any]] = set()
+        self._advance = advance
+        self._stopped = False
+        self._changed = threading.Condition()
+
+    def work(self) -> None:
+        """Run steps until all are done, or one has failed."""
+        try:
+            while step := self._next():
+                step.result = step.run()
+                self._finish(step)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Let no other step start."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
+    def _next(self) -> Step[Any] | None:
+        with self._changed:
+            while not self._stopped and self._waiting.is_active():
+                if step := self._waiting.take(self._running):
+                    self._running.add(step)
+                    return step
+                self._changed.wait()
+        return None
+
+    def _finish(self, step: Step[Any]) -> None:
+        with self._changed:
+            self._running.remove(step)
+            self._waiting.mark_done(step)
+            self._advance(step.size)
+            self._changed.notify_all()
 
 
 def _may_join(step: Step[Any], running: Collection[Step[Any]]) -> bool:

@@ -120,7 +120,7 @@ def test_a_strip_that_is_left_out_proves_nothing(tmp_path, cut_small):
     down = linears_of(make_checkpoint(tmp_path / "source", WIDE_LLAMA))[DOWN]
     first, *others = down.strips()
 
-    assert not compare_with_strips(down.layer(), [first, *others]).count
+    assert not compare_with_strips(down, [first, *others]).count
     for incomplete in (others, [first, first, *others[1:]]):
         with pytest.raises(ValueError):
-            compare_with_strips(down.layer(), incomplete)
+            compare_with_strips(down, incomplete)

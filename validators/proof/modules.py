@@ -78,7 +78,7 @@ def compare_in_strips(
     """Compare a module that `has_strips`. `inputs` and `outputs` are as in `compare_with_strips`."""
     strips = pair.right.model.linears[name].strips
     assert strips is not None
-    difference = compare_with_strips(pair.left.model.linears[name].layer(), strips(), inputs, outputs)
+    difference = compare_with_strips(pair.left.model.linears[name], strips(), inputs, outputs)
     return module_result(pair, name, difference, context)
 
 

@@ -1,4 +1,4 @@
-"""Compare a large module with the strips of another, so that only one of the two is ever whole in memory."""
+"""Compare a large module with the strips of another, so that at most one of the two is whole in memory."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,6 +7,7 @@ import numpy as np
 
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer, Strip
+from gptqkit.formats.model import Linear
 from gptqkit.formats.unpacking import select_fields
 from gptqkit.validators.proof.values import Difference, compare_layers
 
@@ -14,29 +15,47 @@ _WORD_BITS = 32
 
 
 def compare_with_strips(
-    left: Layer, right: Iterable[Strip], inputs: Array | None = None, outputs: Array | None = None
+    left: Linear, right: Iterable[Strip], inputs: Array | None = None, outputs: Array | None = None
 ) -> Difference:
     """Compare every weight of `left` with its counterpart in the strips. The difference's index is the left's [k, n].
 
     If the right side's inputs or outputs were reordered, `inputs` or `outputs` gives the left's number for each.
     """
+    parts = _Parts(left)
     difference = Difference()
     # Strips share all their inputs or all their outputs, so counting along both shows that each weight came once.
-    weights_of_input = np.zeros(left.inputs, np.int64)
-    weights_of_output = np.zeros(left.outputs, np.int64)
+    weights_of_input = np.zeros(left.spec.inputs, np.int64)
+    weights_of_output = np.zeros(left.spec.outputs, np.int64)
     for strip in right:
         rows = strip.inputs if inputs is None else inputs[strip.inputs]
         columns = strip.outputs if outputs is None else outputs[strip.outputs]
         weights_of_input[rows] += len(columns)
         weights_of_output[columns] += len(rows)
-        found = compare_layers(_part_of(left, rows, columns), strip.layer)
+        found = compare_layers(parts.at(rows, columns), strip.layer)
         if found.count:
             k, n = found.index
             found = replace(found, index=(int(rows[k]), int(columns[n])))
         difference += found
-    if (weights_of_input != left.outputs).any() or (weights_of_output != left.inputs).any():
+    if (weights_of_input != left.spec.outputs).any() or (weights_of_output != left.spec.inputs).any():
         raise ValueError("the strips do not hold each weight once")
     return difference
+
+
+class _Parts:
+    """Reads parts of a module: its own strips as long as those are what is asked for, and then out of the whole."""
+
+    def __init__(self, linear: Linear) -> None:
+        self._linear = linear
+        self._strips = linear.strips() if linear.strips and not linear.spec.act_order else iter(())
+        self._whole: Layer | None = None
+
+    def at(self, rows: Array, columns: Array) -> Layer:
+        if self._whole is None:
+            strip = next(self._strips, None)
+            if strip and np.array_equal(strip.inputs, rows) and np.array_equal(strip.outputs, columns):
+                return strip.layer
+            self._whole = self._linear.layer()
+        return _part_of(self._whole, rows, columns)
 
 
 def _part_of(layer: Layer, rows: Array, columns: Array) -> Layer:
