@@ -61,13 +61,20 @@ class StoredTensor(Tensor):
         self.offset = offset
 
     def read(self) -> Array:
-        return self._read(self.offset, self.shape)
+        data = np.empty(self.nbytes, np.uint8)
+        self.source.read_into(self.offset, data.data)
+        return np.ndarray(self.shape, self.dtype, data)
 
     def rows(self, start: int, stop: int) -> Array:
         """A run of rows, in one read."""
+        return self.part(slice(start, stop)).read()
+
+    def part(self, rows: slice) -> "StoredTensor":
+        """A run of rows, still unread."""
         row_shape = self.shape[1:]
         row_bytes = math.prod(row_shape) * self.dtype.itemsize
-        return self._read(self.offset + start * row_bytes, (stop - start, *row_shape))
+        shape = (rows.stop - rows.start, *row_shape)
+        return StoredTensor(self.dtype, shape, self.source, self.offset + rows.start * row_bytes)
 
     def take_rows(self, index: Array) -> Array:
         """Scattered rows, one read each."""
@@ -78,11 +85,6 @@ class StoredTensor(Tensor):
 
     def blocks(self) -> Iterator[Array]:
         return (self.rows(start, stop) for start, stop in row_ranges(self.shape))
-
-    def _read(self, offset: int, shape: Shape) -> Array:
-        data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
-        self.source.read_into(offset, data.data)
-        return np.ndarray(shape, self.dtype, data)
 
 
 def read_together(tensors: Mapping[str, Tensor]) -> dict[str, Array]:

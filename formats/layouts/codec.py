@@ -10,6 +10,7 @@ import numpy as np
 from gptqkit.formats.dtypes import INT32, Array, DType, Shape
 from gptqkit.formats.faults import CheckpointError, unreadable
 from gptqkit.formats.fields import gather_fields, word_count
+from gptqkit.formats.gathering import gather_inputs
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
 from gptqkit.formats.layouts.rules import G_IDX_INVALID
@@ -82,7 +83,10 @@ class Codec(ABC):
         return Layer(spec.bits, self.unpack_codes(parts, spec), groups.scales, groups.zeros, groups.g_idx)
 
     def pack_in_blocks(self, layer: Layer, spec: Spec) -> Iterator[tuple[str, Array]]:
-        """What `pack` gives, as each part's blocks in order. A large layer is packed a strip at a time."""
+        """What `pack` gives, as each part's blocks in order.
+
+        A large layer is packed a strip at a time, and its codes may be overwritten.
+        """
         if self.keeps_codes or not is_large(spec) or not cuts_of(self, spec):
             yield from self.pack(layer, spec).items()
             return
@@ -105,19 +109,28 @@ def cuts_of(codec: Codec, spec: Spec) -> list[Cut]:
     return cut_up(spec, codec.axis, codec.outline) if codec.axis else []
 
 
-def _strip_of(layer: Layer, cut: Cut, order: Array | None = None) -> Layer:
-    """A strip of a layer. If its inputs are stored in another order than the layer's, that is `order`."""
-    if order is None:
-        words = slice(word_count(cut.inputs.start, layer.bits), word_count(cut.inputs.stop, layer.bits))
-        codes = layer.codes[words, cut.outputs]
-        g_idx = layer.g_idx[cut.inputs]
+def _strip_of(layer: Layer, cut: Cut) -> Layer:
+    words = slice(word_count(cut.inputs.start, layer.bits), word_count(cut.inputs.stop, layer.bits))
+    return _with_groups(layer.codes[words, cut.outputs], layer.g_idx[cut.inputs], layer, cut)
+
+
+def _sorted_strips(layer: Layer, cuts: list[Cut], order: Array) -> Iterator[Layer]:
+    """The strips of a layer whose inputs are stored in this order. It may overwrite the layer's codes."""
+    picks = [order[cut.inputs] for cut in cuts]
+    if cuts[0].spec.outputs == layer.outputs:
+        gathered = gather_inputs(layer.codes, picks, layer.bits)
     else:
-        codes = gather_fields(layer.codes[:, cut.outputs], order[cut.inputs], layer.bits)
-        g_idx = layer.g_idx[order[cut.inputs]]
+        gathered = (gather_fields(layer.codes[:, cut.outputs], order, layer.bits) for cut in cuts)
+    for cut, pick, codes in zip(cuts, picks, gathered, strict=True):
+        yield _with_groups(codes, layer.g_idx[pick], layer, cut)
+
+
+def _with_groups(codes: Array, g_idx: Array, whole: Layer, cut: Cut) -> Layer:
+    """A strip's codes, with those of the whole layer's groups that they use."""
     first = int(g_idx.min())
     groups = slice(first, first + cut.spec.groups)
-    zeros = None if layer.zeros is None else layer.zeros[groups, cut.outputs]
-    return Layer(layer.bits, codes, layer.scales[groups, cut.outputs], zeros, g_idx - first)
+    zeros = None if whole.zeros is None else whole.zeros[groups, cut.outputs]
+    return Layer(whole.bits, codes, whole.scales[groups, cut.outputs], zeros, g_idx - first)
 
 
 class KernelCodec(Codec):
@@ -169,12 +182,14 @@ class KernelCodec(Codec):
         return self.pack_sorted(sorted_layer, spec) | {PERM: perm}
 
     def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
-        perm = None
-        if spec.act_order:
-            perm = sorting_order(layer.g_idx)
-            yield {PERM: perm}
-        for cut in cuts_of(self, spec):
-            yield self.pack_sorted(_strip_of(layer, cut, perm), cut.spec)
+        if not spec.act_order:
+            yield from super().pack_strips(layer, spec)
+            return
+        perm = sorting_order(layer.g_idx)
+        yield {PERM: perm}
+        cuts = cuts_of(self, spec)
+        for cut, strip in zip(cuts, _sorted_strips(layer, cuts, perm), strict=True):
+            yield self.pack_sorted(strip, cut.spec)
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
         g_idx = in_order(spec.inputs, spec.group_size)

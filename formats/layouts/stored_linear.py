@@ -60,10 +60,9 @@ class StripReader(NamedTuple):
 
     codec: Codec
     spec: Spec
-    codes: StoredTensor
+    codes_of: Callable[[Cut], Array]  # as a Layer holds them, with the rows in their stored order
     perm: Tensor | None
     groups: Callable[[], Groups]  # it also checks that `perm` is a permutation
-    places: Callable[[str], Place | None]
 
     def one_by_one(self) -> Iterator[Strip]:
         """Each strip, with just the groups that it uses. Its rows stay in their stored order."""
@@ -75,7 +74,7 @@ class StripReader(NamedTuple):
             used = slice(int(g_idx.min()), int(g_idx.max()) + 1)
             scales = groups.scales[used, cut.outputs]
             zeros = None if groups.zeros is None else groups.zeros[used, cut.outputs]
-            layer = Layer(self.spec.bits, self._codes_of(cut), scales, zeros, g_idx - used.start)
+            layer = Layer(self.spec.bits, self.codes_of(cut), scales, zeros, g_idx - used.start)
             yield Strip(inputs[cut.inputs], outputs[cut.outputs], layer)
 
     def joined(self) -> Layer:
@@ -85,22 +84,13 @@ class StripReader(NamedTuple):
         codes = np.empty((word_count(self.spec.inputs, bits), self.spec.outputs), np.uint32)
         for cut in cuts_of(self.codec, self.spec):
             words = slice(word_count(cut.inputs.start, bits), word_count(cut.inputs.stop, bits))
-            codes[words, cut.outputs] = self._codes_of(cut)
+            codes[words, cut.outputs] = self.codes_of(cut)
         if self.perm:
             stored_at = inverse(self.perm.read())
             for start in range(0, self.spec.outputs, _COLUMNS_AT_ONCE):
                 columns = slice(start, start + _COLUMNS_AT_ONCE)
                 codes[:, columns] = select_fields(codes[:, columns], stored_at, bits)
         return Layer(bits, codes, groups.scales, groups.zeros, groups.g_idx)
-
-    def _codes_of(self, cut: Cut) -> Array:
-        stored = self.codes.rows(cut.stored_rows.start, cut.stored_rows.stop)
-        try:
-            return self.codec.unpack_codes({"codes": stored}, cut.spec)
-        except DecodeError as error:
-            place = self.places(error.part)
-            assert place is not None, "the codes are stored"
-            raise error.at(place) from None
 
 
 def strip_reader(
@@ -117,4 +107,14 @@ def strip_reader(
     _, shape = codec.outline(spec)["codes"]
     if codes.shape != shape:
         return None
-    return StripReader(codec, spec, codes, parts.get(PERM), groups, places)
+
+    def codes_of(cut: Cut) -> Array:
+        stored = codes.rows(cut.stored_rows.start, cut.stored_rows.stop)
+        try:
+            return codec.unpack_codes({"codes": stored}, cut.spec)
+        except DecodeError as error:
+            place = places(error.part)
+            assert place is not None, "the codes are stored"
+            raise error.at(place) from None
+
+    return StripReader(codec, spec, codes_of, parts.get(PERM), groups)

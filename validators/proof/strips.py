@@ -8,7 +8,7 @@ import numpy as np
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer, Strip
 from gptqkit.formats.model import Linear
-from gptqkit.formats.unpacking import select_fields
+from gptqkit.formats.unpacking import NibbleRows, select_fields
 from gptqkit.validators.proof.values import Difference, compare_layers
 
 _WORD_BITS = 32
@@ -47,29 +47,43 @@ class _Parts:
     def __init__(self, linear: Linear) -> None:
         self._linear = linear
         self._strips = linear.strips() if linear.strips and not linear.spec.act_order else iter(())
-        self._whole: Layer | None = None
+        self._whole: _WholeLayer | None = None
 
     def at(self, rows: Array, columns: Array) -> Layer:
         if self._whole is None:
             strip = next(self._strips, None)
             if strip and np.array_equal(strip.inputs, rows) and np.array_equal(strip.outputs, columns):
                 return strip.layer
-            self._whole = self._linear.layer()
-        return _part_of(self._whole, rows, columns)
+            is_scattered = len(columns) == self._linear.spec.outputs and not _is_run(rows)
+            self._whole = _WholeLayer(self._linear.layer(), is_scattered)
+        return self._whole.part(rows, columns)
 
 
-def _part_of(layer: Layer, rows: Array, columns: Array) -> Layer:
-    """These inputs and outputs alone, with the groups from the first that they use to the last."""
-    g_idx = layer.g_idx[rows]
-    groups = slice(int(g_idx.min()), int(g_idx.max()) + 1)
-    scales = _columns(layer.scales[groups], columns)
-    zeros = None if layer.zeros is None else _columns(layer.zeros[groups], columns)
-    # The selection that leaves less goes first.
-    if len(columns) < layer.outputs:
-        codes = _inputs(_columns(layer.codes, columns), rows, layer.bits)
-    else:
-        codes = _columns(_inputs(layer.codes, rows, layer.bits), columns)
-    return Layer(layer.bits, codes, scales, zeros, g_idx - groups.start)
+class _WholeLayer:
+    """A layer to take parts from. Where those are scattered inputs, it may rearrange the layer's codes for that."""
+
+    def __init__(self, layer: Layer, is_scattered: bool) -> None:
+        self._layer = layer
+        fills_words = layer.bits == 4 and not layer.inputs % 8 and not layer.outputs % 8
+        self._rows = NibbleRows(layer.codes) if is_scattered and fills_words else None
+
+    def part(self, rows: Array, columns: Array) -> Layer:
+        """These inputs and outputs alone, with the groups from the first that they use to the last."""
+        layer = self._layer
+        g_idx = layer.g_idx[rows]
+        groups = slice(int(g_idx.min()), int(g_idx.max()) + 1)
+        scales = _columns(layer.scales[groups], columns)
+        zeros = None if layer.zeros is None else _columns(layer.zeros[groups], columns)
+        return Layer(layer.bits, self._codes(rows, columns), scales, zeros, g_idx - groups.start)
+
+    def _codes(self, rows: Array, columns: Array) -> Array:
+        if self._rows:
+            return _columns(self._rows.select(rows), columns)
+        layer = self._layer
+        # The selection that leaves less goes first.
+        if len(columns) < layer.outputs:
+            return _inputs(_columns(layer.codes, columns), rows, layer.bits)
+        return _columns(_inputs(layer.codes, rows, layer.bits), columns)
 
 
 def _inputs(codes: Array, index: Array, bits: int) -> Array:

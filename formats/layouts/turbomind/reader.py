@@ -14,10 +14,11 @@ from gptqkit.formats.dtypes import FLOAT16, INT32, Array, DType, Shape
 from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.layer import Groups, Layer
 from gptqkit.formats.layouts.base import Layout
-from gptqkit.formats.layouts.codec import DecodeError
+from gptqkit.formats.layouts.codec import DecodeError, cuts_of
 from gptqkit.formats.layouts.reading import Contents, StoredCheckpoint
 from gptqkit.formats.layouts.rules import MISSING_TENSOR, WORKSPACE_INVALID
-from gptqkit.formats.layouts.stored_linear import strip_reader
+from gptqkit.formats.layouts.stored_linear import StripReader
+from gptqkit.formats.layouts.strips import Cut, is_large
 from gptqkit.formats.layouts.turbomind import config_yaml
 from gptqkit.formats.layouts.turbomind.codec import BITS, CODEC, CODES_PER_WORD, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, Mlp, architecture_obstacle
@@ -242,8 +243,14 @@ class _Reader:
             codes = restore(CODEC.unpack_codes({"codes": join("codes", files["codes"])}, spec))
             return Layer(BITS, codes, found.scales, found.zeros, found.g_idx)
 
-        is_one_plain_file = len(files["codes"]) == 1 and not isinstance(join, Section)
-        reader = strip_reader(CODEC, {"codes": files["codes"][0]}, spec, groups, places) if is_one_plain_file else None
+        def codes_of(cut: Cut) -> Array:
+            ranks = [rank.part(cut.stored_rows) for rank in files["codes"]]
+            return restore(CODEC.unpack_codes({"codes": join("codes", ranks)}, cut.spec))
+
+        # Unless the ranks share out the inputs, a strip is the same rows of every rank's file.
+        has_strips = is_large(spec) and cuts_of(CODEC, spec) and files["codes"][0].shape[0] == inputs
+        is_cut_by_ranks = isinstance(join, AlongInputs) and len(files["codes"]) > 1
+        reader = StripReader(CODEC, spec, codes_of, None, groups) if has_strips and not is_cut_by_ranks else None
         self._linears[name] = Linear(name, spec, groups, layer, places, strips=reader.one_by_one if reader else None)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gptqkit.formats.dtypes import FLOAT16, Array, rounded
+from gptqkit.formats.gathering import gather_columns
 from gptqkit.formats.layer import Layer, Spec, in_order
 from gptqkit.formats.layouts.base import Job, outline_of
 from gptqkit.formats.layouts.codec import Outline
@@ -39,8 +40,7 @@ class _QkvColumns(NamedTuple):
 
     def fuse(self, arrays: list[Array]) -> Array:
         """The rank's columns of these three arrays, side by side."""
-        taken = [values.take(columns, axis=-1) for values, columns in zip(arrays, self, strict=True)]
-        return np.concatenate(taken, axis=-1)
+        return gather_columns(arrays, self)
 
 
 def _qkv_columns(geometry: Geometry, rank: int) -> _QkvColumns:

@@ -1,0 +1,98 @@
+"""The packers' quick ways to pick inputs or outputs out of a large module."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gptqkit.formats.dtypes import Array, raw_bits
+from gptqkit.formats.fields import gather_fields
+from gptqkit.formats.jit import hot_loop
+
+u32 = np.uint32
+_NIBBLES = 8  # in a word
+_CACHED_WORDS = 1 << 17
+
+
+def gather_inputs(codes: Array, picks: Sequence[Array], bits: int) -> Iterator[Array]:
+    """The codes of each pick of inputs, in turn. It may overwrite `codes`.
+
+    Picking a 4-bit input reads the seven that share its words too. So each input first gets a row of its own.
+    """
+    sizes = [codes.shape[1], *map(len, picks)]
+    if bits != 4 or any(size % _NIBBLES for size in sizes):
+        yield from (gather_fields(codes, pick, bits) for pick in picks)
+        return
+    rows = np.ascontiguousarray(codes).reshape(_NIBBLES * len(codes), -1)
+    step = _NIBBLES * max(_CACHED_WORDS // codes.shape[1], 1)
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        block[:] = _with_nibbles_transposed(block, np.arange(len(block)))
+    for pick in picks:
+        yield _with_nibbles_transposed(rows, pick).reshape(-1, codes.shape[1])
+
+
+def _with_nibbles_transposed(rows: Array, index: Array) -> Array:
+    """The rows that the index names, with each eight words of a column transposed as a square of nibbles."""
+    _check_within(index, len(rows))
+    result = np.empty((len(index), rows.shape[1]), u32)
+    _transpose_nibbles(rows, index.astype(np.int64), result)
+    return result
+
+
+@hot_loop
+def _transpose_nibbles(rows: Array, index: Array, result: Array) -> None:
+    """Swap the square's off-diagonal quarters, then those of each quarter, then single nibbles."""
+
+    def swap(x: np.uint32, y: np.uint32, width: int, mask: int) -> tuple[np.uint32, np.uint32]:
+        moved = u32(u32(u32(x >> width) ^ y) & mask)
+        return u32(x ^ u32(moved << width)), u32(y ^ moved)
+
+    for first in range(0, len(index), 8):
+        at = index[first : first + 8]
+        in0, in1, in2, in3 = rows[at[0]], rows[at[1]], rows[at[2]], rows[at[3]]
+        in4, in5, in6, in7 = rows[at[4]], rows[at[5]], rows[at[6]], rows[at[7]]
+        out = result[first : first + 8]
+        out0, out1, out2, out3, out4, out5, out6, out7 = out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]
+        for n in range(rows.shape[1]):
+            a, e = swap(in0[n], in4[n], 16, 0x0000FFFF)
+            b, f = swap(in1[n], in5[n], 16, 0x0000FFFF)
+            c, g = swap(in2[n], in6[n], 16, 0x0000FFFF)
+            d, h = swap(in3[n], in7[n], 16, 0x0000FFFF)
+            a, c = swap(a, c, 8, 0x00FF00FF)
+            b, d = swap(b, d, 8, 0x00FF00FF)
+            e, g = swap(e, g, 8, 0x00FF00FF)
+            f, h = swap(f, h, 8, 0x00FF00FF)
+            out0[n], out1[n] = swap(a, b, 4, 0x0F0F0F0F)
+            out2[n], out3[n] = swap(c, d, 4, 0x0F0F0F0F)
+            out4[n], out5[n] = swap(e, f, 4, 0x0F0F0F0F)
+            out6[n], out7[n] = swap(g, h, 4, 0x0F0F0F0F)
+
+
+def gather_columns(arrays: Sequence[Array], picks: Sequence[Array]) -> Array:
+    """Each array's pick of columns, side by side. The arrays have one dtype, and one or two axes."""
+    first = arrays[0]
+    result = np.empty((*first.shape[:-1], sum(map(len, picks))), first.dtype)
+    start = 0
+    for values, pick in zip(arrays, picks, strict=True):
+        if (values.dtype, values.shape[:-1]) != (first.dtype, first.shape[:-1]):
+            raise ValueError("the arrays do not fit side by side")
+        _check_within(pick, values.shape[-1])
+        source = np.atleast_2d(np.ascontiguousarray(raw_bits(values)))
+        _copy_columns(source, pick.astype(u32), start, np.atleast_2d(raw_bits(result)))
+        start += len(pick)
+    return result
+
+
+@hot_loop
+def _copy_columns(values: Array, pick: Array, start: int, result: Array) -> None:
+    """Copy the picked columns into those of `result` from `start` on."""
+    for row in range(values.shape[0]):
+        source = values[row]
+        target = result[row, start:]
+        for n in range(pick.shape[0]):
+            target[n] = source[pick[n]]
+
+
+def _check_within(index: Array, size: int) -> None:
+    if index.min(initial=0) < 0 or index.max(initial=-1) >= size:
+        raise ValueError("an index lies outside the tensor")
