@@ -22,7 +22,6 @@ import click
 from gptqkit import __version__
 from gptqkit.converter.options import ACT_ORDER_MODES, DEFAULT_SHARD_SIZE
 from gptqkit.converter.report_file import CommandPaths, check_report_path, is_in_the_output, set_aside, write_report
-from gptqkit.converter.tuning import tune_for_streaming
 from gptqkit.formats.dtypes import FLOATS
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.registry import LAYOUTS
@@ -45,7 +44,6 @@ _FAILED = 1
 _COULD_NOT_RUN = 2
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
-_STREAMING_COMMANDS = ("convert", "verify", "validate", "inspect")
 _ENGINE_HELP = f"One of {', '.join(ENGINES)}. With no version: the installed one, else the newest known."
 _GPU_HELP = 'A card (a100-40gb, "Tesla T4"), an architecture (sm80, gfx942) or auto. Default: sm80.'
 
@@ -461,9 +459,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    arguments = sys.argv[1:]
-    if arguments and arguments[0] in _STREAMING_COMMANDS:
-        tune_for_streaming()
-    exit_code = run(arguments)
+    exit_code = run(sys.argv[1:])
     gc.freeze()  # or the exit would spend a quarter of a second collecting Numba's objects
     sys.exit(exit_code)

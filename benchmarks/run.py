@@ -81,7 +81,9 @@ class Bench:
         for _ in range(self.repeats):
             conversions.append(self.convert(source, *flags))
             if copied != self.output:
-                clear(self.output)  # so that each of the three finds the same free memory
+                clear(self.output)
+            # Pages that were just freed cost far less than others on a virtual machine. This leaves the next two some.
+            copies.append(durable_copy(copied, self.scratch / "copy"))
             floors.append(floor(copied, self.scratch / "copy"))
             copies.append(durable_copy(copied, self.scratch / "copy"))
         ours = best_seconds(conversions)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 
 # glibc's names for the parameters of mallopt.
@@ -17,7 +18,8 @@ def release_freed_memory() -> None:
 
 
 def tune_for_streaming() -> None:
-    """Let one module's freed buffers serve the next, with no new page faults. Only for a process of our own."""
+    """Start sooner, and let one module's freed buffers serve the next. Only for a process of our own."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its own threads would spin beside ours
     gc.set_threshold(5_000_000)  # the records of many small tensors hold no cycles to find
     if sys.platform != "linux":
         return

@@ -4,7 +4,7 @@ import damage
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import DOWN, LLAMA, MIXTRAL, PHI3, kinds, make_checkpoint, rules
+from support import DOWN, LLAMA, MIXTRAL, PHI3, Q_PROJ, kinds, make_checkpoint, rules
 
 import gptqkit
 from gptqkit.formats.layouts import codec, strips
@@ -79,6 +79,32 @@ def test_strips_change_no_byte_there_or_back(tmp_path, cut_small, layout, config
     assert weights_of(tmp_path / "cut-back") == weights_of(tmp_path / "whole-back")
 
 
+@pytest.mark.parametrize("tp", [1, 2, 4])
+def test_workspace_is_read_in_strips_from_every_rank(tmp_path, cut_small, tp):
+    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA | {"hidden_size": 512}, sym=False)
+    whole = gptqkit.convert(source, tmp_path / "whole", to="turbomind", tp=tp)
+
+    cut_small()
+    report = gptqkit.convert(source, tmp_path / "cut", to="turbomind", tp=tp)
+
+    linears = linears_of(tmp_path / "cut")
+    assert linears[Q_PROJ].strips
+    assert linears[UP].strips
+    assert report.ok
+    assert report.proof == whole.proof
+    assert weights_of(tmp_path / "cut") == weights_of(tmp_path / "whole")
+
+    damage.assign(f"{Q_PROJ}.qweight", (-1, -1), 1)(source)
+    assert rules(gptqkit.verify(source, tmp_path / "cut"), "error") == {"weights-differ"}
+
+
+def test_source_that_is_only_copied_is_still_checked(tmp_path, cut_small):
+    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA)
+    damage.assign(f"{DOWN}.qweight", slice(None), 0)(source)
+    cut_small()
+    assert "bad-payload" in rules(gptqkit.convert(source, tmp_path / "out", engine="vllm"), "error")
+
+
 def _shuffle_down(tensors):
     tensors[f"{DOWN}.g_idx"] = np.random.default_rng(0).permutation(tensors[f"{DOWN}.g_idx"])
 
@@ -101,8 +127,9 @@ def test_fold_is_proved_in_strips(tmp_path, cut_small, config):
 @pytest.mark.parametrize("module", [DOWN, UP])
 @pytest.mark.parametrize("part", ["qweight", "scales"])
 @pytest.mark.parametrize("position", [(0, 0), (-1, -1)])
-def test_one_wrong_value_is_found_where_it_is(tmp_path, cut_small, layout, module, part, position):
-    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA, act_order=True)
+@pytest.mark.parametrize("act_order", [False, True])
+def test_one_wrong_value_is_found_where_it_is(tmp_path, cut_small, layout, module, part, position, act_order):
+    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA, act_order=act_order)
     assert gptqkit.convert(source, tmp_path / "out", to=layout).ok
     stored = load_file(source / "model.safetensors")[f"{module}.{part}"][position]
     damage.assign(f"{module}.{part}", position, stored ^ 1 if part == "qweight" else 2 * stored)(source)

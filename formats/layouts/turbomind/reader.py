@@ -247,11 +247,13 @@ class _Reader:
             ranks = [rank.part(cut.stored_rows) for rank in files["codes"]]
             return restore(CODEC.unpack_codes({"codes": join("codes", ranks)}, cut.spec))
 
-        # Unless the ranks share out the inputs, a strip is the same rows of every rank's file.
-        has_strips = is_large(spec) and cuts_of(CODEC, spec) and files["codes"][0].shape[0] == inputs
-        is_cut_by_ranks = isinstance(join, AlongInputs) and len(files["codes"]) > 1
-        reader = StripReader(CODEC, spec, codes_of, None, groups) if has_strips and not is_cut_by_ranks else None
-        self._linears[name] = Linear(name, spec, groups, layer, places, strips=reader.one_by_one if reader else None)
+        # A strip is the same rows of every rank's file, unless the ranks share out the inputs or pad them.
+        stored_rows = sum(rank.shape[0] for rank in files["codes"])
+        rows_line_up = not isinstance(join, AlongInputs) or (len(files["codes"]) == 1 and stored_rows == inputs)
+        strips = None
+        if rows_line_up and is_large(spec) and cuts_of(CODEC, spec):
+            strips = StripReader(CODEC, spec, codes_of, None, groups).one_by_one
+        self._linears[name] = Linear(name, spec, groups, layer, places, strips=strips)
 
 
 def _as_stored(values: Array) -> Array:
