@@ -59,6 +59,7 @@ def write_and_prove(
     written = WrittenConfig(_open_output(root, plan))
     release_freed_memory()
     proof_plan = plan_proof(source.model, written.watched_model(), plan.draft.lossy)
+    release_freed_memory()
 
     flusher = ThreadPoolExecutor(_FLUSH_THREADS)
     try:

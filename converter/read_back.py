@@ -11,6 +11,7 @@ from gptqkit.formats.faults import CheckpointError, Fault, unreadable
 from gptqkit.formats.receipt import RECEIPT_MISMATCH
 from gptqkit.formats.sources.folder import LocalFile
 
+_PIECE_BYTES = 1 << 20
 _FIX = "Convert again, onto another disk if you can. If it happens again, report it as a bug in gptqkit."
 
 # What a safetensors header says of one tensor: its dtype and its shape.
@@ -45,10 +46,16 @@ def confirm_header_kept(shard: Shard, root: Path) -> None:
         return
     ((name, size),) = shard.sizes.items()
     file = LocalFile(root / name, name)
-    if file.size != size or file.read(0, len(shard.header)) != shard.header:
+    if file.size != size or not _begins_with(file, shard.header):
         confirm_library_opens(shard, root)  # it may say what is wrong
         message = "The file's header changed while its tensors were written."
         raise unreadable(SHARD_CORRUPT, message, name, fix=_FIX, cause="not as planned")
+
+
+def _begins_with(file: LocalFile, header: bytes) -> bool:
+    """Compare a piece at a time, since a header may take tens of megabytes."""
+    pieces = ((start, header[start : start + _PIECE_BYTES]) for start in range(0, len(header), _PIECE_BYTES))
+    return all(file.read(start, len(piece)) == piece for start, piece in pieces)
 
 
 def _listed_by_library(root: Path, file: str) -> Iterator[tuple[str, _Entry]]:

@@ -128,6 +128,11 @@ def is_shuffled(g_idx: Array) -> bool:
     return bool(np.count_nonzero(g_idx[1:] < g_idx[:-1]))
 
 
+def is_out_of_order(g_idx: Array, spec: Spec) -> bool:
+    """`is_shuffled`, which is quick for the shared array that codecs return for rows in order."""
+    return g_idx is not in_order(spec.inputs, spec.group_size) and is_shuffled(g_idx)
+
+
 def sorting_order(g_idx: Array) -> Array:
     """The stable sort of the rows by group."""
     keys = g_idx.astype(np.uint16) if len(g_idx) <= 1 << 16 else g_idx  # 16-bit keys get a radix sort

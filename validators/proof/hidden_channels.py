@@ -14,7 +14,7 @@ import numpy as np
 
 from gptqkit.formats.architectures.blueprint import Mlp
 from gptqkit.formats.dtypes import Array
-from gptqkit.formats.layer import Groups, Layer, inverse, is_shuffled, sorting_order
+from gptqkit.formats.layer import Groups, Layer, inverse, is_out_of_order, sorting_order
 from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.rewrite_kinds import RewriteKind
 from gptqkit.formats.tensor import row_ranges
@@ -126,7 +126,7 @@ class StoredMlp:
         # A small module is about to be read anyway. A large one may never be read whole.
         values = self.packed_down.groups() if is_large(self.packed_down.spec) else self.down.weight
         assert isinstance(values, Layer | Groups)
-        return sorting_order(values.g_idx) if is_shuffled(values.g_idx) else None
+        return sorting_order(values.g_idx) if is_out_of_order(values.g_idx, self.packed_down.spec) else None
 
     @cached_property
     def down_summary(self) -> _Summary:

@@ -14,7 +14,7 @@ from gptqkit.formats.architectures.table import blueprint_of
 from gptqkit.formats.architectures.tower_nesting import nested_tower_names
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs
+from gptqkit.formats.layouts.packed_embedding import has_tokens_as_inputs, is_embedding
 from gptqkit.formats.loader_tensors import applied_activation_scales, loader_tensors
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.tensor import Tensor
@@ -48,7 +48,8 @@ class Pair:
 
     def inputs_first(self, module: str) -> bool:
         """Whether the module's weight is stored as [K, N] when it is dense."""
-        if has_tokens_as_inputs(self.left.model, module) or has_tokens_as_inputs(self.right.model, module):
+        sides = (self.left, self.right)
+        if is_embedding(module) and any(has_tokens_as_inputs(side.model, module) for side in sides):
             return True
         return roles.stores_inputs_first(self.left.model.decoder_type, module)
 
@@ -58,13 +59,18 @@ class Pair:
 
     def load(self, module: str) -> tuple[Matrix, Matrix]:
         """Both weights of a module that both sides have."""
-        return self.load_from(self.left, module), self.load_from(self.right, module)
+        inputs_first = self.inputs_first(module)
+        return _loaded(self.left, module, inputs_first), _loaded(self.right, module, inputs_first)
 
     def load_from(self, side: Side, module: str) -> Matrix:
         """The weight of a module that this side has."""
-        stored = side.model.module(module)
-        assert stored is not None
-        return Matrix.load(stored, self.inputs_first(module))
+        return _loaded(side, module, self.inputs_first(module))
+
+
+def _loaded(side: Side, module: str, inputs_first: bool) -> Matrix:
+    stored = side.model.module(module)
+    assert stored is not None
+    return Matrix.load(stored, inputs_first)
 
 
 class _Renamed(NamedTuple):

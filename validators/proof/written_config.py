@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
-from gptqkit.formats.layer import Groups, Layer, Strip, is_shuffled
+from gptqkit.formats.layer import Groups, Layer, Strip, is_out_of_order
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.layouts.rules import CONFIG_TENSOR_MISMATCH
 from gptqkit.formats.model import Linear, Model, bound
@@ -36,7 +36,7 @@ class WrittenConfig:
         read = self._read
         for name, linear in self._model.linears.items():
             layer = bound(read, linear)
-            strips = linear.strips and partial(self._read_strips, name, linear.strips)
+            strips = linear.strips and partial(self._read_strips, linear, linear.strips)
             linears[name] = Linear(name, linear.spec, linear.groups, layer, linear.places, strips=strips)
         return replace(self._model, linears=linears)
 
@@ -52,19 +52,19 @@ class WrittenConfig:
 
     def _read(self, linear: Linear) -> Layer:
         layer = linear.layer()
-        self._note(linear.name, layer)
+        self._note(linear, layer)
         return layer
 
-    def _read_strips(self, name: str, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
+    def _read_strips(self, linear: Linear, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
         # A strip's rows are in their stored order, so only the whole module shows act-order.
-        self._note(name, self._model.linears[name].groups())
+        self._note(linear, linear.groups())
         return strips()
 
-    def _note(self, name: str, values: Layer | Groups) -> None:
+    def _note(self, linear: Linear, values: Layer | Groups) -> None:
         if values.zeros is not None:
-            self._asymmetric.add(name)
-        if is_shuffled(values.g_idx):
-            self._shuffled.add(name)
+            self._asymmetric.add(linear.name)
+        if is_out_of_order(values.g_idx, linear.spec):
+            self._shuffled.add(linear.name)
 
     def _check_values(self) -> Iterator[Fault]:
         """Check the two settings that no header shows."""
