@@ -11,7 +11,7 @@ from support import DOWN, LLAMA, copy_of, edit_tensors, make_checkpoint, set_con
 import gptqkit
 
 CONFIG = LLAMA | {"pad_token_id": 0}
-FOLDING = ("--for", "vllm", "--act-order", "plugin")
+FOLDING = ("--for", "vllm", "--act-order", "plugin", "--tp", "2")
 
 
 @pytest.fixture
