@@ -141,6 +141,7 @@ REPORTING = {
     "an overflow": f"{PROBE} --against sources/symmetric",
     "an upload's dry run": "upload sources/symmetric owner/model --for vllm@0.35.0 --dry-run",
     "a refused upload": "upload sources/damaged owner/model --dry-run",
+    "an upload that an engine refuses": "upload sources/act-order owner/model --for vllm@0.35.0 --dry-run",
     "the rules": "explain",
     "the demo": "demo",
 }
