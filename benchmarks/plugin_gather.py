@@ -39,7 +39,8 @@ def make_models(folder: Path, layers: int) -> dict[str, Path]:
     in_order = make(folder / "in-order", config)
     act_order = make(folder / "act-order", config, act_order=True)
     folded = folder / "folded"
-    if not gptqkit.convert(act_order, folded, engine="vllm", act_order="plugin").ok:
+    # For one rank, a conversion would not fold.
+    if not gptqkit.convert(act_order, folded, engine="vllm", act_order="plugin", tp=2).ok:
         raise SystemExit("The act-order model did not convert.")
     # The same model in a second engine shows how far apart equal things measure.
     return {BASELINE: in_order, "in order, again": in_order, "act-order": act_order, "folded": folded}

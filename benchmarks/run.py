@@ -171,8 +171,10 @@ class Bench:
         measure("widen 3 bits", self.model("3-bit", bits=3), "vllm")
         measure("split groups", self.model("per-channel", group_size=-1), "lmdeploy")
         measure("pad for TP 8", self.model(), "vllm", "--tp", "8")
-        for mode in ("plugin", "dense", "requantize"):
-            measure(f"--act-order {mode}", self.model("act-order", act_order=True), "vllm", "--act-order", mode)
+        act_order = self.model("act-order", act_order=True)
+        measure("fold for the plugin at TP 2", act_order, "vllm", "--act-order", "plugin", "--tp", "2")
+        for mode in ("dense", "requantize"):
+            measure(f"--act-order {mode}", act_order, "vllm", "--act-order", mode)
 
     def validate(self) -> None:
         """`validate` against a checksum, and `--headers-only` against the time to start up."""

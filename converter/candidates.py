@@ -41,6 +41,16 @@ class _Cost(NamedTuple):
 
 def candidates(draft: Draft, targets: tuple[Target, ...]) -> list[Plan]:
     """Plans in every layout that the engines load. One whose modules do not fit is refused; none is judged whole."""
+    plans = _sorted_plans(draft, targets, is_choosy=True)
+    if not all(plan.refused for plan in plans):
+        return plans
+    # A form that an engine serves only slowly is still better than a refusal.
+    last_resorts = _sorted_plans(draft, targets, is_choosy=False)
+    return [*plans, *(plan for plan in last_resorts if not plan.refused)]
+
+
+def _sorted_plans(draft: Draft, targets: tuple[Target, ...], is_choosy: bool) -> list[Plan]:
+    """The plans by their cost. If choosy, they keep clear of what a profile `avoids`."""
     # Much model code has no packed form of these, which may show only when the whole is judged.
     seldom_packed = [name for name in draft.model.linears if _is_seldom_packed(name)]
     drafts = [draft]
@@ -49,7 +59,7 @@ def candidates(draft: Draft, targets: tuple[Target, ...]) -> list[Plan]:
     plans: list[Plan] = []
     for layout in _layouts_to_try(draft, targets):
         for variant in drafts:
-            plans += _plans_in(layout, variant, targets)
+            plans += _plans_in(layout, variant, targets, is_choosy)
     most_packed = max((len(plan.draft.model.linears) for plan in plans if not plan.refused), default=0)
     # The sort is stable, so plans that cost the same stay in the order of their layouts.
     return sorted(plans, key=partial(_cost, most_packed=most_packed))
@@ -92,12 +102,12 @@ def _has_several_schemes(plan: Plan) -> bool:
     return len(schemes) > 1
 
 
-def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target]) -> Iterator[Plan]:
+def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target], is_choosy: bool) -> Iterator[Plan]:
     """The smallest plan in this layout and, if that needs rules, the smallest that has one scheme throughout."""
     draft = store_unfit_embeddings(draft, layout)
     profiles = _profiles(draft, targets, layout)
     demands = Demands(
-        refusals=partial(_refusals, profiles, layout),
+        refusals=partial(_refusals, profiles, layout, is_choosy),
         must_be_dense=profiles[0].must_be_dense if len(profiles) == 1 else partial(_must_be_dense, profiles),
         rule=SCHEME_UNSUPPORTED,
         preamble=_preamble(targets),
@@ -134,10 +144,11 @@ def _must_be_dense(profiles: Sequence[Profile], module: str, spec: Spec) -> bool
     return any(profile.must_be_dense(module, spec) for profile in profiles)
 
 
-def _refusals(profiles: Sequence[Profile], layout: Layout, module: str, spec: Spec) -> list[Reason]:
+def _refusals(profiles: Sequence[Profile], layout: Layout, is_choosy: bool, module: str, spec: Spec) -> list[Reason]:
     """Why an engine would not serve the module, or the layout not hold it, or a plan had better not write it."""
     objections = [objection for profile in profiles for objection in profile.check_layer(module, spec)]
     reasons = [Reason(objection.limit, objection.reason) for objection in objections if objection.stops_serving]
     reasons = reasons or layout.module_refusals(module, spec)
-    reasons = reasons or [reason for profile in profiles for reason in profile.avoids(module, spec)]
+    if is_choosy and not reasons:
+        reasons = [reason for profile in profiles for reason in profile.avoids(module, spec)]
     return list(dict.fromkeys(reasons))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import damage
 import pytest
+import vllm_label_cases as cases
 from support import DOWN, LLAMA, MIXTRAL, Q_PROJ, kinds, load, make_checkpoint, read_json, rules
 
 import gptqkit
@@ -37,6 +38,15 @@ def test_one_scheme_is_preferred_where_it_costs_little(tmp_path):
     assert "split-groups" in kinds(report)
     assert label(tmp_path)["group_size"] == 64
     assert "dynamic" not in label(tmp_path)
+
+
+def test_slow_kernel_in_another_layout_is_the_last_resort(tmp_path):
+    # This release gives experts to Marlin even on ROCm, unless Marlin cannot take their group size.
+    source = make_checkpoint(tmp_path / "source", cases.QWEN3_MOE)
+    report = gptqkit.convert(source, tmp_path / "out", engine="vllm@0.10.0", gpu="gfx1100")
+    assert report.ok
+    assert "split-groups" in kinds(report)
+    assert label(tmp_path)["config_groups"]["group_0"]["weights"]["group_size"] == 16
 
 
 def test_rules_are_preferred_where_one_scheme_costs_much(tmp_path):

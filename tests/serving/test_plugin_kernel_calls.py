@@ -159,9 +159,9 @@ def test_bfloat16_scales_equal_what_stock_vllm_builds(stubbed, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "gpu", "tp", "config", "scheme", "reason"),
     [
-        ("marlin", "gfx942", 2, QWEN3, {}, "cannot run them here"),
+        ("marlin", "gfx942", 2, QWEN3, {}, "cannot run here"),
         ("marlin", "sm80", 2, SMALL_HEADS, {"group_size": 64}, "cannot be cut"),
-        ("rocm-rdna3", "sm90", 1, QWEN3, {}, "cannot run them here"),
+        ("rocm-rdna3", "sm90", 1, QWEN3, {}, "cannot run here"),
         ("rocm-hybrid", "gfx1100", 1, QWEN3, {}, None),
     ],
 )
@@ -257,7 +257,12 @@ def test_mixtral_under_each_producers_names(stubbed, shared, tmp_path, name, lay
 
 def test_expert_parallel_ranks_hold_their_own_experts(stubbed, tmp_path):
     source, _ = prepare(tmp_path, None, QWEN3_MOE, act_order=True)
-    packed = converted(converted(source, "folded", engine="vllm@0.35", act_order="plugin"), "marlin", to="marlin")
+    # As after a fold. Down projections in act-order would have to be unpacked, to be folded as they load.
+    with support.edit_tensors(source) as tensors:
+        for name in tensors:
+            if name.endswith("down_proj.g_idx"):
+                tensors[name] = np.sort(tensors[name])
+    packed = converted(source, "marlin", to="marlin")
     ranks, repacks = stubbed("model_calls", path=packed, gpu="sm80", tp=2, enable_expert_parallel=True)
     assert not repacks
     assert [len(calls[EXPERTS]["w2_codes"]) for calls in ranks] == [2, 2]
