@@ -28,7 +28,7 @@ Digests: TypeAlias = dict[str, str]  # each file's sha256, by name
 
 # By the time that so many more writes are done, a fast disk has taken a write's bytes.
 _WRITES_IN_FLIGHT = 6
-_FEW_BYTES = 1 << 20
+_FEW_BYTES = 1 << 20  # for a proof to read from the disk
 _LARGEST_PAGE_BYTES = 2 << 20  # the kernel evicts only whole pages
 
 

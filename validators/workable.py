@@ -22,7 +22,7 @@ _TO_GPTQ = f"{_CONVERSION}--to gptq"
 _COMMAND_ON_SOURCE = re.compile(r"`(gptqkit \w+ SRC[^`]*)`")
 _BETWEEN_SENTENCES = re.compile(r"(?<=\.) ")
 _ASK_VALIDATE = "`gptqkit validate SRC --for vllm` looks for a conversion that cures this."
-_SERVED_AS_IT_IS = "vLLM needs no fix. `gptqkit inspect SRC` shows whether another engine does."
+_SERVED_AS_IT_IS = "The newest vLLM needs no fix. `gptqkit inspect SRC` shows whether another engine does."
 
 
 def with_workable_fixes(

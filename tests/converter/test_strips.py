@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 from support import DOWN, LLAMA, MIXTRAL, PHI3, Q_PROJ, kinds, make_checkpoint, rules
 
 import gptqkit
+from gptqkit.formats import gathering
 from gptqkit.formats.layouts import codec, strips
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.reader import open_model
@@ -140,6 +141,13 @@ def test_one_wrong_value_is_found_where_it_is(tmp_path, cut_small, layout, modul
 
     assert rules(report, "error") == {"weights-differ"}
     assert report.proof.mismatches == whole.proof.mismatches
+
+
+def test_a_mistake_in_sorting_the_strips_stops_the_conversion(tmp_path, cut_small, monkeypatch):
+    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA, act_order=True)
+    cut_small()
+    monkeypatch.setattr(gathering, "_with_nibbles_transposed", lambda rows, index: rows[index])
+    assert rules(gptqkit.convert(source, tmp_path / "out", to="marlin"), "error") == {"weights-differ"}
 
 
 def test_a_strip_that_is_left_out_proves_nothing(tmp_path, cut_small):
