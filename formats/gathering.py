@@ -1,4 +1,7 @@
-"""The packers' quick ways to pick inputs or outputs out of a large module."""
+"""The packers' quick ways to pick inputs or outputs out of a large module.
+
+The proof makes the same moves with its own loops, in unpacking.py, so that neither can hide the other's mistake.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -11,7 +11,8 @@ from gptqkit.formats.config import CONFIG
 from gptqkit.formats.containers.json_file import as_int
 from gptqkit.formats.dtypes import BFLOAT16, DType
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.reasons import Reason
+from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
+from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout
@@ -50,6 +51,7 @@ class Profile(ABC):
     fuses: ClassVar[bool] = True  # joins q/k/v, gate/up and experts, which must then be alike
     with_plugin: ClassVar[str | None] = None  # the engine that this one becomes with our plugin, if it takes it
     applies_activation_scales: ClassVar[bool] = False  # its AWQ loader divides the activation by `mlp.act.scales`
+    has_slow_fallback: ClassVar[bool] = False  # a slow kernel takes the group sizes that Marlin does not
     exllama_tokens: ClassVar[int] = 50  # its exllama kernel sums unscaled products for up to so many tokens
     exllama_sums_by_lane: ClassVar[bool] = False  # and keeps a float16 sum for each lane, which rounds in another order
     runs_every_expert: ClassVar[bool] = True  # on that kernel, each expert runs on every token and is then masked
@@ -150,7 +152,10 @@ class Profile(ABC):
 
     def avoids(self, name: str, spec: Spec) -> list[Reason]:
         """Why a plan should not write this layer, although the engine would serve it."""
-        return []
+        # Another format only to reach a slow fallback kernel is a worse rescue than finer groups.
+        if not self.has_slow_fallback or self.layout is self.model.layout:
+            return []
+        return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         """Whether it has no packed form of this module."""

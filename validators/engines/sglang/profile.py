@@ -7,8 +7,6 @@ from packaging.specifiers import SpecifierSet
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.dtypes import BFLOAT16, FLOAT16, DType
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
-from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout, QuantMethod
@@ -45,6 +43,7 @@ class Sglang(Profile):
     title = "SGLang"
     package = "sglang"
     port = 30000
+    has_slow_fallback = True
 
     def __init__(self, summary: ModelSummary, target: Target, layout: Layout | None = None) -> None:
         super().__init__(summary, target, layout)
@@ -78,12 +77,6 @@ class Sglang(Profile):
 
     def makes(self, fusion: roles.Fusion) -> bool:
         return True
-
-    def avoids(self, name: str, spec: Spec) -> list[Reason]:
-        """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
-        if self.layout is self.model.layout:
-            return []
-        return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
 
     def objection_to_packing(self, name: str) -> Objection | None:
         if self._names.is_always_dense(name):

@@ -6,8 +6,6 @@ from functools import cached_property
 
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.kernels.kernel import Kernel
-from gptqkit.formats.kernels.linear import MARLIN_GROUP_SIZES
-from gptqkit.formats.kernels.reasons import Reason, SpecCheck
 from gptqkit.formats.layer import Spec
 from gptqkit.formats.layouts.awq import AWQ
 from gptqkit.formats.layouts.base import Layout, QuantMethod
@@ -32,6 +30,8 @@ _REQUIRED_KEYS = {"bits": int, "group_size": int, "desc_act": bool, "sym": bool,
 
 class VllmLoader(Profile):
     """The part of vLLM's profile that concerns the label, the modules and the layers."""
+
+    has_slow_fallback = True
 
     @property
     @abstractmethod
@@ -80,12 +80,6 @@ class VllmLoader(Profile):
     def _replicates_head_gates(self) -> bool:
         is_for_marlin = not self.target.gpu.rocm and (self.layout.is_gptq or self.layout is AWQ)
         return self.features.replicates_head_gates and is_for_marlin
-
-    def avoids(self, name: str, spec: Spec) -> list[Reason]:
-        """Another format only to reach a slow fallback kernel is a worse rescue than finer groups."""
-        if self.layout is self.model.layout:
-            return []
-        return SpecCheck(spec).group_size(*MARLIN_GROUP_SIZES).reasons
 
     def must_be_dense(self, name: str, spec: Spec) -> bool:
         # A plan stores even the routers dense that the release could build packed: few kernels take one so narrow.
