@@ -64,7 +64,7 @@ def _listed_by_library(root: Path, file: str) -> Iterator[tuple[str, _Entry]]:
 
     try:
         with safe_open(root / file, framework="numpy") as opened:
-            for name in opened.keys():  # noqa: SIM118 (it is no mapping)
+            for name in opened.offset_keys():  # `keys` would sort them
                 tensor = opened.get_slice(name)
                 yield name, (tensor.get_dtype(), tuple(tensor.get_shape()))
     except SafetensorError as error:

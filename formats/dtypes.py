@@ -57,6 +57,8 @@ _BFLOAT16_NAN = 0x7FC0
 _WORTH_COMPILING = 1 << 19  # elements; checks of a few scales must not pay for loading Numba
 _QUICK_TO_COPY = 1 << 16  # bytes; NumPy takes longer than that to set a comparison up
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+# Arrays, which NumPy need not convert each time as it does an int.
+_ALL_BUT_SIGN = {size: np.array(np.iinfo(dtype).max >> 1, dtype) for size, dtype in _UNSIGNED.items()}
 
 
 def sub_byte_dtype(safetensors_name: str, shape: Shape) -> DType:
@@ -91,7 +93,7 @@ def raw_bits(values: Array) -> Array:
 
 def magnitude_bits(values: Array) -> Array:
     """Integers that sort as the floats' absolute values do. Far quicker than 16-bit float arithmetic."""
-    magnitudes: Array = raw_bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
+    magnitudes: Array = raw_bits(values) & _ALL_BUT_SIGN[values.itemsize]
     return magnitudes
 
 

@@ -75,7 +75,7 @@ class Groups(NamedTuple):
     smeared: bool = False  # and they run to the ends of their words
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes twice as long to make
 class Layer:
     """A layer's values. `scales`, `zeros` and `g_idx` are as in Groups."""
 

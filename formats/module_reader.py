@@ -36,9 +36,10 @@ class ModuleReader:
         quantization = self._quantization
         if quantization.method == QuantMethod.GPTQKIT.value:
             prepacked.check_version(quantization.settings, quantization.file)
-            codec = prepacked.codec_of(name, quantization, KERNEL_CODECS)
+            table = prepacked.ModulesTable(quantization, KERNEL_CODECS)
+            codec = table.codec_of(name)
             module = _module(name, tensors, codec.suffixes)
-            return Described(prepacked.describe(module, quantization, KERNEL_CODECS), codec)
+            return Described(table.describe(module), codec)
         if marlin.ORIGINAL.suffixes["codes"] in tensors:
             module = _module(name, tensors, marlin.ORIGINAL.suffixes)
             return Described(marlin.describe(module, quantization), marlin.ORIGINAL)

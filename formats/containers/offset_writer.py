@@ -45,8 +45,9 @@ class OffsetWriter:
         self._root = root
         self._file: str | None = None
         self._descriptor = -1  # of that file
-        self._pending = bytearray()
-        self._offset = 0  # where the pending bytes belong
+        self._pending: list[bytes] = []
+        self._pending_bytes = 0
+        self._offset = 0  # where they belong
 
     def __enter__(self) -> "OffsetWriter":
         return self
@@ -61,15 +62,16 @@ class OffsetWriter:
     def put(self, file: str, offset: int, block: Array) -> None:
         """Store the block's bytes, in row-major order, at this offset of the file."""
         large = block.nbytes >= _LARGE_BYTES
-        follows_pending = file == self._file and offset == self._offset + len(self._pending)
+        follows_pending = file == self._file and offset == self._offset + self._pending_bytes
         if large or not follows_pending:
             self._write_pending()
             self._seek(file, offset)
         if large:
             self._write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
         else:
-            self._pending += block.tobytes()
-        if len(self._pending) >= _MOST_PENDING_BYTES:
+            self._pending.append(block.tobytes())
+            self._pending_bytes += block.nbytes
+        if self._pending_bytes >= _MOST_PENDING_BYTES:
             self._write_pending()
 
     def _seek(self, file: str, offset: int) -> None:
@@ -85,8 +87,9 @@ class OffsetWriter:
             os.close(self._descriptor)
 
     def _write_pending(self) -> None:
-        pending = self._pending
-        self._pending = bytearray()
+        pending = b"".join(self._pending)
+        self._pending = []
+        self._pending_bytes = 0
         self._write(memoryview(pending))
 
     def _write(self, data: memoryview) -> None:

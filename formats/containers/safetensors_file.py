@@ -39,6 +39,8 @@ _OTHER_CONTAINERS = {b"GGUF": "GGUF file", b"PK\x03\x04": "PyTorch pickle", b"\x
 _DATA_ALIGNMENT = 64
 _TENSOR_ALIGNMENT = 16
 
+_quoted = json.JSONEncoder().encode  # as `json.dumps`, which first looks through its options
+
 
 class Contents(NamedTuple):
     """What one weights file holds."""
@@ -217,6 +219,14 @@ def _check_coverage(file: File, tensors: dict[str, StoredTensor], data_start: in
 # Writing
 
 
+class _Entry(NamedTuple):
+    """The part of a tensor's entry that thousands of experts share."""
+
+    stated_form: str  # its dtype and shape, in JSON
+    size: int
+    alignment: int  # that the next tensor keeps after it
+
+
 def shard_name(number: int, total: int) -> str:
     """The name that the Hub's tools give to a shard. Numbers begin at 1."""
     if total == 1:
@@ -228,26 +238,25 @@ def plan_safetensors(
     file: str, tensors: Iterable[tuple[str, tuple[DType, Shape]]], metadata: Mapping[str, str] | None = None
 ) -> FilePlan:
     """Plan one file for these tensors, each given as its name with its dtype and shape."""
-    forms = dict(tensors)
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in forms.items()}
+    entries = {name: _entry_for(dtype, shape) for name, (dtype, shape) in tensors}
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.
-    order = sorted(sizes, key=lambda name: math.gcd(sizes[name], _TENSOR_ALIGNMENT), reverse=True)
+    order = sorted(entries.items(), key=lambda item: item[1].alignment, reverse=True)
 
     stated_metadata = {**(metadata or {}), "format": "pt"}
     members = [f'"{_METADATA}":{_compact(stated_metadata)}']
-    begins = {}
+    begins = []
     position = 0
-    for name in order:
-        end = position + sizes[name]
-        members.append(f'{json.dumps(name)}:{{{_stated_form(*forms[name])},"data_offsets":[{position},{end}]}}')
-        begins[name] = position
-        position = end
+    for name, (stated_form, size, _) in order:
+        members.append(f'{_quoted(name)}:{{{stated_form},"data_offsets":[{position},{position + size}]}}')
+        begins.append(position)
+        position += size
 
     header = _encode_header(members)
+    data_start = len(header)
     return FilePlan(
-        sizes={file: len(header) + position},
-        file_of=dict.fromkeys(order, file),
-        offset_of={name: len(header) + begin for name, begin in begins.items()},
+        sizes={file: data_start + position},
+        file_of=dict.fromkeys(entries, file),
+        offset_of={name: data_start + begin for (name, _), begin in zip(order, begins, strict=True)},
         header=header,
     )
 
@@ -257,10 +266,10 @@ def _compact(value: object) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _stated_form(dtype: DType, shape: Shape) -> str:
-    """The part of a tensor's entry that thousands of experts share."""
+def _entry_for(dtype: DType, shape: Shape) -> _Entry:
     dtype_name, stated_shape = safetensors_form(dtype, shape)
-    return f'"dtype":"{dtype_name}","shape":{_compact(stated_shape)}'
+    size = math.prod(shape) * dtype.itemsize
+    return _Entry(f'"dtype":"{dtype_name}","shape":{_compact(stated_shape)}', size, math.gcd(size, _TENSOR_ALIGNMENT))
 
 
 def _encode_header(members: list[str]) -> bytes:

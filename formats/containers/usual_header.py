@@ -5,7 +5,9 @@ It judges nothing. At the first thing out of the ordinary it gives up, and safet
 
 import math
 import re
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from gptqkit.formats import limits
@@ -16,13 +18,14 @@ from gptqkit.formats.tensor import StoredTensor
 _SIZE = r"[1-9][0-9]{0,13}"
 _METADATA = r'"__metadata__": ?\{[^{}]*\}'
 _OPENING = re.compile(rf"\{{(?:(?P<metadata>{_METADATA}), ?)?")
-_CLOSING = re.compile(rf"(?P<metadata>{_METADATA})?\}} *")
+_CLOSING = re.compile(rf"(?:, ?(?P<metadata>{_METADATA}))?\}} *")
 _ENTRY = re.compile(
-    r'"([^"\\\x00-\x1f]*)": ?\{'
-    r'("dtype":[^\]]*\]), ?'  # `_FORM` checks this, once for all the entries that share it
-    rf'"data_offsets": ?\[([0-9]+), ?({_SIZE})\]\}}'
-    r'(?:, ?(?=")|(?=\}))'
+    r', ?"([^"\\\x00-\x1f]*)": ?\{'
+    r'("dtype":[^\]]{0,200}\]), ?'  # `_FORM` checks this, once for all the entries that share it
+    r'"data_offsets": ?\[([0-9]+), ?([0-9]+)\]\}'
 )
+_END_OF_ENTRY = "]}"
+_PIECE_CHARACTERS = 1 << 16  # so many stay in the processor's cache while they are split
 _FORM = re.compile(rf'"dtype": ?"(?P<dtype>\w+)", ?"shape": ?\[(?P<shape>{_SIZE}(?:, ?{_SIZE})*)?\]')
 
 
@@ -42,30 +45,44 @@ class _Form(NamedTuple):
 def read_usual_header(text: str, file: File, data_start: int) -> UsualHeader | None:
     """The header, if it lists each tensor once and in the order of their data, which fills the rest of the file."""
     opening = _OPENING.match(text)
-    if opening is None:
+    end_of_entries = text.rfind(_END_OF_ENTRY) + len(_END_OF_ENTRY)
+    closing = _CLOSING.fullmatch(text, end_of_entries)
+    if opening is None or closing is None:
         return None
-    tensors = {}
-    position = opening.end()
-    offset = data_start
-    last_end = "0"
-    while entry := _ENTRY.match(text, position):
-        name, stated_form, begin, end = entry.groups()
-        form = _parse_form(stated_form)
-        if form is None or begin != last_end or name in tensors:
-            return None
-        dtype, shape, nbytes = form
-        tensors[name] = StoredTensor(dtype, shape, file, offset)
-        offset += nbytes
-        if offset != data_start + int(end):
-            return None
-        last_end = end
-        position = entry.end()
 
-    closing = _CLOSING.fullmatch(text, position)
-    if closing is None or not tensors or "__metadata__" in tensors or offset != file.size:
+    tensors = {}
+    listed = 0
+    filled = 0  # bytes of data
+    for piece in _pieces(text, opening.end(), end_of_entries):
+        cells = _ENTRY.split(piece)
+        unmatched, names, stated_forms, begins, ends = (cells[column::5] for column in range(5))
+        forms = [form for form in map(_parse_form, stated_forms) if form]
+        if any(unmatched) or len(forms) < len(names):
+            return None
+        bounds = list(accumulate([form.nbytes for form in forms], initial=filled))
+        spelled = list(map(str, bounds))
+        if begins != spelled[:-1] or ends != spelled[1:]:
+            return None
+        for name, (dtype, shape, _), begin in zip(names, forms, bounds, strict=False):
+            tensors[name] = StoredTensor(dtype, shape, file, data_start + begin)
+        listed += len(names)
+        filled = bounds[-1]
+
+    if not tensors or len(tensors) < listed or "__metadata__" in tensors or data_start + filled != file.size:
         return None
     members = [part["metadata"] for part in (opening, closing) if part["metadata"]]
     return UsualHeader(tensors, "{" + ",".join(members) + "}")
+
+
+def _pieces(text: str, start: int, stop: int) -> Iterator[str]:
+    """The entries between these positions, some hundreds at a time. Even the first has a comma before it."""
+    comma = ","
+    while start < stop:
+        cut = text.find(_END_OF_ENTRY, start + _PIECE_CHARACTERS, stop)
+        end = stop if cut < 0 else cut + len(_END_OF_ENTRY)
+        yield comma + text[start:end]
+        comma = ""
+        start = end
 
 
 @lru_cache(maxsize=1024)

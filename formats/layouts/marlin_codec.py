@@ -118,8 +118,7 @@ _ZERO_POSITION = np.argsort(_ZERO_OUTPUT)
 
 def _by_output(stored: Array, positions: Array) -> Array:
     """Move each stored value to the output that the kernel applies it to."""
-    result: Array = raw_bits(stored).reshape(-1, TILE_OUTPUTS).take(positions, axis=1)
-    return result.reshape(stored.shape).view(stored.dtype)
+    return stored.reshape(-1, TILE_OUTPUTS).take(positions, axis=1).reshape(stored.shape)
 
 
 def _tiles_shape(padded: Spec) -> Shape:

@@ -4,15 +4,14 @@
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from gptqkit.formats import limits
 from gptqkit.formats.architectures import roles
 from gptqkit.formats.containers.json_file import Json, as_object
 from gptqkit.formats.dtypes import DType
-from gptqkit.formats.faults import FORMAT_UNSUPPORTED, unreadable
+from gptqkit.formats.faults import FORMAT_UNSUPPORTED, CheckpointError, unreadable
 from gptqkit.formats.kernels.reasons import joined
 from gptqkit.formats.layer import BIT_WIDTHS, ONE_GROUP, Spec
 from gptqkit.formats.layouts.base import Layout, QuantMethod, refusals_of
@@ -44,6 +43,10 @@ class Entry(NamedTuple):
     in_features: int
     out_features: int
 
+    def spec(self, scale_dtype: DType) -> Spec:
+        sizes = (self.in_features, self.out_features, self.group_size)
+        return Spec(self.bits, *sizes, scale_dtype, self.sym, self.act_order)
+
 
 _ENTRY_TYPES = list(Entry.__annotations__.values())
 
@@ -61,7 +64,7 @@ class Prepacked(Layout):
         codecs = stored.kernel_codecs
         check_version(quantization.settings, quantization.file)
         claimed = _claim_for_every_codec(stored.weights.tensors, codecs)
-        return read_modules(self, stored, claimed, lambda module: describe(module, quantization, codecs))
+        return read_modules(self, stored, claimed, ModulesTable(quantization, codecs).describe)
 
     def codec(self, module: str, spec: Spec) -> Codec:
         (only,) = self.kernel_codecs
@@ -112,47 +115,60 @@ def check_version(settings: Json, file: str | None) -> None:
 
 def entry_for(settings: Json, module: str) -> Json | None:
     """A module's row of the table as it is written, or None if it is dense."""
-    modules = as_object(settings.get("modules"))
-    return as_object(modules.get(module, modules.get(roles.wildcard(module)))) or None
+    rows = as_object(settings.get("modules"))
+    return as_object(rows.get(_key_for(module, rows))) or None
 
 
-def codec_of(module: str, quantization: QuantizationConfig, codecs: Mapping[str, KernelCodec]) -> KernelCodec:
-    """The codec that the table names for a module."""
-    return codecs[_valid_entry(module, module, quantization, codecs).codec]
+def _key_for(module: str, rows: Json) -> str:
+    return module if module in rows else roles.wildcard(module)
 
 
-def describe(module: StoredModule, quantization: QuantizationConfig, codecs: Mapping[str, KernelCodec]) -> Linear:
-    """The module as the table describes it, if its tensors agree."""
-    tensor = f"{module.name}.{module.suffixes['codes']}"
-    entry = _valid_entry(module.name, tensor, quantization, codecs)
-    codec = codecs[entry.codec]
-    spec = _spec_of(entry, module.parts["scales"].dtype)
-    if _has_sane_sizes(entry) and codec.suffixes["codes"] == module.suffixes["codes"]:
-        objection = joined(refusals_of(codec, spec))
-    else:
-        objection = "the sizes or the codec are wrong"
-    if objection:
-        message = f"`modules` describes a layer that {codec.name} cannot hold: {objection}."
-        raise unreadable(CONFIG_TENSOR_MISMATCH, message, quantization.file, tensor, cause="modules: impossible layer")
-    return checked_linear(codec, module, spec)
+class ModulesTable:
+    """Reads modules by a config's `modules` table. Thousands of experts share a row, which is checked once."""
 
+    def __init__(self, quantization: QuantizationConfig, codecs: Mapping[str, KernelCodec]) -> None:
+        self._quantization = quantization
+        self._codecs = codecs
+        self._rows = as_object(quantization.settings.get("modules"))
+        self._checked: dict[Hashable, tuple[KernelCodec, Spec]] = {}
 
-@lru_cache(maxsize=4096)
-def _spec_of(entry: Entry, scale_dtype: DType) -> Spec:
-    """The spec that all the modules with this entry share."""
-    return Spec(
-        entry.bits, entry.in_features, entry.out_features, entry.group_size, scale_dtype, entry.sym, entry.act_order
-    )
+    def codec_of(self, module: str) -> KernelCodec:
+        """The codec that the table names for a module."""
+        return self._codecs[self._valid_entry(module, module).codec]
 
+    def describe(self, module: StoredModule) -> Linear:
+        """The module as the table describes it, if its tensors agree."""
+        kind = (_key_for(module.name, self._rows), module.suffixes["codes"], module.parts["scales"].dtype)
+        if kind not in self._checked:
+            self._checked[kind] = self._possible_layer(module)
+        codec, spec = self._checked[kind]
+        return checked_linear(codec, module, spec)
 
-def _valid_entry(module: str, tensor: str, quantization: QuantizationConfig, codecs: Collection[str]) -> Entry:
-    """A module's entry, which must have every field and name a known codec. A fault is placed at `tensor`."""
-    written = entry_for(quantization.settings, module) or {}
-    entry = Entry._make(map(written.get, Entry._fields))
-    if list(map(type, entry)) != _ENTRY_TYPES or entry.codec not in codecs:
-        message = "`modules` has no valid entry for this module."
-        raise unreadable(CONFIG_TENSOR_MISMATCH, message, quantization.file, tensor, cause="modules: no valid entry")
-    return entry
+    def _possible_layer(self, module: StoredModule) -> tuple[KernelCodec, Spec]:
+        """The codec and the spec of a module's row. Raises CheckpointError unless the one can hold the other."""
+        tensor = f"{module.name}.{module.suffixes['codes']}"
+        entry = self._valid_entry(module.name, tensor)
+        codec = self._codecs[entry.codec]
+        spec = entry.spec(module.parts["scales"].dtype)
+        if _has_sane_sizes(entry) and codec.suffixes["codes"] == module.suffixes["codes"]:
+            objection = joined(refusals_of(codec, spec))
+        else:
+            objection = "the sizes or the codec are wrong"
+        if objection:
+            message = f"`modules` describes a layer that {codec.name} cannot hold: {objection}."
+            raise self._mismatch(message, tensor, "modules: impossible layer")
+        return codec, spec
+
+    def _valid_entry(self, module: str, tensor: str) -> Entry:
+        """A module's entry, which must have every field and name a known codec. A fault is placed at `tensor`."""
+        written = entry_for(self._quantization.settings, module) or {}
+        entry = Entry._make(map(written.get, Entry._fields))
+        if list(map(type, entry)) != _ENTRY_TYPES or entry.codec not in self._codecs:
+            raise self._mismatch("`modules` has no valid entry for this module.", tensor, "modules: no valid entry")
+        return entry
+
+    def _mismatch(self, message: str, tensor: str, cause: str) -> CheckpointError:
+        return unreadable(CONFIG_TENSOR_MISMATCH, message, self._quantization.file, tensor, cause=cause)
 
 
 def _has_sane_sizes(entry: Entry) -> bool:

@@ -15,6 +15,7 @@ from gptqkit.validators.proof.matrix import Matrix, brought_to_scale
 from gptqkit.validators.proof.modules import (
     compare_in_strips,
     compare_matrices,
+    compare_repacked,
     compare_tensor,
     has_strips,
     holds_floats,
@@ -44,6 +45,7 @@ class MlpPair(NamedTuple):
 
     left: Mlp
     right: Mlp
+    biases: tuple[str, ...]  # the feeders' that both sides have. They follow the hidden channels too
 
 
 def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
@@ -55,6 +57,8 @@ def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
     fixed = fixed_mlps(pair.left.model, pair.left.blueprint)
     fixed |= fixed_mlps(pair.right.model, pair.right.blueprint)
     fixed |= {*pair.left.divisors, *pair.right.divisors}  # so do activation scales
+    shared_tensors = pair.left.model.tensors.keys() & pair.right.model.tensors.keys()
+    biased = {name.removesuffix(".bias") for name in shared_tensors if name.endswith(".bias")}
     whole = []
     faults = []
     for left in pair.left.blueprint.mlps:
@@ -62,7 +66,8 @@ def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
         if right is None:
             continue
         if left.down not in fixed and _differ_at_most_in_width(pair, left, right):
-            whole.append(MlpPair(left, right))
+            biases = tuple([f"{name}.bias" for name in left.feeders if name in biased])
+            whole.append(MlpPair(left, right, biases))
         elif left.width != right.width:
             message = f"The MLP is {left.width} wide in one config and {right.width} in the other."
             faults.append(Fault(SETTING_DIFFERS, message, CONFIG, left.down, fatal=True, cause="MLP width"))
@@ -99,7 +104,9 @@ def compare_mlp(pair: Pair, mlps: MlpPair) -> Compared:
 
     If there is none, report the differences under the one that best explains the down projection.
     """
-    return _match(pair, mlps).compared
+    # Most MLPs were only repacked, and a small expert is compared in less time than a mapping is guessed.
+    repacked = None if mlps.biases else compare_repacked(pair, (mlps.left.down, *mlps.left.feeders))
+    return repacked or _match(pair, mlps).compared
 
 
 def channel_map(pair: Pair, mlps: MlpPair) -> ChannelMap | None:

@@ -1,8 +1,12 @@
 """Compare one module, or one plain tensor, and put the result into words."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 from gptqkit.formats.dtypes import FLOAT64, Array, is_float
 from gptqkit.formats.faults import Fault
 from gptqkit.formats.layer import Layer, Spec
+from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.loader_tensors import activation_scales
 from gptqkit.formats.model import Linear
 from gptqkit.formats.rewrite_kinds import RewriteKind
@@ -13,7 +17,7 @@ from gptqkit.validators.proof.pair import Pair
 from gptqkit.validators.proof.records import Compared, Loss, Mismatch, combined
 from gptqkit.validators.proof.rules import CAST_OVERFLOW, TENSOR_UNACCOUNTED, WEIGHTS_DIFFER
 from gptqkit.validators.proof.strips import compare_with_strips
-from gptqkit.validators.proof.values import Difference, compare_requantized, compare_tensors
+from gptqkit.validators.proof.values import Difference, compare_requantized, compare_tensors, same_operands
 
 
 def why_not_comparable(pair: Pair, name: str, left: Linear | Tensor, right: Linear | Tensor) -> Fault | None:
@@ -64,6 +68,31 @@ def compare_module(pair: Pair, name: str) -> Compared:
         result = compare_matrices(pair, name, left, right, " after applying the activation scales that only AWQ reads")
     was_removed = left_scales is not None and name not in activation_scales(pair.right.model)
     return combined([result, Compared(rewrites=(kind,))]) if was_removed else result
+
+
+def compare_repacked(pair: Pair, names: Sequence[str]) -> Compared | None:
+    """The result for small packed modules with the same codes, scales and zero points on both sides.
+
+    It is None for any others, which may still be equal.
+    """
+    weights = 0
+    for name in names:
+        left = pair.left.model.linears.get(name)
+        right = pair.right.model.linears.get(name)
+        if left is None or right is None or name in pair.lossy or not _looks_only_repacked(left.spec, right.spec):
+            return None
+        if not same_operands(left.layer(), right.layer()):
+            return None
+        weights += left.spec.inputs * left.spec.outputs
+    return Compared(len(names), weights)
+
+
+@lru_cache(maxsize=4096)
+def _looks_only_repacked(before: Spec, after: Spec) -> bool:
+    """Whether the specs show no rewrite, and the module is small enough to be read twice if its values show one."""
+    is_cast = before.scale_dtype != after.scale_dtype
+    is_folded = before.act_order and not after.act_order
+    return not (is_cast or is_folded or _rewrites_between(before, after) or is_large(before))
 
 
 def has_strips(pair: Pair, name: str) -> bool:

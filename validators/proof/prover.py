@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from gptqkit.formats.faults import CheckpointError, Fault
@@ -53,16 +54,15 @@ def plan_proof(left: Model, right: Model, lossy: Collection[str] = ()) -> ProofP
     pair = pair_up(left, right, lossy)
     mlps, mlp_faults = pair_mlps(pair)
     in_mlps = {name for mlp in mlps for name in mlp.left.modules}
-    packed = dict.fromkeys(
-        [*pair.left.model.linears, *pair.right.model.linears, *pair.left.divisors, *pair.right.divisors]
-    )
-    covered = {f"{name}.weight" for name in (*packed, *in_mlps)}
-    covered |= {name for mlp in mlps for name in _shared_biases(pair, mlp)}
-    other_tensors = (pair.left.model.tensors.keys() | pair.right.model.tensors.keys()) - covered
+    packed = chain(pair.left.model.linears, pair.right.model.linears, pair.left.divisors, pair.right.divisors)
+    other_modules = dict.fromkeys([name for name in packed if name not in in_mlps])
+    tensors = pair.left.model.tensors.keys() | pair.right.model.tensors.keys()
+    weights = {name for name in tensors if _is_weight_among(name, in_mlps) or _is_weight_among(name, other_modules)}
+    other_tensors = tensors - weights - {name for mlp in mlps for name in mlp.biases}
 
     steps: list[Check | Fault | None] = [*mlp_faults, *read_differently(pair)]
     steps += [_plan_mlp(pair, mlp) for mlp in mlps]
-    steps += [_plan_module(pair, name) for name in packed if name not in in_mlps]
+    steps += [_plan_module(pair, name) for name in other_modules]
     steps += [_plan_tensor(pair, name) for name in sorted(other_tensors)]
     checks = [step for step in steps if isinstance(step, Check)]
     faults = [step for step in steps if isinstance(step, Fault)]
@@ -123,14 +123,13 @@ def _verdict(total: Compared, failed: bool, unsettled: bool) -> ProofVerdict:
     return "equal"
 
 
-def _shared_biases(pair: Pair, mlps: MlpPair) -> list[str]:
-    """The feeders' biases that both sides have. They follow the hidden channels, so the MLP's check compares them."""
-    biases = [f"{name}.bias" for name in mlps.left.feeders]
-    return [name for name in biases if name in pair.left.model.tensors and name in pair.right.model.tensors]
+def _is_weight_among(tensor: str, modules: Collection[str]) -> bool:
+    """Whether the tensor is the dense weight of one of these modules."""
+    return tensor.endswith(".weight") and tensor.removesuffix(".weight") in modules
 
 
 def _plan_mlp(pair: Pair, mlps: MlpPair) -> Check:
-    return _check(pair, partial(compare_mlp, pair, mlps), mlps.left.modules, _shared_biases(pair, mlps))
+    return _check(pair, partial(compare_mlp, pair, mlps), mlps.left.modules, mlps.biases)
 
 
 def _plan_module(pair: Pair, name: str) -> Check | Fault | None:
@@ -165,15 +164,20 @@ def _plan_tensor(pair: Pair, name: str) -> Check | Fault:
 def _check(pair: Pair, run: Callable[[], Compared], modules: Sequence[str] = (), tensors: Iterable[str] = ()) -> Check:
     """A check that reads these modules and tensors of the right side."""
     right = pair.right.model
-    names = [name if name in right.linears else f"{name}.weight" for name in modules]
-    names += tensors
-    size = 0
-    for name in names:
-        linear = right.linears.get(name)
-        size += linear.spec.packed_bytes if linear else right.tensors[name].nbytes
-    packed = (pair.left.model.linears.get(name) or right.linears.get(name) for name in modules)
-    held = max((linear.spec.packed_bytes for linear in packed if linear), default=0)
-    return Check(bound(_guarded, run), size, [pair.right.stored_name(name) for name in names], held)
+    packed = []
+    dense = list(tensors)
+    size = held = 0
+    for name in modules:
+        if linear := right.linears.get(name):
+            packed.append(name)
+            size += linear.spec.packed_bytes
+        else:
+            dense.append(f"{name}.weight")
+        if linear := pair.left.model.linears.get(name, linear):
+            held = max(held, linear.spec.packed_bytes)
+    for name in dense:
+        size += right.tensors[name].nbytes
+    return Check(bound(_guarded, run), size, [pair.right.stored_name(name) for name in packed + dense], held)
 
 
 def _guarded(run: Callable[[], Compared]) -> Compared:

@@ -76,7 +76,7 @@ def _unequal(left: Array, right: Array) -> Array:
 
 def compare_layers(left: Layer, right: Layer) -> Difference:
     """Compare two packed layers. One's scales may be the other's, rounded once."""
-    if _same_operands(left, right):
+    if same_operands(left, right):
         return _EQUAL
     difference, largest = _locate_difference(left, right)
     if not difference.count or left.scales.dtype == right.scales.dtype:
@@ -91,7 +91,7 @@ def compare_layers(left: Layer, right: Layer) -> Difference:
     return difference
 
 
-def _same_operands(left: Layer, right: Layer) -> bool:
+def same_operands(left: Layer, right: Layer) -> bool:
     """Whether each weight has the same code, zero point and scale on both sides, and so the same product."""
     if left.bits != right.bits or not same_bits(left.codes, right.codes):
         return False
