@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gptqkit.converter.output import Output
 from gptqkit.converter.read_back import confirm_header_kept
-from gptqkit.converter.shards import Shard, job_bytes
+from gptqkit.converter.shards import Portion, Shard
 from gptqkit.converter.source import Watcher
 from gptqkit.converter.staging import Staging, flush
 from gptqkit.formats.containers.disk_hints import evict
 from gptqkit.formats.faults import errors_among
-from gptqkit.formats.layouts.base import Job
 from gptqkit.formats.receipt import add_to_digest, sha256_of
 from gptqkit.formats.scheduler import Step
 from gptqkit.formats.sources.folder import LocalFile
@@ -45,7 +44,7 @@ class _Write:
     """The step that writes some of a shard's jobs, where their bytes lie, and the steps that read them back."""
 
     step: Step[None]
-    jobs: list[Job]
+    portion: Portion
     extents: list[_Extent] = field(default_factory=list)
     readers: list[Step[Any]] = field(default_factory=list)
 
@@ -130,11 +129,12 @@ class Schedule:
 
     def _add_writes(self, shard: Shard) -> list[_Write]:
         writes = []
-        for batch in batches(shard.jobs, job_bytes):
+        for portion in shard.portions():
+            batch = portion.jobs
             held = max(job.held for job in batch.items)
-            step = Step(partial(self._write, shard, batch.items), batch.size, (), batch.python_bound, held)
+            step = Step(partial(self._write, shard, portion), batch.size, (), batch.python_bound, held)
             self._write_of |= {name: len(self._writes) for job in batch.items for name in job.holds}
-            writes.append(_Write(step, batch.items))
+            writes.append(_Write(step, portion))
             self._writes.append(writes[-1])
         return writes
 
@@ -145,7 +145,7 @@ class Schedule:
 
     def _add_raw_files(self, shard: Shard, write: _Write) -> list[Step[Digests]]:
         """Flush and hash the files of one write, each of which holds one tensor."""
-        files = [shard.files.file_of[name] for job in write.jobs for name in job.outline]
+        files = write.portion.files
         self._add_flush(files, after=[write.step])
         hashes = self._add_file_hashes({file: shard.sizes[file] for file in files}, after=[write.step])
         write.extents += [_Extent(file, 0, shard.sizes[file]) for file in files]
@@ -165,7 +165,7 @@ class Schedule:
         ((name, size),) = shard.sizes.items()
         file = LocalFile(self._staging.folder / name, name)
         digest = hashlib.sha256()
-        starts = [_first_offset(shard, write.jobs, size) for write in writes]
+        starts = [min(write.portion.offsets, default=size) for write in writes]
         first_to_come = reversed(list(accumulate([size, *reversed(starts)], min)))
 
         hashed = next(first_to_come)
@@ -203,7 +203,8 @@ class Schedule:
         return steps
 
     def _writes_needed_by(self, checks: Iterable[Check]) -> set[int]:
-        return {self._write_of[name] for check in checks for name in check.needs if name in self._write_of}
+        numbers = {self._write_of.get(name) for check in checks for name in check.needs}
+        return {number for number in numbers if number is not None}
 
     def _add_evictions(self) -> None:
         for write, later in zip(self._writes, self._writes[_WRITES_IN_FLIGHT:], strict=False):
@@ -215,8 +216,8 @@ class Schedule:
         for file, start, stop in extents:
             evict(self._staging.folder / file, start, stop)
 
-    def _write(self, shard: Shard, jobs: list[Job]) -> None:
-        shard.write(jobs, self._staging.folder)
+    def _write(self, shard: Shard, portion: Portion) -> None:
+        shard.write(portion, self._staging.folder)
         self._watcher.stop_on_errors()
 
     def _start_flush(self, names: Iterable[str]) -> list[Future[None]]:
@@ -237,20 +238,15 @@ def _page_start(offset: int) -> int:
     return offset - offset % _LARGEST_PAGE_BYTES
 
 
-def _first_offset(shard: Shard, jobs: Iterable[Job], size: int) -> int:
-    """Where the first byte of these jobs lies in the shard's file, which has this size."""
-    return min((shard.files.offset_of[name] for job in jobs for name in job.outline), default=size)
-
-
 def _checks_by_shard(checks: Iterable[Check], shards: Sequence[Shard]) -> list[list[Check]]:
     """For each shard, the checks that can run once it and those before it are written."""
+    # Any other name is the first shard's. If no job holds it, it was not planned, and opening its shard reports that.
     shard_of: dict[str, int] = {}
-    for number, shard in enumerate(shards):
+    for number, shard in enumerate(shards[1:], 1):
         shard_of |= {name: number for job in shard.jobs for name in job.holds}
     by_shard: list[list[Check]] = [[] for _ in shards]
     for check in checks:
-        # A tensor that no job holds was not planned, and opening its shard reports that.
-        last_needed = max((shard_of.get(name, 0) for name in check.needs), default=0)
+        last_needed = max([shard_of.get(name, 0) for name in check.needs], default=0)
         by_shard[last_needed].append(check)
     return by_shard
 

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from gptqkit.formats.containers.safetensors_file import plan_safetensors, shard_
 from gptqkit.formats.dtypes import DType, Shape
 from gptqkit.formats.faults import CannotRunError
 from gptqkit.formats.layouts.base import Encoding, Job
+from gptqkit.formats.workers import Batch, batches
 
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[KMGT])(?P<binary>I?))?B?")
 _PREFIX_POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
@@ -21,45 +23,69 @@ _NUMBER = re.compile(r"(\d+)")
 _PADDED_DIGITS = 9
 
 
+class Portion(NamedTuple):
+    """Jobs of one shard that a thread writes together, with the file and the offset of each tensor in turn."""
+
+    jobs: Batch[Job]
+    files: list[str]
+    offsets: list[int]
+
+
 @dataclass(frozen=True, eq=False)
 class Shard:
     """Jobs whose files are finished, flushed and proved together: one safetensors file, or many raw ones."""
 
     jobs: list[Job]
-    files: FilePlan
+    plan: FilePlan
 
     @property
     def sizes(self) -> dict[str, int]:
         """Each file's size."""
-        return self.files.sizes
+        return self.plan.sizes
 
     @property
     def header(self) -> bytes:
-        return self.files.header
+        return self.plan.header
 
     def create(self, root: Path) -> None:
         """Make the files under `root`, at their full size and without their tensors."""
-        self.files.create(root)
+        self.plan.create(root)
 
-    def write(self, jobs: Sequence[Job], root: Path) -> None:
-        """Run some of the shard's jobs and store their tensors. Other threads may write its other jobs meanwhile."""
+    def portions(self) -> Iterator[Portion]:
+        """All its jobs, in order."""
+        start = 0
+        for batch in batches(self.jobs, _job_bytes):
+            stop = start + sum(len(job.outline) for job in batch.items)
+            yield Portion(batch, self.plan.files[start:stop], self.plan.offsets[start:stop])
+            start = stop
+
+    def write(self, portion: Portion, root: Path) -> None:
+        """Run a portion's jobs and store their tensors. Other threads may write the other portions meanwhile."""
+        places = zip(portion.files, portion.offsets, strict=True)
         with OffsetWriter(root) as writer:
-            for job in jobs:
-                self._write_job(job, writer)
+            for job in portion.jobs.items:
+                _write_job(job, places, writer)
 
-    def _write_job(self, job: Job, writer: OffsetWriter) -> None:
-        """Store a job's blocks. One that strays from its outline would overwrite a neighbour or leave a hole."""
-        planned = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in job.outline.items()}
-        written = dict.fromkeys(planned, 0)
-        for name, block in job.produce():
-            dtype, _ = job.outline[name]
-            if block.dtype != dtype or written[name] + block.nbytes > planned[name]:
-                raise ValueError(f"{name} is not the {job.outline[name]} that was planned")
-            writer.put(self.files.file_of[name], self.files.offset_of[name] + written[name], block)
-            written[name] += block.nbytes
-        for name, size in planned.items():
-            if written[name] < size:
-                raise ValueError(f"{name} is smaller than planned")
+
+def _write_job(job: Job, places: Iterator[tuple[str, int]], writer: OffsetWriter) -> None:
+    """Store a job's tensors at the next of the places.
+
+    One that strays from its outline would overwrite a neighbour or leave a hole.
+    """
+    unwritten = {}  # the file, the offset and the size of what is still to come
+    for name, (dtype, shape) in job.outline.items():
+        file, offset = next(places)
+        unwritten[name] = (file, offset, math.prod(shape) * dtype.itemsize)
+    for name, block in job.produce():
+        dtype, _ = job.outline[name]
+        file, offset, size = unwritten[name]
+        if block.dtype != dtype or block.nbytes > size:
+            raise ValueError(f"{name} is not the {job.outline[name]} that was planned")
+        writer.put(file, offset, block)
+        unwritten[name] = (file, offset + block.nbytes, size - block.nbytes)
+    for name, (_, _, size) in unwritten.items():
+        if size:
+            raise ValueError(f"{name} is smaller than planned")
 
 
 class Sharding(NamedTuple):
@@ -90,7 +116,7 @@ def lay_out(
     return Sharding(shards, {SAFETENSORS_INDEX: _index_of(shards)})
 
 
-def job_bytes(job: Job) -> int:
+def _job_bytes(job: Job) -> int:
     """The size of all that a job writes."""
     return sum(math.prod(shape) * dtype.itemsize for dtype, shape in job.outline.values())
 
@@ -101,7 +127,7 @@ def _share_out(jobs: list[Job], max_shard_bytes: int) -> list[list[Job]]:
     share: list[Job] = []
     filled = 0
     for job in sorted(jobs, key=lambda job: _natural_order(job.holds[0])):
-        size = job_bytes(job)
+        size = _job_bytes(job)
         if share and filled + size > max_shard_bytes:
             shares.append(share)
             share = []
@@ -113,7 +139,12 @@ def _share_out(jobs: list[Job], max_shard_bytes: int) -> list[list[Job]]:
 
 def _natural_order(name: str) -> str:
     """A sort key that puts layer 2 before layer 10."""
-    pieces = _NUMBER.split(name)
+    return ".".join(map(_with_padded_numbers, name.rsplit(".", 2)))
+
+
+@lru_cache(maxsize=4096)  # a block, an expert's number and a projection each recur in many names
+def _with_padded_numbers(text: str) -> str:
+    pieces = _NUMBER.split(text)
     pieces[1::2] = [number.zfill(_PADDED_DIGITS) for number in pieces[1::2]]
     return "".join(pieces)
 
@@ -127,7 +158,8 @@ def _index_of(shards: list[Shard]) -> bytes:
     weight_map: dict[str, str] = {}
     tensor_bytes = 0
     for shard in shards:
-        weight_map |= shard.files.file_of
+        (file,) = shard.sizes
+        weight_map |= dict.fromkeys(shard.plan.names, file)
         tensor_bytes += sum(shard.sizes.values()) - len(shard.header)
     return dump_index(weight_map, tensor_bytes)
 

@@ -13,7 +13,7 @@ from gptqkit.converter.source_faults import as_reported
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
 from gptqkit.formats.layer import Layer, Strip
-from gptqkit.formats.model import Linear, Model, bound
+from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import is_remote
 from gptqkit.formats.tensor import ComputedTensor, Tensor
@@ -32,7 +32,7 @@ class Watcher:
         self._lock = threading.Lock()
         self._faults: list[Fault] = []
         self._errors: list[Fault] = []  # as reported: those that stop this conversion
-        self._checked: set[str] = set()
+        self._checked_tensors: set[str] = set()
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -56,35 +56,19 @@ class Watcher:
                 raise CheckpointError(*self._errors)
 
     def watch(self, model: Model) -> Model:
-        """The same model, whose codes and tensors are checked as they are read."""
-        linears = {}
-        checked_layer = self._checked_layer
-        for name, linear in model.linears.items():
-            layer = bound(checked_layer, linear)
-            strips = linear.strips and partial(self._checked_strips, linear, linear.strips)
-            linears[name] = Linear(linear.name, linear.spec, linear.groups, layer, linear.places, linear.order, strips)
+        """The same model, whose codes and tensors are checked as they are read.
+
+        The checks take no lock: at worst two threads find the same fault, and a report gives it once.
+        """
+        linears = {name: _WatchedModule(linear, self).as_linear() for name, linear in model.linears.items()}
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
             blocks = partial(self._checked_blocks, name, tensor)
             tensors[name] = ComputedTensor(tensor.dtype, tensor.shape, tensor.file, blocks)
         return replace(model, linears=linears, tensors=tensors)
 
-    # `_checked` needs no lock: at worst two threads find the same fault, and a report gives it once.
-
-    def _checked_layer(self, linear: Linear) -> Layer:
-        layer = linear.layer()
-        if linear.name not in self._checked:
-            self._checked.add(linear.name)
-            self.add(payload.check_codes(linear, layer))
-        return layer
-
-    def _checked_strips(self, linear: Linear, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
-        if linear.name not in self._checked:
-            self._checked_layer(linear)  # the checks need the whole module
-        return strips()
-
     def _checked_blocks(self, name: str, tensor: Tensor) -> Iterator[Array]:
-        checking = name not in self._checked
+        checking = name not in self._checked_tensors
         first_row = 0
         for block in tensor.blocks():
             if checking and (fault := payload.check_block(name, tensor, block, first_row)):
@@ -93,7 +77,33 @@ class Watcher:
             first_row += len(block)
             yield block
         # Only now, since a reader may stop before the last block.
-        self._checked.add(name)
+        self._checked_tensors.add(name)
+
+
+@dataclass(slots=True)
+class _WatchedModule:
+    """A module whose codes are checked on their first read."""
+
+    stored: Linear
+    watcher: Watcher
+    is_checked: bool = False
+
+    def as_linear(self) -> Linear:
+        stored = self.stored
+        strips = stored.strips and partial(self._strips, stored.strips)
+        return Linear(stored.name, stored.spec, stored.groups, self._layer, stored.places, stored.order, strips)
+
+    def _layer(self) -> Layer:
+        layer = self.stored.layer()
+        if not self.is_checked:
+            self.is_checked = True
+            self.watcher.add(payload.check_codes(self.stored, layer))
+        return layer
+
+    def _strips(self, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
+        if not self.is_checked:
+            self._layer()  # the checks need the whole module
+        return strips()
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _PYTHON_BOUND_BYTES = 256 << 10
 _MOST_THREADS_BY_DEFAULT = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes twice as long to make
 class Task(Generic[Result]):
     """A piece of work, with the bytes that it reads."""
 

@@ -19,8 +19,9 @@ class FilePlan:
     """The files in which a container will store some tensors, and each tensor's place in them."""
 
     sizes: dict[str, int]  # by file
-    file_of: dict[str, str]  # by tensor
-    offset_of: dict[str, int]  # by tensor
+    names: list[str]  # of the tensors, in the order that they are stored
+    files: list[str]  # each tensor's, in the order that they were given
+    offsets: list[int]  # likewise
     header: bytes = field(default=b"", repr=False)  # what each file begins with
 
     def create(self, root: Path) -> None:

@@ -12,10 +12,12 @@ from gptqkit.formats.dtypes import DType, Shape
 
 def plan_raw_folder(folder: str, tensors: Iterable[tuple[str, tuple[DType, Shape]]]) -> FilePlan:
     """Plan a file in `folder` for each of these tensors, given as its name with its dtype and shape."""
+    names = []
+    files = []
     sizes = {}
-    file_of = {}
     for name, (dtype, shape) in tensors:
         file = f"{folder}/{name}"
-        file_of[name] = file
+        names.append(name)
+        files.append(file)
         sizes[file] = math.prod(shape) * dtype.itemsize
-    return FilePlan(sizes, file_of, offset_of=dict.fromkeys(file_of, 0))
+    return FilePlan(sizes, names, files, offsets=[0] * len(files))

@@ -238,25 +238,30 @@ def plan_safetensors(
     file: str, tensors: Iterable[tuple[str, tuple[DType, Shape]]], metadata: Mapping[str, str] | None = None
 ) -> FilePlan:
     """Plan one file for these tensors, each given as its name with its dtype and shape."""
-    entries = {name: _entry_for(dtype, shape) for name, (dtype, shape) in tensors}
+    names = []
+    entries = []
+    for name, (dtype, shape) in tensors:
+        names.append(name)
+        entries.append(_entry_for(dtype, shape))
     # The format allows no gaps, so odd sizes go last to leave every tensor aligned.
-    order = sorted(entries.items(), key=lambda item: item[1].alignment, reverse=True)
+    order = sorted(range(len(entries)), key=lambda number: entries[number].alignment, reverse=True)
 
     stated_metadata = {**(metadata or {}), "format": "pt"}
     members = [f'"{_METADATA}":{_compact(stated_metadata)}']
-    begins = []
+    begins = [0] * len(entries)
     position = 0
-    for name, (stated_form, size, _) in order:
-        members.append(f'{_quoted(name)}:{{{stated_form},"data_offsets":[{position},{position + size}]}}')
-        begins.append(position)
+    for number in order:
+        stated_form, size, _ = entries[number]
+        members.append(f'{_quoted(names[number])}:{{{stated_form},"data_offsets":[{position},{position + size}]}}')
+        begins[number] = position
         position += size
 
     header = _encode_header(members)
-    data_start = len(header)
     return FilePlan(
-        sizes={file: data_start + position},
-        file_of=dict.fromkeys(entries, file),
-        offset_of={name: data_start + begin for (name, _), begin in zip(order, begins, strict=True)},
+        sizes={file: len(header) + position},
+        names=[names[number] for number in order],
+        files=[file] * len(names),
+        offsets=[len(header) + begin for begin in begins],
         header=header,
     )
 

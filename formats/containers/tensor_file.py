@@ -19,8 +19,7 @@ class TensorFile(File):
         self.name = name
         self.size = plan.sizes[name]
         self._header = plan.header
-        self._placed = [(plan.offset_of[key], tensor) for key, tensor in tensors.items()]
-        self._placed.sort(key=lambda placed: placed[0])
+        self._placed = sorted(zip(plan.offsets, tensors.values(), strict=True), key=lambda placed: placed[0])
         # A large tensor spans several reads.
         self._bytes_of = lru_cache(maxsize=1)(_bytes_of)
 

@@ -53,9 +53,9 @@ def test_damaged_values_end_the_run_early(tmp_path, monkeypatch, edit, rule, ten
     written = []
     real_write = Shard.write
 
-    def write(shard, jobs, root):
-        written.extend(name for job in jobs for name in job.holds)
-        real_write(shard, jobs, root)
+    def write(shard, portion, root):
+        written.extend(name for job in portion.jobs.items for name in job.holds)
+        real_write(shard, portion, root)
 
     monkeypatch.setattr(Shard, "write", write)
     report = gptqkit.convert(source, tmp_path / "out", to="marlin", max_shard_size="50KB", jobs=1)

@@ -118,6 +118,8 @@ def _shared_names(model: Model) -> dict[str, str]:
 
 def _with_standard_names(model: Model) -> _Renamed:
     standard = _shared_names(model)
+    if not standard:
+        return _Renamed(model, {})
     linears = {standard.get(name, name): linear for name, linear in model.linears.items()}
     tensors = {standard.get(name, name): tensor for name, tensor in model.tensors.items()}
     stored_as = {new: old for old, new in standard.items()}

@@ -61,11 +61,11 @@ def test_planned_file_is_aligned_and_the_library_reads_it(tmp_path):
     plan = plan_safetensors("model.safetensors", forms.items())
     plan.create(tmp_path)
     with OffsetWriter(tmp_path) as writer:
-        for name, values in tensors.items():
-            writer.put(plan.file_of[name], plan.offset_of[name], values)
+        for file, offset, values in zip(plan.files, plan.offsets, tensors.values(), strict=True):
+            writer.put(file, offset, values)
 
     read_back = load(tmp_path)
     assert read_back.keys() == tensors.keys()
-    for name, values in tensors.items():
+    for (name, values), offset in zip(tensors.items(), plan.offsets, strict=True):
         np.testing.assert_array_equal(read_back[name], values, strict=True)
-        assert plan.offset_of[name] % values.itemsize == 0
+        assert offset % values.itemsize == 0
