@@ -65,7 +65,8 @@ def _write(model: Model, path: Path) -> None:
     shards, index = lay_out(encoding, parse_size(DEFAULT_SHARD_SIZE))
     for shard in shards:
         shard.create(path)
-        shard.write(shard.jobs, path)
+        for portion in shard.portions():
+            shard.write(portion, path)
     for name, content in (encoding.documents | index).items():
         (path / name).write_bytes(content)
 
