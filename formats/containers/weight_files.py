@@ -60,7 +60,9 @@ def read_weights(
     # With a file unread, every tensor in it would seem lost.
     if choice.index is not None and complete:
         listed = choice.index.weight_map
-        indexed = {name: tensor for name, tensor in tensors.items() if tensor.file not in beside or name in listed}
+        indexed = tensors
+        if beside:
+            indexed = {name: tensor for name, tensor in tensors.items() if tensor.file not in beside or name in listed}
         faults += compare_with_index(choice.index, indexed)
     setting_tensors = {name: tensors.pop(name) for name in SETTING_TENSORS if name in tensors}
     return StoredWeights(tensors, setting_tensors, metadata, faults, complete)

@@ -57,6 +57,7 @@ def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
     fixed = fixed_mlps(pair.left.model, pair.left.blueprint)
     fixed |= fixed_mlps(pair.right.model, pair.right.blueprint)
     fixed |= {*pair.left.divisors, *pair.right.divisors}  # so do activation scales
+    unsound = _not_as_configured(pair, pair.left) | _not_as_configured(pair, pair.right)
     shared_tensors = pair.left.model.tensors.keys() & pair.right.model.tensors.keys()
     biased = {name.removesuffix(".bias") for name in shared_tensors if name.endswith(".bias")}
     whole = []
@@ -65,7 +66,8 @@ def pair_mlps(pair: Pair) -> tuple[list[MlpPair], list[Fault]]:
         right = on_the_right.get(left.down)
         if right is None:
             continue
-        if left.down not in fixed and _differ_at_most_in_width(pair, left, right):
+        is_whole = unsound.isdisjoint(left.modules)
+        if is_whole and left.down not in fixed and _differ_at_most_in_width(pair, left, right):
             biases = tuple([f"{name}.bias" for name in left.feeders if name in biased])
             whole.append(MlpPair(left, right, biases))
         elif left.width != right.width:
@@ -78,25 +80,24 @@ def _differ_at_most_in_width(pair: Pair, left: Mlp, right: Mlp) -> bool:
     assert pair.left.blueprint is not None and pair.right.blueprint is not None
     left_hidden = pair.left.blueprint.projections[left.down].outputs
     right_hidden = pair.right.blueprint.projections[right.down].outputs
-    if left.feeders != right.feeders or left_hidden != right_hidden:
-        return False
-    return _is_whole(pair, pair.left, left) and _is_whole(pair, pair.right, right)
+    return left.feeders == right.feeders and left_hidden == right_hidden
 
 
-def _is_whole(pair: Pair, side: Side, mlp: Mlp) -> bool:
-    """Whether the side has each of the MLP's modules, in the sizes that its config gives."""
+def _not_as_configured(pair: Pair, side: Side) -> set[str]:
+    """The modules that the side's config calls for, and that it lacks or has in other sizes, or with such a bias."""
     assert side.blueprint is not None
-    for name in mlp.modules:
+    projections = side.blueprint.projections
+    found = set()
+    for name, expected in projections.items():
         module = side.model.module(name)
-        expected = side.blueprint.projections[name]
-        if module is None or not holds_floats(module):
-            return False
-        if pair.sizes(name, module) != (expected.inputs, expected.outputs):
-            return False
-        bias = side.model.tensors.get(f"{name}.bias")
-        if bias and bias.shape != (expected.outputs,):
-            return False
-    return True
+        sizes = pair.sizes(name, module) if module and holds_floats(module) else None
+        if sizes != (expected.inputs, expected.outputs):
+            found.add(name)
+    for name, tensor in side.model.tensors.items():
+        owner, _, part = name.rpartition(".")
+        if part == "bias" and owner in projections and tensor.shape != (projections[owner].outputs,):
+            found.add(owner)
+    return found
 
 
 def compare_mlp(pair: Pair, mlps: MlpPair) -> Compared:
