@@ -43,6 +43,10 @@ class Entry(NamedTuple):
     in_features: int
     out_features: int
 
+    @classmethod
+    def of(cls, codec: Codec, spec: Spec) -> "Entry":
+        return cls(codec.name, spec.bits, spec.group_size, spec.symmetric, spec.act_order, spec.inputs, spec.outputs)
+
     def spec(self, scale_dtype: DType) -> Spec:
         sizes = (self.in_features, self.out_features, self.group_size)
         return Spec(self.bits, *sizes, scale_dtype, self.sym, self.act_order)
@@ -81,16 +85,12 @@ class Prepacked(Layout):
 
     def _table(self, model: Model) -> Json:
         """The `modules` table: the commonest entry under each wildcard, and the exceptions by name."""
-        by_wildcard: dict[str, dict[str, Entry]] = defaultdict(dict)
+        by_wildcard: dict[str, dict[str, Spec]] = defaultdict(dict)
         for name, linear in model.linears.items():
-            spec = linear.spec
-            codec = self.codec(name, spec)
-            entry = Entry(
-                codec.name, spec.bits, spec.group_size, spec.symmetric, spec.act_order, spec.inputs, spec.outputs
-            )
-            by_wildcard[roles.wildcard(name)][name] = entry
+            by_wildcard[roles.wildcard(name)][name] = linear.spec
         table: Json = {}
-        for wildcard, entries in by_wildcard.items():
+        for wildcard, specs in by_wildcard.items():
+            entries = self._entries(specs)
             counts = Counter(entries.values())
             usual = max(counts, key=counts.__getitem__)
             table[wildcard] = usual._asdict()
@@ -100,6 +100,12 @@ class Prepacked(Layout):
             if roles.wildcard(name) in by_wildcard:
                 table[name] = None
         return table
+
+    def _entries(self, specs: Mapping[str, Spec]) -> dict[str, Entry]:
+        """The entry of each module under one wildcard, where only a module's spec decides its codec."""
+        example_of = {spec: name for name, spec in specs.items()}
+        entry_of = {spec: Entry.of(self.codec(name, spec), spec) for spec, name in example_of.items()}
+        return {name: entry_of[spec] for name, spec in specs.items()}
 
     def loaded_by(self, model: Model) -> list[str]:
         return [PLUGIN]

@@ -79,12 +79,15 @@ def check_names(subject: Subject) -> Iterator[Fault]:
     """Check that engines know each packed module by its name, and that the tensors beside it belong there."""
     model = subject.model
     model_type = model.decoder_type
+    with_other_tensors = {name.rpartition(".")[0] for name in model.tensors}
     for name, linear in model.linears.items():
         # Some families call an MLP's gate `gate` too. A router has only one output for each expert.
         if roles.is_router(name) and linear.spec.outputs < linear.spec.inputs:
             yield linear.fault(ROUTER_QUANTIZED, "The router is packed.")
         if fault := _unknown_name(model_type, linear):
             yield fault
+        if name not in with_other_tensors:
+            continue
         if fault := _dense_copy(model, linear):
             yield fault
         if fault := _misshapen_bias(model, linear):

@@ -77,7 +77,7 @@ def check_codes(linear: Linear, layer: Layer) -> list[Fault]:
 def _is_constant(layer: Layer) -> bool:
     """Whether every word is the same. A constant 3-bit code repeats only every three words."""
     codes = layer.codes
-    if codes[0, -1] != codes[0, 0] or (codes[0] != codes[0, 0]).any():
+    if codes.item(0, -1) != codes.item(0, 0) or (codes[0] != codes[0, 0]).any():
         return False  # two words settle it for most sound layers, and the first row for any
     period = 3 if layer.bits == 3 else 1
     return all((codes[row::period] == codes[row, 0]).all() for row in range(min(period, len(codes))))
