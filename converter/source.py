@@ -12,7 +12,7 @@ from gptqkit.converter.request import Request
 from gptqkit.converter.source_faults import as_reported
 from gptqkit.formats.dtypes import Array
 from gptqkit.formats.faults import CheckpointError, Fault, errors_among
-from gptqkit.formats.layer import Layer, Strip
+from gptqkit.formats.layer import BandReader, Layer, Strip
 from gptqkit.formats.model import Linear, Model
 from gptqkit.formats.sources.folder import Folder
 from gptqkit.formats.sources.resolve import is_remote
@@ -91,7 +91,8 @@ class _WatchedModule:
     def as_linear(self) -> Linear:
         stored = self.stored
         strips = stored.strips and partial(self._strips, stored.strips)
-        return Linear(stored.name, stored.spec, stored.groups, self._layer, stored.places, stored.order, strips)
+        bands = stored.bands and partial(self._bands, stored.bands)
+        return Linear(stored.name, stored.spec, stored.groups, self._layer, stored.places, stored.order, strips, bands)
 
     def _layer(self) -> Layer:
         layer = self.stored.layer()
@@ -104,6 +105,23 @@ class _WatchedModule:
         if not self.is_checked:
             self._layer()  # the checks need the whole module
         return strips()
+
+    def _bands(self, open_bands: Callable[[], BandReader]) -> BandReader:
+        """A module is sound if each band looks so. At the first that does not, the whole module is checked."""
+        read = open_bands()
+        sound_inputs = 0  # counting from the first
+
+        def read_and_check(inputs: slice) -> Layer:
+            nonlocal sound_inputs
+            band = read(inputs)
+            if not self.is_checked and payload.may_be_damaged(band):
+                self._layer()
+            if inputs.start == sound_inputs:
+                sound_inputs = inputs.stop
+            self.is_checked |= sound_inputs == self.stored.spec.inputs
+            return band
+
+        return read_and_check
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 W[k, n] = scales[g_idx[k], n] * (code[k, n] - zeros[g_idx[k], n]), for K inputs and N outputs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -105,6 +106,10 @@ class Layer:
         if self.zeros is None:
             return np.full(self.scales.shape, 1 << (self.bits - 1), np.int16)
         return self.zeros
+
+
+# Gives the layer that a run of a module's inputs make.
+BandReader: TypeAlias = Callable[[slice], Layer]
 
 
 class Strip(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from gptqkit.formats.config import ModelConfig
 from gptqkit.formats.dtypes import DType
 from gptqkit.formats.faults import Fault
-from gptqkit.formats.layer import Groups, Layer, Spec, Strip
+from gptqkit.formats.layer import BandReader, Groups, Layer, Spec, Strip
 from gptqkit.formats.quantization_config import QuantizationConfig
 from gptqkit.formats.rule import Rule
 from gptqkit.formats.sources.folder import Folder
@@ -40,6 +40,7 @@ class Linear:
     places: Callable[[str], Place | None]
     order: int | None = None  # after a survey: a hash of g_idx if it is shuffled, to compare modules by
     strips: Callable[[], Iterator[Strip]] | None = None  # reads a large stored module piece by piece
+    bands: Callable[[], BandReader] | None = None  # and any run of its inputs, where its codes are stored so
 
     @property
     def file(self) -> str | None:
@@ -71,7 +72,7 @@ class Linear:
         """The same module, with what a survey found in place of the config's claims."""
         if spec == self.spec and order == self.order:
             return self
-        return Linear(self.name, spec, self.groups, self.layer, self.places, order, self.strips)
+        return Linear(self.name, spec, self.groups, self.layer, self.places, order, self.strips, self.bands)
 
     def derive(self, spec: Spec, layer: Callable[[], Layer], name: str | None = None) -> "Linear":
         """A module computed from this one."""

@@ -152,7 +152,7 @@ def pack_job(linear: Linear, codec: Codec) -> Job:
 
 def _packed_blocks(packing: tuple[Linear, Codec]) -> Iterator[tuple[str, Array]]:
     linear, codec = packing
-    for part, values in codec.pack_in_blocks(linear.layer(), linear.spec):
+    for part, values in codec.pack_in_blocks(linear):
         yield f"{linear.name}.{codec.suffixes[part]}", values
 
 

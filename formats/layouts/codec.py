@@ -7,15 +7,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gptqkit.formats.bands import band_reader
 from gptqkit.formats.dtypes import INT32, Array, DType, Shape
 from gptqkit.formats.faults import CheckpointError, unreadable
-from gptqkit.formats.fields import gather_fields, word_count
+from gptqkit.formats.fields import gather_fields
 from gptqkit.formats.gathering import gather_inputs
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
 from gptqkit.formats.layouts.rules import G_IDX_INVALID
 from gptqkit.formats.layouts.strips import Axis, Cut, cut_up, is_large
-from gptqkit.formats.model import Place
+from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.rule import Rule
 from gptqkit.formats.unpacking import select_fields
 
@@ -82,36 +83,33 @@ class Codec(ABC):
         groups = self.unpack_groups(parts, spec)
         return Layer(spec.bits, self.unpack_codes(parts, spec), groups.scales, groups.zeros, groups.g_idx)
 
-    def pack_in_blocks(self, layer: Layer, spec: Spec) -> Iterator[tuple[str, Array]]:
-        """What `pack` gives, as each part's blocks in order.
-
-        A large layer is packed a strip at a time, and its codes may be overwritten.
-        """
+    def pack_in_blocks(self, linear: Linear) -> Iterator[tuple[str, Array]]:
+        """What `pack` gives for a module, as each part's blocks in order. A large one is packed a strip at a time."""
+        spec = linear.spec
         if self.keeps_codes or not is_large(spec) or not cuts_of(self, spec):
-            yield from self.pack(layer, spec).items()
+            yield from self.pack(linear.layer(), spec).items()
             return
         rows_left = {part: shape[0] for part, (_, shape) in self.outline(spec).items()}
-        for parts in self.pack_strips(layer, spec):
+        for parts in self.pack_strips(linear):
             for part, values in parts.items():
                 if rows_left[part]:  # a part that is the same in every strip is complete after the first
                     rows_left[part] -= len(values)
                     yield part, values
 
-    def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
+    def pack_strips(self, linear: Linear) -> Iterator[dict[str, Array]]:
         """The parts of each strip in turn."""
-        for cut in cuts_of(self, spec):
-            yield self.pack(_strip_of(layer, cut), cut.spec)
+        cuts = cuts_of(self, linear.spec)
+        if self.axis is Axis.INPUTS:
+            band = band_reader(linear)
+            return (self.pack(band(cut.inputs), cut.spec) for cut in cuts)
+        layer = linear.layer()
+        return (self.pack(_with_groups(layer.codes[:, cut.outputs], layer.g_idx, layer, cut), cut.spec) for cut in cuts)
 
 
 @lru_cache(maxsize=256)
 def cuts_of(codec: Codec, spec: Spec) -> list[Cut]:
     """Where the strips of a large layer lie, if it has any. Do not change the result."""
     return cut_up(spec, codec.axis, codec.outline) if codec.axis else []
-
-
-def _strip_of(layer: Layer, cut: Cut) -> Layer:
-    words = slice(word_count(cut.inputs.start, layer.bits), word_count(cut.inputs.stop, layer.bits))
-    return _with_groups(layer.codes[words, cut.outputs], layer.g_idx[cut.inputs], layer, cut)
 
 
 def _sorted_strips(layer: Layer, cuts: list[Cut], order: Array) -> Iterator[Layer]:
@@ -181,13 +179,14 @@ class KernelCodec(Codec):
         sorted_layer = Layer(spec.bits, codes, layer.scales, layer.zeros, layer.g_idx[perm])
         return self.pack_sorted(sorted_layer, spec) | {PERM: perm}
 
-    def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
-        if not spec.act_order:
-            yield from super().pack_strips(layer, spec)
+    def pack_strips(self, linear: Linear) -> Iterator[dict[str, Array]]:
+        if not linear.spec.act_order:
+            yield from super().pack_strips(linear)
             return
+        layer = linear.layer()
         perm = sorting_order(layer.g_idx)
         yield {PERM: perm}
-        cuts = cuts_of(self, spec)
+        cuts = cuts_of(self, linear.spec)
         for cut, strip in zip(cuts, _sorted_strips(layer, cuts, perm), strict=True):
             yield self.pack_sorted(strip, cut.spec)
 

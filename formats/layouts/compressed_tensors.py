@@ -77,9 +77,9 @@ class CompressedTensorsCodec(Codec):
             parts["g_idx"] = layer.g_idx
         return parts
 
-    def pack_strips(self, layer: Layer, spec: Spec) -> Iterator[dict[str, Array]]:
-        yield {"shape": _shape_of(spec)}  # first, since each strip would state its own
-        yield from super().pack_strips(layer, spec)
+    def pack_strips(self, linear: Linear) -> Iterator[dict[str, Array]]:
+        yield {"shape": _shape_of(linear.spec)}  # first, since each strip would state its own
+        yield from super().pack_strips(linear)
 
     def unpack_groups(self, parts: Mapping[str, Array], spec: Spec) -> Groups:
         stated = parts["shape"].tolist()

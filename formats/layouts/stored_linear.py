@@ -1,13 +1,15 @@
 """Read a packed module from its stored tensors, through their codec."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gptqkit.formats.dtypes import Array
+from gptqkit.formats.bands import bands_of
+from gptqkit.formats.dtypes import Array, raw_bits
 from gptqkit.formats.fields import word_count
-from gptqkit.formats.layer import Groups, Layer, Spec, Strip, inverse
+from gptqkit.formats.layer import BandReader, Groups, Layer, Spec, Strip, inverse
 from gptqkit.formats.layouts.codec import PERM, Codec, DecodeError, cuts_of
 from gptqkit.formats.layouts.stored import StoredModule
 from gptqkit.formats.layouts.strips import Cut, is_large
@@ -24,12 +26,12 @@ def stored_linear(codec: Codec, module: StoredModule, spec: Spec) -> Linear:
     strips = strip_reader(codec, module.parts, spec, reader.groups, reader.places) if is_large(spec) else None
     if strips is None:
         return Linear(module.name, spec, reader.groups, reader.layer, reader.places)
-    layer = reader.layer if codec.keeps_codes else strips.joined
-    return Linear(module.name, spec, reader.groups, layer, reader.places, strips=strips.one_by_one)
+    linear = Linear(module.name, spec, reader.groups, strips.joined, reader.places, strips=strips.one_by_one)
+    return replace(linear, layer=reader.layer, bands=reader.bands) if codec.keeps_codes else linear
 
 
 class _Reader(NamedTuple):
-    """Reads a module in one piece."""
+    """Reads a module from its stored tensors."""
 
     codec: Codec
     module: StoredModule
@@ -53,6 +55,12 @@ class _Reader(NamedTuple):
             return self.codec.unpack(parts, self.spec)
         except DecodeError as error:
             raise error.at(self.module.place(error.part)) from None
+
+    def bands(self) -> BandReader:
+        """For codes that lie in a file just as a Layer holds them."""
+        codes = self.module.parts["codes"]
+        assert isinstance(codes, StoredTensor)
+        return bands_of(self.spec.bits, self.groups(), lambda words: raw_bits(codes.part(words).read()))
 
 
 class StripReader(NamedTuple):

@@ -79,7 +79,10 @@ def compare_repacked(pair: Pair, names: Sequence[str]) -> Compared | None:
     for name in names:
         left = pair.left.model.linears.get(name)
         right = pair.right.model.linears.get(name)
-        if left is None or right is None or name in pair.lossy or not _looks_only_repacked(left.spec, right.spec):
+        if left is None or right is None or name in pair.lossy:
+            return None
+        # Should the values differ, the module is read again, which only a small one can afford.
+        if is_large(left.spec) or not _looks_only_repacked(left.spec, right.spec):
             return None
         if not same_operands(left.layer(), right.layer()):
             return None
@@ -89,10 +92,10 @@ def compare_repacked(pair: Pair, names: Sequence[str]) -> Compared | None:
 
 @lru_cache(maxsize=4096)
 def _looks_only_repacked(before: Spec, after: Spec) -> bool:
-    """Whether the specs show no rewrite, and the module is small enough to be read twice if its values show one."""
+    """Whether the specs show no rewrite."""
     is_cast = before.scale_dtype != after.scale_dtype
     is_folded = before.act_order and not after.act_order
-    return not (is_cast or is_folded or _rewrites_between(before, after) or is_large(before))
+    return not (is_cast or is_folded or _rewrites_between(before, after))
 
 
 def has_strips(pair: Pair, name: str) -> bool:

@@ -74,6 +74,14 @@ def check_codes(linear: Linear, layer: Layer) -> list[Fault]:
     return _check_blank_stretches(linear, layer) + _check_zero_scales(linear, layer)
 
 
+def may_be_damaged(band: Layer) -> bool:
+    """A quick look at a run of a module's inputs. If no run may be damaged, `check_codes` finds nothing."""
+    # A blank run covers one of these words or the first of the next band. A blank column crosses every row.
+    sampled_words = band.codes.reshape(-1)[::_BLANK_RUN_WORDS]
+    has_blanks = not (sampled_words.all() and band.codes[0].all() and magnitude_bits(band.scales).all())
+    return has_blanks or _is_constant(band)
+
+
 def _is_constant(layer: Layer) -> bool:
     """Whether every word is the same. A constant 3-bit code repeats only every three words."""
     codes = layer.codes

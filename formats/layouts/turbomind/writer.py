@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gptqkit.formats.bands import band_reader
 from gptqkit.formats.dtypes import FLOAT16, Array, rounded
 from gptqkit.formats.gathering import gather_columns
-from gptqkit.formats.layer import Layer, Spec, in_order
+from gptqkit.formats.layer import BandReader, Layer, Spec, in_order
 from gptqkit.formats.layouts.base import Job, outline_of
-from gptqkit.formats.layouts.codec import Outline
+from gptqkit.formats.layouts.codec import Outline, cuts_of
+from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.layouts.turbomind.codec import BITS, CODEC, CODES_PER_WORD, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import Geometry
 from gptqkit.formats.model import Model
@@ -20,6 +22,7 @@ from gptqkit.formats.model import Model
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 Blocks = Iterator[tuple[str, Array]]
+Pieces = Iterator[tuple[int, Layer]]  # a rank, and the next of its share's inputs
 
 
 def workspace_jobs(model: Model, geometry: Geometry) -> list[Job]:
@@ -41,6 +44,14 @@ class _QkvColumns(NamedTuple):
     def fuse(self, arrays: list[Array]) -> Array:
         """The rank's columns of these three arrays, side by side."""
         return gather_columns(arrays, self)
+
+    def fuse_layers(self, layers: list[Layer]) -> Layer:
+        """The same for three layers with the same inputs."""
+        codes = self.fuse([layer.codes for layer in layers])
+        scales = self.fuse([layer.scales for layer in layers])
+        symmetric = all(layer.zeros is None for layer in layers)
+        zeros = None if symmetric else self.fuse([layer.zero_points() for layer in layers])
+        return Layer(BITS, codes, scales, zeros, layers[0].g_idx)
 
 
 def _qkv_columns(geometry: Geometry, rank: int) -> _QkvColumns:
@@ -168,12 +179,12 @@ class _Writer:
 
     # Packed matrices
 
-    def _matrix(self, stem: str, spec: Spec, shares: Callable[[], Iterator[Layer]], holds: tuple[str, ...]) -> Job:
-        """The files of one matrix. `shares` yields each rank's layer, and `spec` describes every one of them."""
+    def _matrix(self, stem: str, spec: Spec, pieces: Callable[[], Pieces], holds: tuple[str, ...]) -> Job:
+        """The files of one matrix. `spec` describes each rank's share."""
 
         def produce() -> Blocks:
-            for rank, share in enumerate(shares()):
-                for part, values in CODEC.pack_in_blocks(share, spec):
+            for rank, piece in pieces():
+                for part, values in CODEC.pack(piece, spec._replace(inputs=piece.inputs)).items():
                     yield f"{stem}.{rank}.{CODEC.suffixes[part]}", values
 
         outline: Outline = {}
@@ -185,37 +196,46 @@ class _Writer:
 
     def _split_by_outputs(self, stem: str, module: str, padded_outputs: int) -> Job:
         linear = self._model.linears[module]
-        outputs = padded_outputs // self._geometry.tp
+        share = matrix_spec(linear.spec.inputs, padded_outputs // self._geometry.tp)
 
-        def shares() -> Iterator[Layer]:
-            layer = linear.layer()
-            return (_share_of_outputs(layer, rank, outputs) for rank in self._ranks)
+        def pieces() -> Pieces:
+            for band in map(band_reader(linear), _runs_of_inputs(share)):
+                for rank in self._ranks:
+                    yield rank, _share_of_outputs(band, rank, share.outputs)
 
-        return self._matrix(stem, matrix_spec(linear.spec.inputs, outputs), shares, (module,))
+        return self._matrix(stem, share, pieces, (module,))
 
     def _split_by_inputs(self, stem: str, module: str, padded_inputs: int) -> Job:
         linear = self._model.linears[module]
-        inputs = padded_inputs // self._geometry.tp
+        share = matrix_spec(padded_inputs // self._geometry.tp, linear.spec.outputs)
 
-        def shares() -> Iterator[Layer]:
-            layer = linear.layer()
-            return (_share_of_inputs(layer, rank, inputs) for rank in self._ranks)
+        def pieces() -> Pieces:
+            read = band_reader(linear)
+            for rank in self._ranks:
+                first = rank * share.inputs
+                for run in _runs_of_inputs(share):
+                    yield rank, _padded_band(read, linear.spec, first + run.start, first + run.stop)
 
-        return self._matrix(stem, matrix_spec(inputs, linear.spec.outputs), shares, (module,))
+        return self._matrix(stem, share, pieces, (module,))
 
     def _fused_qkv(self, stem: str, attention: str) -> Job:
         modules = tuple(f"{attention}.{letter}_proj" for letter in "qkv")
+        share = matrix_spec(self._geometry.hidden, self._geometry.rank_qkv)
 
-        def shares() -> Iterator[Layer]:
-            layers = [self._model.linears[module].layer() for module in modules]
-            symmetric = all(layer.zeros is None for layer in layers)
-            for columns in self._qkv_columns:
-                codes = columns.fuse([layer.codes for layer in layers])
-                scales = columns.fuse([layer.scales for layer in layers])
-                zeros = None if symmetric else columns.fuse([layer.zero_points() for layer in layers])
-                yield Layer(BITS, codes, scales, zeros, layers[0].g_idx)
+        def pieces() -> Pieces:
+            readers = [band_reader(self._model.linears[module]) for module in modules]
+            for run in _runs_of_inputs(share):
+                bands = [read(run) for read in readers]
+                for rank, columns in enumerate(self._qkv_columns):
+                    yield rank, columns.fuse_layers(bands)
 
-        return self._matrix(stem, matrix_spec(self._geometry.hidden, self._geometry.rank_qkv), shares, modules)
+        return self._matrix(stem, share, pieces, modules)
+
+
+def _runs_of_inputs(share: Spec) -> list[slice]:
+    """The inputs of each piece in which a rank's share is packed."""
+    cuts = cuts_of(CODEC, share) if is_large(share) else []
+    return [cut.inputs for cut in cuts] or [slice(0, share.inputs)]
 
 
 def _share_of_outputs(layer: Layer, rank: int, outputs: int) -> Layer:
@@ -226,21 +246,19 @@ def _share_of_outputs(layer: Layer, rank: int, outputs: int) -> Layer:
     return Layer(BITS, _columns(layer.codes, rank, outputs), _columns(layer.scales, rank, outputs), zeros, layer.g_idx)
 
 
-def _share_of_inputs(layer: Layer, rank: int, inputs: int) -> Layer:
-    """A rank's rows of a layer, padded likewise."""
-    groups = inputs // GROUP_SIZE
-    zeros = None
-    if layer.zeros is not None or (rank + 1) * inputs > layer.inputs:
-        zeros = _rows(layer.zero_points(), rank, groups)
-    codes = _rows(layer.codes, rank, inputs // CODES_PER_WORD)
-    return Layer(BITS, codes, _rows(layer.scales, rank, groups), zeros, in_order(inputs, GROUP_SIZE))
-
-
-def _rows(values: Array, rank: int, count: int) -> Array:
-    """A rank's `count` rows, with zeros for those past the end."""
-    share = values[rank * count : (rank + 1) * count]
-    missing = count - share.shape[0]
-    return np.pad(share, ((0, missing), (0, 0))) if missing else share
+def _padded_band(read: BandReader, module: Spec, start: int, stop: int) -> Layer:
+    """A run of a module's inputs. Those past its end are padded likewise."""
+    if stop <= module.inputs:
+        return read(slice(start, stop))
+    inputs = stop - start
+    codes = np.zeros((inputs // CODES_PER_WORD, module.outputs), np.uint32)
+    scales = np.zeros((inputs // GROUP_SIZE, module.outputs), FLOAT16)
+    zeros = np.zeros(scales.shape, np.int16)
+    if start < module.inputs:
+        band = read(slice(start, module.inputs))
+        for padded, values in ((codes, band.codes), (scales, band.scales), (zeros, band.zero_points())):
+            padded[: len(values)] = values
+    return Layer(BITS, codes, scales, zeros, in_order(inputs, GROUP_SIZE))
 
 
 def _columns(values: Array, rank: int, count: int) -> Array:
