@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from checkpoints import MANY_TENSORS, SMALL_EXPERTS, make
+from checkpoints import MANY_TENSORS, SMALL_EXPERTS, make, make_sharded
 from measure import GPTQKIT, ROOT, Run, clear, output_of, peak_megabytes, run
 
 
@@ -61,7 +61,7 @@ def commands(scratch: Path, output: Path) -> dict[str, list[object]]:
     llama = make(scratch / "llama")
     act_order = make(scratch / "act-order", act_order=True)
     small_experts = make(scratch / "small-experts", SMALL_EXPERTS)
-    many = make(scratch / "many-tensors", MANY_TENSORS)
+    many = make_sharded(scratch / "many-tensors-sharded", MANY_TENSORS)
     return {
         "--to marlin": ["convert", llama, output, "--to", "marlin"],
         "--to exllama": ["convert", llama, output, "--to", "exllama"],

@@ -1,14 +1,18 @@
 """The made-up checkpoints that the benchmarks run on: random weights in the shapes of real models."""
 
 import json
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 Config = dict[str, Any]
 
 HEAD_SIZE = 128
+INDEX = "model.safetensors.index.json"
+LAYERS_IN_A_SHARD = 4
 LLAMA_7B: Config = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -64,11 +68,40 @@ def make(path: Path, config: Config = LLAMA_7B, **quantization: object) -> Path:
     return path
 
 
-def main(path: str, config: str, quantization: str) -> None:
+def make_sharded(path: Path, config: Config, **quantization: object) -> Path:
+    """As `make`, but saved as quantizers save a large model: by the safetensors library, in shards, with an index."""
+    if not (path / INDEX).exists():
+        make(path, config, **quantization)
+        subprocess.run([sys.executable, __file__, "--shard", path], check=True)
+    return path
+
+
+def shard(path: Path) -> None:
+    """Replace the checkpoint's one weights file by a shard for every few layers."""
+    from safetensors.numpy import load_file, save_file
+
+    single = path / "model.safetensors"
+    shards: dict[int, dict[str, Any]] = defaultdict(dict)
+    for name, values in load_file(single).items():
+        layer = re.search(r"layers\.(\d+)", name)
+        shards[int(layer[1]) // LAYERS_IN_A_SHARD if layer else 0][name] = values
+    weight_map = {}
+    for number, tensors in shards.items():
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        save_file(tensors, path / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+    (path / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2, sort_keys=True))
+    single.unlink()
+
+
+def write(path: str, config: str, quantization: str) -> None:
     from gptqkit.converter.sample import write_sample
 
     write_sample(Path(path), json.loads(config), **json.loads(quantization))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "--shard":
+        shard(Path(sys.argv[2]))
+    else:
+        write(*sys.argv[1:])

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import damage
+import numpy as np
 import pytest
 import safetensors
 from output_support import SMALL_SHARDS, contents, names_in
@@ -87,6 +88,21 @@ def test_source_that_changes_during_the_run(tmp_path, monkeypatch):
 def test_destination_may_not_touch_the_source(source, tmp_path, destination):
     with pytest.raises(gptqkit.CannotRunError):
         gptqkit.convert(source, tmp_path / destination, to="marlin", overwrite=True)
+
+
+def test_index_lists_the_tensors_in_their_stored_order(tmp_path):
+    source = make_checkpoint(tmp_path / "source")
+    odd_size = "model.layers.0.a_buffer"
+    damage.add(odd_size, np.ones(3, np.float16))(source)
+    out = tmp_path / "out"
+    assert gptqkit.convert(source, out, **SMALL_SHARDS).ok
+
+    stored = []
+    for file in sorted(out.glob("*.safetensors")):
+        with safetensors.safe_open(file, "np") as shard:
+            stored += shard.offset_keys()
+    assert odd_size in stored
+    assert list(read_json(out / damage.INDEX)["weight_map"]) == stored
 
 
 def test_shards_index_and_side_files(tmp_path):

@@ -8,11 +8,14 @@ from support import DOWN, LLAMA, MIXTRAL, PHI3, Q_PROJ, kinds, make_checkpoint, 
 
 import gptqkit
 from gptqkit.formats import gathering
-from gptqkit.formats.layouts import codec, strips
+from gptqkit.formats.bands import bands_of
+from gptqkit.formats.layer import Layer
+from gptqkit.formats.layouts import codec, stored_linear, strips
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.reader import open_model
 from gptqkit.formats.sources.folder import open_folder
 from gptqkit.validators.proof.strips import compare_with_strips
+from gptqkit.validators.rules.payload import may_be_damaged
 
 UP = "model.layers.0.mlp.up_proj"
 # Three strips fit into this width, and the last of them takes a remainder.
@@ -104,6 +107,81 @@ def test_source_that_is_only_copied_is_still_checked(tmp_path, cut_small):
     damage.assign(f"{DOWN}.qweight", slice(None), 0)(source)
     cut_small()
     assert "bad-payload" in rules(gptqkit.convert(source, tmp_path / "out", engine="vllm"), "error")
+
+
+def _blank_words(start):
+    """As many zero words in a row as make a blank stretch."""
+    return damage.tensors(lambda tensors: tensors[f"{DOWN}.qweight"].reshape(-1)[start : start + 256].fill(0))
+
+
+# The down projection's 2,304 inputs make 288 rows of 256 words, and 32 rows make a band.
+TALL_LLAMA = WIDE_LLAMA | {"intermediate_size": 2304}
+DAMAGED_CODES = {
+    "constant": damage.assign(f"{DOWN}.qweight", slice(None), 0x12345678),
+    "blank stretch in the first band": _blank_words(256),
+    "blank stretch in the last band": _blank_words(286 * 256),
+    "blank column": damage.assign(f"{DOWN}.qweight", (slice(None), 7), 0),
+    "zero scales in the last band": damage.assign(f"{DOWN}.scales", -1, 0),
+    "one zero scale": damage.assign(f"{DOWN}.scales", (9, 9), 0),
+}
+
+
+@pytest.mark.parametrize("edit", DAMAGED_CODES.values(), ids=DAMAGED_CODES)
+def test_damaged_codes_are_found_in_a_module_that_is_read_in_bands(tmp_path, cut_small, edit):
+    source = make_checkpoint(tmp_path / "source", TALL_LLAMA)
+    edit(source)
+    whole = gptqkit.convert(source, tmp_path / "whole", to="exllama")
+
+    cut_small()
+    report = gptqkit.convert(source, tmp_path / "cut", to="exllama")
+
+    assert rules(whole) & {"bad-payload", "bad-scales", "scale-underflow"}
+    assert report.findings == whole.findings
+
+
+@pytest.mark.parametrize("outputs", [8, 40, 264])
+def test_blank_stretch_shows_in_some_band_wherever_it_lies(outputs):
+    inputs = 1024
+    scales = np.ones((1, outputs), np.float16)
+    g_idx = np.zeros(inputs, np.int32)
+    sound = np.random.default_rng(0).integers(1, 1 << 32, (inputs // 8, outputs), np.uint32)
+
+    def any_band_may_be_damaged(codes):
+        band = bands_of(4, Layer(4, codes, scales, None, g_idx), codes.__getitem__)
+        return any(may_be_damaged(band(slice(start, start + 256))) for start in range(0, inputs, 256))
+
+    assert not any_band_may_be_damaged(sound)
+    for start in range(0, sound.size - 255, 256):
+        codes = sound.copy()
+        codes.reshape(-1)[start : start + 256] = 0
+        assert any_band_may_be_damaged(codes), start
+
+
+def test_sound_module_is_converted_without_ever_being_read_whole(tmp_path, cut_small, monkeypatch):
+    source = make_checkpoint(tmp_path / "source", TALL_LLAMA)
+    read_whole = []
+    real_layer = stored_linear._Reader.layer
+
+    def layer(reader):
+        read_whole.append(reader.module.name)
+        return real_layer(reader)
+
+    monkeypatch.setattr(stored_linear._Reader, "layer", layer)
+    cut_small()
+    assert gptqkit.convert(source, tmp_path / "out", to="exllama").ok
+    assert Q_PROJ in read_whole  # it has too few inputs to be cut
+    assert DOWN not in read_whole
+
+
+def test_band_from_the_wrong_place_stops_the_conversion(tmp_path, cut_small, monkeypatch):
+    source = make_checkpoint(tmp_path / "source", TALL_LLAMA)
+
+    def always_the_first_rows(bits, groups, rows_of_codes):
+        return bands_of(bits, groups, lambda words: rows_of_codes(slice(0, words.stop - words.start)))
+
+    monkeypatch.setattr(stored_linear, "bands_of", always_the_first_rows)
+    cut_small()
+    assert rules(gptqkit.convert(source, tmp_path / "out", to="exllama"), "error") == {"weights-differ"}
 
 
 def _shuffle_down(tensors):

@@ -181,6 +181,11 @@ def _padding_set(real, values, *sizes):
     return _last_value_set(padded) if has_padding else padded
 
 
+def _padded_inputs_set(real, read, module, start, stop):
+    band = real(read, module, start, stop)
+    return replace(band, codes=_last_value_set(band.codes)) if stop > module.inputs else band
+
+
 def _not_interleaved(real, geometry, rank):
     columns = real(geometry, rank)
     return columns._replace(query=halves_apart(columns.query, geometry.head_dim))
@@ -368,7 +373,7 @@ IN_WORKSPACES = {
     "every rank gets the first heads": Mutation(
         "odd sizes", WORKSPACE, f"{TURBOMIND}.writer:_qkv_columns", lambda real, geometry, rank: real(geometry, 0)
     ),
-    "padded rows": Mutation("odd sizes", WORKSPACE, f"{TURBOMIND}.writer:_rows", _padding_set),
+    "padded rows": Mutation("odd sizes", WORKSPACE, f"{TURBOMIND}.writer:_padded_band", _padded_inputs_set),
     "padded columns": Mutation("odd sizes", WORKSPACE, f"{TURBOMIND}.writer:_columns", _padding_set),
     "padded vocabulary": Mutation(
         "odd sizes",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from gptqkit.formats.containers import safetensors_file
+from gptqkit.formats.containers import safetensors_file, usual_header
 from gptqkit.formats.containers.usual_header import read_usual_header
 from gptqkit.formats.faults import CheckpointError
 from gptqkit.formats.sources.folder import HeldFile
@@ -24,6 +24,11 @@ SPELLINGS = {
     "no metadata": json.dumps({name: HEADER[name] for name in TENSORS}),
 }
 _DAMAGE = ("", "", *'{}[],:" \\0124abc', "__metadata__", '"__metadata__":{},', "-", ".0", "\n")
+
+
+@pytest.fixture(autouse=True, params=[1, 1 << 16], ids=["an entry at a time", "in one piece"])
+def _piece_size(request, monkeypatch):
+    monkeypatch.setattr(usual_header, "_PIECE_CHARACTERS", request.param)
 
 
 def _file(header):
@@ -51,6 +56,7 @@ def test_usual_spellings_give_the_saved_values(header):
 def test_damaged_headers_are_read_or_refused_as_without_it(header, monkeypatch):
     rng = random.Random(0)
     damaged = [header.replace('"b"', '"a"'), header.replace('"b"', '"__metadata__"'), header.replace("pt", "p}t")]
+    damaged += [header.replace(text, f"{text[:-1]}]}}{text[-1]}") for text in ('"b"', '"pt"')]  # as an entry ends
     for _ in range(4000):
         start = rng.randrange(len(header))
         damaged.append(header[:start] + rng.choice(_DAMAGE) + header[start + rng.randrange(3) :])
