@@ -1,9 +1,9 @@
 """Find the smallest exact rewrites that make a model meet a layout's or an engine's demands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from gptqkit.converter.rewrites import scheme
 from gptqkit.converter.rewrites.cast import cast_scales
@@ -21,6 +21,9 @@ from gptqkit.formats.rule import Rule
 
 # The multiples to which each rank's share of an MLP may be padded: the group sizes that most kernels take.
 _PADDING_MULTIPLES = (128, 64, 32)
+_NOTHING_SHARED = Reason(Limit.OTHER, "it must share its bits and group size with others, and none suits all")
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,17 +109,21 @@ def _cast_and_fit(draft: Draft, demands: Demands) -> Fit:
 
 def _fit_specs(draft: Draft, demands: Demands) -> Fit:
     """Give each set of tied modules the smallest specs that hold their weights and are accepted."""
-    options = _options_by_module(draft.model.linears.values(), demands)
+    options_of = _once_for_each_kind(_options_of, demands)
+    incurable_reasons = _once_for_each_kind(_incurable_reasons, demands)
     replacements = {}
     changes: Counter[tuple[RewriteKind, str]] = Counter()
     misfits = []
     for members in _tied_modules(draft.model, demands):
-        setting = _best_shared_setting([options[linear.name] for linear in members])
+        options = list(map(options_of, members))
+        setting = _best_shared_setting(options)
         if setting is None:
-            misfits += _misfits_among(members, options, demands)
+            unfit = [linear for linear, own in zip(members, options, strict=True) if not own]
+            found = [_misfit(linear, reason, demands) for linear in unfit for reason in incurable_reasons(linear)]
+            misfits += found or [_misfit(members[0], _NOTHING_SHARED, demands)]
             continue
-        for linear in members:
-            spec = options[linear.name][setting]
+        for linear, own in zip(members, options, strict=True):
+            spec = own[setting]
             if spec != linear.spec:
                 replacements[linear.name] = scheme.with_spec(linear, spec)
                 for kind, detail in scheme.changes(linear.spec, spec).items():
@@ -141,16 +148,17 @@ def _tied_modules(model: Model, demands: Demands) -> list[list[Linear]]:
     return list(sets.values())
 
 
-def _options_by_module(linears: Iterable[Linear], demands: Demands) -> dict[str, _Options]:
-    """Each module's options. Thousands of experts are alike, so each kind of module is asked about once."""
-    known: dict[tuple[str, Spec], _Options] = {}
-    options = {}
-    for linear in linears:
-        key = (roles.wildcard(linear.name), linear.spec)
-        if key not in known:
-            known[key] = _options_of(linear, demands)
-        options[linear.name] = known[key]
-    return options
+def _once_for_each_kind(work_out: Callable[[Linear, Demands], Result], demands: Demands) -> Callable[[Linear], Result]:
+    """Remember what follows from a module's refusals. Thousands of experts are alike, so one answers for all."""
+    known: dict[tuple[str, Spec], Result] = {}
+
+    def remembering(linear: Linear) -> Result:
+        kind = (roles.wildcard(linear.name), linear.spec)
+        if kind not in known:
+            known[kind] = work_out(linear, demands)
+        return known[kind]
+
+    return remembering
 
 
 def _options_of(linear: Linear, demands: Demands) -> _Options:
@@ -172,18 +180,6 @@ def _best_shared_setting(members: list[_Options]) -> _Setting | None:
     if len(members) == 1:
         return shared[0]  # a module's own order of preference also puts exact specs before casts
     return min(shared, key=lambda setting: sum(kinds[kind][setting].packed_bytes * counts[kind] for kind in kinds))
-
-
-def _misfits_among(members: list[Linear], options: dict[str, _Options], demands: Demands) -> list[Misfit]:
-    """Explain why tied modules have no setting in common."""
-    misfits = []
-    for linear in members:
-        if not options[linear.name]:
-            misfits += [_misfit(linear, reason, demands) for reason in _incurable_reasons(linear, demands)]
-    if misfits:
-        return misfits
-    reason = Reason(Limit.OTHER, "it must share its bits and group size with others, and none suits all")
-    return [_misfit(members[0], reason, demands)]
 
 
 def _incurable_reasons(linear: Linear, demands: Demands) -> list[Reason]:
