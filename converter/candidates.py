@@ -42,7 +42,8 @@ class _Cost(NamedTuple):
 def candidates(draft: Draft, targets: tuple[Target, ...]) -> list[Plan]:
     """Plans in every layout that the engines load. One whose modules do not fit is refused; none is judged whole."""
     plans = _sorted_plans(draft, targets, is_choosy=True)
-    if not all(plan.refused for plan in plans):
+    may_have_avoided = any(profile_of(target.engine).has_slow_fallback for target in targets)
+    if not may_have_avoided or not all(plan.refused for plan in plans):
         return plans
     # A form that an engine serves only slowly is still better than a refusal.
     last_resorts = _sorted_plans(draft, targets, is_choosy=False)
@@ -111,6 +112,7 @@ def _plans_in(layout: Layout, draft: Draft, targets: Sequence[Target], is_choosy
         must_be_dense=profiles[0].must_be_dense if len(profiles) == 1 else partial(_must_be_dense, profiles),
         rule=SCHEME_UNSUPPORTED,
         preamble=_preamble(targets),
+        fix=NO_REWRITE,
         tp=math.lcm(*(target.tp for target in targets)),
         uniform=layout.uniform or any(profile.uniform for profile in profiles),
         fused_alike=any(profile.fuses for profile in profiles),
@@ -135,7 +137,7 @@ def _fitted_plan(draft: Draft, layout: Layout, profiles: Sequence[Profile], dema
     draft = stack_experts(fuse_gate_up(fitted.draft))
     if draft.model.config.needs_rope_parameters and not all(profile.knows_rope_parameters for profile in profiles):
         draft = add_legacy_rope(draft)
-    faults = tuple(replace(misfit.fault, fix=NO_REWRITE) for misfit in fitted.misfits)
+    faults = tuple(misfit.fault for misfit in fitted.misfits)
     targets = tuple(profile.target for profile in profiles)
     return Plan(draft, layout if draft.model.linears else DENSE, faults, targets)
 

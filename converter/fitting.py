@@ -35,6 +35,7 @@ class Demands:
     must_be_dense: Callable[[str, Spec], bool]
     rule: Rule  # of the faults for what does not fit
     preamble: str  # how their messages begin
+    fix: str | None = None  # what they advise, in place of their rule's
     tp: int
     uniform: bool  # one bit width and group size throughout
     fused_alike: bool = False  # the parts of a fused layer, and a block's experts, share them and are all packed
@@ -204,5 +205,6 @@ def _obstacle(reason: Reason) -> str:
 
 def _misfit(linear: Linear, reason: Reason, demands: Demands) -> Misfit:
     message = f"{demands.preamble}: {reason.text}."
-    fault = linear.fault(demands.rule, message, fatal=True, cause=_obstacle(reason), data={"limit": reason.limit})
+    data = {"limit": reason.limit}
+    fault = linear.fault(demands.rule, message, fix=demands.fix, fatal=True, cause=_obstacle(reason), data=data)
     return Misfit(fault, reason.limit)
