@@ -21,7 +21,6 @@ from gptqkit.formats.rule import Rule
 
 # The multiples to which each rank's share of an MLP may be padded: the group sizes that most kernels take.
 _PADDING_MULTIPLES = (128, 64, 32)
-_NOTHING_SHARED = Reason(Limit.OTHER, "it must share its bits and group size with others, and none suits all")
 
 Result = TypeVar("Result")
 
@@ -119,9 +118,7 @@ def _fit_specs(draft: Draft, demands: Demands) -> Fit:
         options = list(map(options_of, members))
         setting = _best_shared_setting(options)
         if setting is None:
-            unfit = [linear for linear, own in zip(members, options, strict=True) if not own]
-            found = [_misfit(linear, reason, demands) for linear in unfit for reason in incurable_reasons(linear)]
-            misfits += found or [_misfit(members[0], _NOTHING_SHARED, demands)]
+            misfits += _misfits_among(members, options, incurable_reasons, demands)
             continue
         for linear, own in zip(members, options, strict=True):
             spec = own[setting]
@@ -181,6 +178,18 @@ def _best_shared_setting(members: list[_Options]) -> _Setting | None:
     if len(members) == 1:
         return shared[0]  # a module's own order of preference also puts exact specs before casts
     return min(shared, key=lambda setting: sum(kinds[kind][setting].packed_bytes * counts[kind] for kind in kinds))
+
+
+def _misfits_among(
+    members: list[Linear], options: list[_Options], reasons_of: Callable[[Linear], list[Reason]], demands: Demands
+) -> list[Misfit]:
+    """Explain why tied modules have no setting in common."""
+    unfit = [linear for linear, own in zip(members, options, strict=True) if not own]
+    misfits = [_misfit(linear, reason, demands) for linear in unfit for reason in reasons_of(linear)]
+    if misfits:
+        return misfits
+    reason = Reason(Limit.OTHER, "it must share its bits and group size with others, and none suits all")
+    return [_misfit(members[0], reason, demands)]
 
 
 def _incurable_reasons(linear: Linear, demands: Demands) -> list[Reason]:

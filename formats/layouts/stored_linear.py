@@ -1,7 +1,6 @@
 """Read a packed module from its stored tensors, through their codec."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +25,9 @@ def stored_linear(codec: Codec, module: StoredModule, spec: Spec) -> Linear:
     strips = strip_reader(codec, module.parts, spec, reader.groups, reader.places) if is_large(spec) else None
     if strips is None:
         return Linear(module.name, spec, reader.groups, reader.layer, reader.places)
-    linear = Linear(module.name, spec, reader.groups, strips.joined, reader.places, strips=strips.one_by_one)
-    return replace(linear, layer=reader.layer, bands=reader.bands) if codec.keeps_codes else linear
+    layer = reader.layer if codec.keeps_codes else strips.joined
+    bands = reader.bands if codec.keeps_codes else None
+    return Linear(module.name, spec, reader.groups, layer, reader.places, strips=strips.one_by_one, bands=bands)
 
 
 class _Reader(NamedTuple):

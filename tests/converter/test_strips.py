@@ -139,7 +139,7 @@ def test_damaged_codes_are_found_in_a_module_that_is_read_in_bands(tmp_path, cut
     assert report.findings == whole.findings
 
 
-@pytest.mark.parametrize("outputs", [8, 40, 264])
+@pytest.mark.parametrize("outputs", [8, 40, 264, 12, 41])  # at the last two, some stretches cross into the next band
 def test_blank_stretch_shows_in_some_band_wherever_it_lies(outputs):
     inputs = 1024
     scales = np.ones((1, outputs), np.float16)
