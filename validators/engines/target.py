@@ -29,6 +29,11 @@ class Target:
     expert_parallel: bool = False  # each rank holds whole experts, and not a slice of every one
     # The Python whose engine is asked by a dry load. With None, the tables decide.
     python: str | None = field(default=None, repr=False)
+    # Versions 0.10 and 0.10.0 compare equal, but name different releases here. This keeps their targets apart.
+    _stated_numbers: tuple[int, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_stated_numbers", self.version.release)
 
     def since(self, first: str) -> bool:
         """Whether it is this release or a later one.
@@ -36,7 +41,7 @@ class Target:
         A version given without its last number stands for the latest of that series, so only the numbers that it
         has are compared.
         """
-        stated = self.version.release
+        stated = self._stated_numbers
         return stated >= _numbers_of(first)[: len(stated)]
 
     @property

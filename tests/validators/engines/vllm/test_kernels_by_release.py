@@ -126,6 +126,14 @@ def test_expert_parallelism_cuts_no_group(summaries):
     assert list(profile.check_layer(EXPERT_DOWN, USUAL)) == []
 
 
+def test_a_series_and_its_first_release_do_not_share_their_facts(summaries):
+    name = "model.layers.0.block_sparse_moe.experts.0.w2"
+    spec = USUAL._replace(symmetric=False)
+    series, first = (profile_of(summaries["mixtral"], release, "sm80", GPTQ, tp=4) for release in ("0.10", "0.10.0"))
+    assert series.kernel(name, spec) is not Kernel.EXLLAMA
+    assert first.kernel(name, spec) is Kernel.EXLLAMA
+
+
 def test_old_mixtral_keeps_each_expert_whole_on_a_rank(summaries):
     profile = profile_of(summaries["mixtral"], "0.10.0", "sm80", GPTQ, tp=4)
     name = "model.layers.0.block_sparse_moe.experts.0.w2"
