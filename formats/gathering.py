@@ -13,7 +13,6 @@ from gptqkit.formats.jit import hot_loop
 
 u32 = np.uint32
 _NIBBLES = 8  # in a word
-_CACHED_WORDS = 1 << 17
 
 
 def gather_inputs(codes: Array, picks: Sequence[Array], bits: int) -> Iterator[Array]:
@@ -26,49 +25,41 @@ def gather_inputs(codes: Array, picks: Sequence[Array], bits: int) -> Iterator[A
         yield from (gather_fields(codes, pick, bits) for pick in picks)
         return
     rows = np.ascontiguousarray(codes).reshape(_NIBBLES * len(codes), -1)
-    step = _NIBBLES * max(_CACHED_WORDS // codes.shape[1], 1)
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step]
-        block[:] = _with_nibbles_transposed(block, np.arange(len(block)))
+    _transpose_nibbles(rows)
     for pick in picks:
-        yield _with_nibbles_transposed(rows, pick).reshape(-1, codes.shape[1])
-
-
-def _with_nibbles_transposed(rows: Array, index: Array) -> Array:
-    """The rows that the index names, with each eight words of a column transposed as a square of nibbles."""
-    _check_within(index, len(rows))
-    result = np.empty((len(index), rows.shape[1]), u32)
-    _transpose_nibbles(rows, index.astype(np.int64), result)
-    return result
+        _check_within(pick, len(rows))
+        picked = rows.take(pick, axis=0)
+        _transpose_nibbles(picked)
+        yield picked.reshape(-1, codes.shape[1])
 
 
 @hot_loop
-def _transpose_nibbles(rows: Array, index: Array, result: Array) -> None:
-    """Swap the square's off-diagonal quarters, then those of each quarter, then single nibbles."""
+def _transpose_nibbles(rows: Array) -> None:
+    """Transpose each eight words of a column as a square of nibbles, in place.
+
+    It swaps the square's off-diagonal quarters, then those of each quarter, then single nibbles.
+    """
 
     def swap(x: np.uint32, y: np.uint32, width: int, mask: int) -> tuple[np.uint32, np.uint32]:
         moved = u32(u32(u32(x >> width) ^ y) & mask)
         return u32(x ^ u32(moved << width)), u32(y ^ moved)
 
-    for first in range(0, len(index), 8):
-        at = index[first : first + 8]
-        in0, in1, in2, in3 = rows[at[0]], rows[at[1]], rows[at[2]], rows[at[3]]
-        in4, in5, in6, in7 = rows[at[4]], rows[at[5]], rows[at[6]], rows[at[7]]
-        out = result[first : first + 8]
-        out0, out1, out2, out3, out4, out5, out6, out7 = out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]
+    for first in range(0, len(rows), 8):
+        row = rows[first : first + 8]
+        row0, row1, row2, row3, row4, row5, row6, row7 = row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7]
         for n in range(rows.shape[1]):
-            a, e = swap(in0[n], in4[n], 16, 0x0000FFFF)
-            b, f = swap(in1[n], in5[n], 16, 0x0000FFFF)
-            c, g = swap(in2[n], in6[n], 16, 0x0000FFFF)
-            d, h = swap(in3[n], in7[n], 16, 0x0000FFFF)
+            a, e = swap(row0[n], row4[n], 16, 0x0000FFFF)
+            b, f = swap(row1[n], row5[n], 16, 0x0000FFFF)
+            c, g = swap(row2[n], row6[n], 16, 0x0000FFFF)
+            d, h = swap(row3[n], row7[n], 16, 0x0000FFFF)
             a, c = swap(a, c, 8, 0x00FF00FF)
             b, d = swap(b, d, 8, 0x00FF00FF)
             e, g = swap(e, g, 8, 0x00FF00FF)
             f, h = swap(f, h, 8, 0x00FF00FF)
-            out0[n], out1[n] = swap(a, b, 4, 0x0F0F0F0F)
-            out2[n], out3[n] = swap(c, d, 4, 0x0F0F0F0F)
-            out4[n], out5[n] = swap(e, f, 4, 0x0F0F0F0F)
-            out6[n], out7[n] = swap(g, h, 4, 0x0F0F0F0F)
+            row0[n], row1[n] = swap(a, b, 4, 0x0F0F0F0F)
+            row2[n], row3[n] = swap(c, d, 4, 0x0F0F0F0F)
+            row4[n], row5[n] = swap(e, f, 4, 0x0F0F0F0F)
+            row6[n], row7[n] = swap(g, h, 4, 0x0F0F0F0F)
 
 
 def gather_columns(arrays: Sequence[Array], picks: Sequence[Array]) -> Array:

@@ -13,7 +13,6 @@ _WORD_BITS = 32
 _WORTH_COMPILING = 1 << 16  # elements
 _ROWS_AT_ONCE = 8
 _NIBBLES = 8  # in a word
-_CACHED_WORDS = 1 << 17
 
 
 def select_fields(words: Array, index: Array, bits: int) -> Array:
@@ -76,50 +75,41 @@ class NibbleRows:
     def __init__(self, words: Array) -> None:
         """Take over these words, and overwrite them. Their columns must number a multiple of eight."""
         self._rows = np.ascontiguousarray(words).reshape(_NIBBLES * len(words), words.shape[1] // _NIBBLES)
-        step = _NIBBLES * max(_CACHED_WORDS // words.shape[1], 1)
-        for top in range(0, len(self._rows), step):
-            bottom = min(top + step, len(self._rows))
-            self._rows[top:bottom] = self._dealt(np.arange(top, bottom))
+        _deal_nibbles(self._rows)
 
     def select(self, index: Array) -> Array:
         """What `select_fields` gives for the words as they were. The index must fill whole words."""
         if len(index) % _NIBBLES or index.min() < 0 or index.max() >= len(self._rows):
             raise ValueError("the fields do not fill whole words, or lie outside the packed tensor")
-        return self._dealt(index).reshape(len(index) // _NIBBLES, -1)
-
-    def _dealt(self, index: Array) -> Array:
-        result = np.empty((len(index), self._rows.shape[1]), u32)
-        _deal_nibbles(self._rows, index.astype(np.int64), result)
-        return result
+        selected = self._rows.take(index, axis=0)
+        _deal_nibbles(selected)
+        return selected.reshape(len(index) // _NIBBLES, -1)
 
 
 @hot_loop
-def _deal_nibbles(rows: Array, index: Array, result: Array) -> None:
-    """Of each eight rows in the index, nibble i of the j-th becomes nibble j of the result's i-th."""
+def _deal_nibbles(rows: Array) -> None:
+    """Of each eight rows, nibble i of the j-th becomes nibble j of the i-th."""
 
     def deal(x: np.uint32, y: np.uint32, width: int, low: int) -> tuple[np.uint32, np.uint32]:
         """The low half of each piece of x beside y's, and then their high halves."""
         return u32(u32(x & low) | u32(u32(y & low) << width)), u32(u32(u32(x >> width) & low) | u32(y & ~low))
 
-    for top in range(0, len(index), 8):
-        j = index[top : top + 8]
-        j0, j1, j2, j3 = rows[j[0]], rows[j[1]], rows[j[2]], rows[j[3]]
-        j4, j5, j6, j7 = rows[j[4]], rows[j[5]], rows[j[6]], rows[j[7]]
-        i = result[top : top + 8]
-        i0, i1, i2, i3, i4, i5, i6, i7 = i[0], i[1], i[2], i[3], i[4], i[5], i[6], i[7]
+    for top in range(0, len(rows), 8):
+        r = rows[top : top + 8]
+        r0, r1, r2, r3, r4, r5, r6, r7 = r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7]
         for n in range(rows.shape[1]):
-            even_01, odd_01 = deal(j0[n], j1[n], 4, 0x0F0F0F0F)
-            even_23, odd_23 = deal(j2[n], j3[n], 4, 0x0F0F0F0F)
-            even_45, odd_45 = deal(j4[n], j5[n], 4, 0x0F0F0F0F)
-            even_67, odd_67 = deal(j6[n], j7[n], 4, 0x0F0F0F0F)
+            even_01, odd_01 = deal(r0[n], r1[n], 4, 0x0F0F0F0F)
+            even_23, odd_23 = deal(r2[n], r3[n], 4, 0x0F0F0F0F)
+            even_45, odd_45 = deal(r4[n], r5[n], 4, 0x0F0F0F0F)
+            even_67, odd_67 = deal(r6[n], r7[n], 4, 0x0F0F0F0F)
             low_04, low_26 = deal(even_01, even_23, 8, 0x00FF00FF)
             low_15, low_37 = deal(odd_01, odd_23, 8, 0x00FF00FF)
             high_04, high_26 = deal(even_45, even_67, 8, 0x00FF00FF)
             high_15, high_37 = deal(odd_45, odd_67, 8, 0x00FF00FF)
-            i0[n], i4[n] = deal(low_04, high_04, 16, 0x0000FFFF)
-            i1[n], i5[n] = deal(low_15, high_15, 16, 0x0000FFFF)
-            i2[n], i6[n] = deal(low_26, high_26, 16, 0x0000FFFF)
-            i3[n], i7[n] = deal(low_37, high_37, 16, 0x0000FFFF)
+            r0[n], r4[n] = deal(low_04, high_04, 16, 0x0000FFFF)
+            r1[n], r5[n] = deal(low_15, high_15, 16, 0x0000FFFF)
+            r2[n], r6[n] = deal(low_26, high_26, 16, 0x0000FFFF)
+            r3[n], r7[n] = deal(low_37, high_37, 16, 0x0000FFFF)
 
 
 def columns_as_rows(matrix: Array) -> Array:

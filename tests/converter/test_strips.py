@@ -224,7 +224,7 @@ def test_one_wrong_value_is_found_where_it_is(tmp_path, cut_small, layout, modul
 def test_a_mistake_in_sorting_the_strips_stops_the_conversion(tmp_path, cut_small, monkeypatch):
     source = make_checkpoint(tmp_path / "source", WIDE_LLAMA, act_order=True)
     cut_small()
-    monkeypatch.setattr(gathering, "_with_nibbles_transposed", lambda rows, index: rows[index])
+    monkeypatch.setattr(gathering, "_transpose_nibbles", lambda rows: None)
     assert rules(gptqkit.convert(source, tmp_path / "out", to="marlin"), "error") == {"weights-differ"}
 
 
