@@ -1,13 +1,12 @@
 """Time today's code and an earlier commit's in turns, on the same checkpoints."""
 
-import compileall
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from checkpoints import MANY_TENSORS, SMALL_EXPERTS, make, make_sharded
-from measure import GPTQKIT, ROOT, Run, clear, output_of, peak_megabytes, run
+from measure import GPTQKIT, ROOT, Run, clear, compile_bytecode, output_of, peak_megabytes, run
 
 
 def compare(commit: str, scratch: Path, repeats: int) -> None:
@@ -22,7 +21,6 @@ def compare(commit: str, scratch: Path, repeats: int) -> None:
         check_imports(earlier, earlier / "gptqkit")
         check_imports(today, ROOT)
         compile_bytecode(earlier / "gptqkit")
-        compile_bytecode(ROOT)
 
         print(f"Seconds, best of {repeats}. A ratio above 1 means that today's code is slower.\n")
         print(f"| Command | Wall, {commit} | Wall, today | Ratio | CPU, {commit} | CPU, today | Ratio | Peak MB |")
@@ -40,13 +38,6 @@ def extract(commit: str, package: Path) -> None:
         raise SystemExit(f"{commit} is not in this clone's history. tests/released/commits.txt lists the releases.")
     package.mkdir(parents=True)
     subprocess.run(["tar", "-x"], cwd=package, input=archive.stdout, check=True)
-
-
-def compile_bytecode(package: Path) -> None:
-    """Do as pip does on installing, since Python may be set to write no bytecode as it runs."""
-    for folder in ("converter", "formats", "validators"):
-        compileall.compile_dir(package / folder, quiet=1)
-    compileall.compile_dir(package, maxlevels=0, quiet=1)
 
 
 def check_imports(folder: Path, package: Path) -> None:

@@ -1,5 +1,6 @@
 """Time whole processes."""
 
+import compileall
 import os
 import shutil
 import statistics
@@ -61,6 +62,13 @@ def median_seconds(runs: Iterable[Run]) -> float:
 
 def peak_megabytes(runs: Iterable[Run]) -> float:
     return max(each.megabytes for each in runs)
+
+
+def compile_bytecode(package: Path) -> None:
+    """Do as pip does on installing, since Python may be set to write no bytecode as it runs."""
+    for folder in ("converter", "formats", "validators"):
+        compileall.compile_dir(package / folder, quiet=1)
+    compileall.compile_dir(package, maxlevels=0, quiet=1)
 
 
 def clear(path: Path) -> None:

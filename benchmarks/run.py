@@ -11,10 +11,12 @@ from checkpoints import FOUR_GIGABYTES, LARGE_EXPERTS, LLAMA_7B, ONE_405B_LAYER,
 from measure import (
     GPTQKIT,
     LAB,
+    ROOT,
     Run,
     best_cpu_seconds,
     best_seconds,
     clear,
+    compile_bytecode,
     durable_copy,
     floor,
     output_of,
@@ -213,6 +215,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    compile_bytecode(ROOT)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(arguments.scratch or temporary).resolve()
         bench = Bench(scratch, arguments.repeats)
