@@ -15,7 +15,7 @@ from gptqkit.formats.gathering import gather_inputs
 from gptqkit.formats.kernels.reasons import Reason
 from gptqkit.formats.layer import Groups, Layer, Spec, in_order, inverse, sorting_order
 from gptqkit.formats.layouts.rules import G_IDX_INVALID
-from gptqkit.formats.layouts.strips import Axis, Cut, cut_up, is_large
+from gptqkit.formats.layouts.strips import Axis, Cut, cut_up
 from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.rule import Rule
 from gptqkit.formats.unpacking import select_fields
@@ -86,7 +86,7 @@ class Codec(ABC):
     def pack_in_blocks(self, linear: Linear) -> Iterator[tuple[str, Array]]:
         """What `pack` gives for a module, as each part's blocks in order. A large one is packed a strip at a time."""
         spec = linear.spec
-        if self.keeps_codes or not is_large(spec) or not cuts_of(self, spec):
+        if self.keeps_codes or not cuts_of(self, spec):
             yield from self.pack(linear.layer(), spec).items()
             return
         rows_left = {part: shape[0] for part, (_, shape) in self.outline(spec).items()}
@@ -108,7 +108,7 @@ class Codec(ABC):
 
 @lru_cache(maxsize=256)
 def cuts_of(codec: Codec, spec: Spec) -> list[Cut]:
-    """Where the strips of a large layer lie, if it has any. Do not change the result."""
+    """Where the strips of a layer lie, if it has any. Do not change the result."""
     return cut_up(spec, codec.axis, codec.outline) if codec.axis else []
 
 

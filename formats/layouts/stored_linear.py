@@ -110,7 +110,7 @@ def strip_reader(
 ) -> StripReader | None:
     """A reader of the module's strips, if it has any and its codes lie in a file as the codec would write them."""
     codes = parts["codes"]
-    if not is_large(spec) or not cuts_of(codec, spec) or not isinstance(codes, StoredTensor):
+    if not cuts_of(codec, spec) or not isinstance(codes, StoredTensor):
         return None
     _, shape = codec.outline(spec)["codes"]
     if codes.shape != shape:

@@ -14,7 +14,7 @@ from gptqkit.formats.layer import ONE_GROUP, Spec
 
 # A module of fewer weights is handled whole.
 FEWEST_WEIGHTS = 1 << 23
-STRIP_WEIGHTS = 1 << 22
+STRIP_WEIGHTS = 1 << 21
 # The pattern of every layout repeats within so many inputs, and within so many outputs.
 _PERIOD = 256
 
@@ -40,7 +40,9 @@ def is_large(spec: Spec) -> bool:
 
 
 def cut_up(spec: Spec, axis: Axis, outline: Callable[[Spec], Mapping[str, tuple[DType, Shape]]]) -> list[Cut]:
-    """The module's strips, or none if its tensors are not simply those of its strips, one below the other."""
+    """The module's strips. There are none if it is small, or if its tensors are not simply theirs, stacked."""
+    if not is_large(spec):
+        return []
     cuts = []
     stored_row = 0
     for run in _runs(spec, axis):

@@ -18,7 +18,7 @@ from gptqkit.formats.layouts.codec import DecodeError, cuts_of
 from gptqkit.formats.layouts.reading import Contents, StoredCheckpoint
 from gptqkit.formats.layouts.rules import MISSING_TENSOR, WORKSPACE_INVALID
 from gptqkit.formats.layouts.stored_linear import StripReader
-from gptqkit.formats.layouts.strips import Cut, is_large
+from gptqkit.formats.layouts.strips import Cut
 from gptqkit.formats.layouts.turbomind import config_yaml
 from gptqkit.formats.layouts.turbomind.codec import BITS, CODEC, CODES_PER_WORD, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import CONFIG_YAML, WEIGHTS, Geometry, Mlp, architecture_obstacle
@@ -251,7 +251,7 @@ class _Reader:
         stored_rows = sum(rank.shape[0] for rank in files["codes"])
         rows_line_up = not isinstance(join, AlongInputs) or (len(files["codes"]) == 1 and stored_rows == inputs)
         strips = None
-        if rows_line_up and is_large(spec) and cuts_of(CODEC, spec):
+        if rows_line_up and cuts_of(CODEC, spec):
             strips = StripReader(CODEC, spec, codes_of, None, groups).one_by_one
         self._linears[name] = Linear(name, spec, groups, layer, places, strips=strips)
 

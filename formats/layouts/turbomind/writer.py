@@ -14,7 +14,6 @@ from gptqkit.formats.gathering import gather_columns
 from gptqkit.formats.layer import BandReader, Layer, Spec, in_order
 from gptqkit.formats.layouts.base import Job, outline_of
 from gptqkit.formats.layouts.codec import Outline, cuts_of
-from gptqkit.formats.layouts.strips import is_large
 from gptqkit.formats.layouts.turbomind.codec import BITS, CODEC, CODES_PER_WORD, GROUP_SIZE, matrix_spec
 from gptqkit.formats.layouts.turbomind.geometry import Geometry
 from gptqkit.formats.model import Model
@@ -234,8 +233,7 @@ class _Writer:
 
 def _runs_of_inputs(share: Spec) -> list[slice]:
     """The inputs of each piece in which a rank's share is packed."""
-    cuts = cuts_of(CODEC, share) if is_large(share) else []
-    return [cut.inputs for cut in cuts] or [slice(0, share.inputs)]
+    return [cut.inputs for cut in cuts_of(CODEC, share)] or [slice(0, share.inputs)]
 
 
 def _share_of_outputs(layer: Layer, rank: int, outputs: int) -> Layer:
