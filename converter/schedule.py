@@ -163,7 +163,7 @@ class Schedule:
     def _add_trailing_hash(self, shard: Shard, writes: Sequence[_Write]) -> list[Step[Digests]]:
         """Hash a safetensors file while it is written: after each write, up to the first byte that is still to come."""
         ((name, size),) = shard.sizes.items()
-        file = LocalFile(self._staging.folder / name, name)
+        file = _opened(self._staging.folder, name)
         digest = hashlib.sha256()
         starts = [min(write.portion.offsets, default=size) for write in writes]
         first_to_come = reversed(list(accumulate([size, *reversed(starts)], min)))
@@ -231,7 +231,14 @@ class Schedule:
 
 def hash_files(root: Path, names: Iterable[str]) -> Digests:
     """The sha256 of each of these files under `root`."""
-    return {name: sha256_of(LocalFile(root / name, name)) for name in names}
+    return {name: sha256_of(_opened(root, name)) for name in names}
+
+
+def _opened(root: Path, name: str) -> LocalFile:
+    """A file that keeps its descriptor for as long as it is referred to, and so need not open one for every read."""
+    file = LocalFile(root / name, name)
+    file.keep_open()
+    return file
 
 
 def _page_start(offset: int) -> int:

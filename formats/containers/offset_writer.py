@@ -37,7 +37,7 @@ class FilePlan:
 
 
 class OffsetWriter:
-    """Writes blocks into existing files under `root`, and joins small neighbours into one write.
+    """Writes blocks into existing files under `root`. It joins small neighbours, even if others came between them.
 
     Use one in each thread, in a `with`. What is still pending is written when that ends without an error.
     """
@@ -46,9 +46,9 @@ class OffsetWriter:
         self._root = root
         self._file: str | None = None
         self._descriptor = -1  # of that file
-        self._pending: list[bytes] = []
+        # Runs of small blocks, by their file and the offset at which they end.
+        self._pending: dict[tuple[str, int], list[bytes]] = {}
         self._pending_bytes = 0
-        self._offset = 0  # where they belong
 
     def __enter__(self) -> "OffsetWriter":
         return self
@@ -62,25 +62,22 @@ class OffsetWriter:
 
     def put(self, file: str, offset: int, block: Array) -> None:
         """Store the block's bytes, in row-major order, at this offset of the file."""
-        large = block.nbytes >= _LARGE_BYTES
-        follows_pending = file == self._file and offset == self._offset + self._pending_bytes
-        if large or not follows_pending:
-            self._write_pending()
-            self._seek(file, offset)
-        if large:
-            self._write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
-        else:
-            self._pending.append(block.tobytes())
-            self._pending_bytes += block.nbytes
+        size = block.nbytes
+        if size >= _LARGE_BYTES:
+            self._write(file, offset, np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+            return
+        run = self._pending.pop((file, offset), [])
+        run.append(block.tobytes())
+        self._pending[file, offset + size] = run
+        self._pending_bytes += size
         if self._pending_bytes >= _MOST_PENDING_BYTES:
             self._write_pending()
 
-    def _seek(self, file: str, offset: int) -> None:
+    def _open(self, file: str) -> None:
         if file != self._file:
             self._close()
             self._descriptor = os.open(os.path.join(self._root, file), os.O_WRONLY)
             self._file = file
-        self._offset = offset
 
     def _close(self) -> None:
         if self._file is not None:
@@ -88,16 +85,17 @@ class OffsetWriter:
             os.close(self._descriptor)
 
     def _write_pending(self) -> None:
-        pending = b"".join(self._pending)
-        self._pending = []
+        for (file, stop), run in self._pending.items():
+            data = b"".join(run)
+            self._write(file, stop - len(data), memoryview(data))
+        self._pending = {}
         self._pending_bytes = 0
-        self._write(memoryview(pending))
 
-    def _write(self, data: memoryview) -> None:
-        """Write all the data at the current offset, and move past it."""
+    def _write(self, file: str, offset: int, data: memoryview) -> None:
+        """Write all the data, however many system calls that takes."""
+        self._open(file)
         written = 0
         while written < len(data):
-            written += os.pwrite(self._descriptor, data[written:], self._offset + written)
+            written += os.pwrite(self._descriptor, data[written:], offset + written)
         if written >= _LARGE_BYTES:
-            start_writeback(self._descriptor, self._offset, self._offset + written)
-        self._offset += written
+            start_writeback(self._descriptor, offset, offset + written)

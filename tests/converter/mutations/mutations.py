@@ -232,8 +232,8 @@ def _in_table(**changes):
     return then(lambda table: {name: entry | changes for name, entry in table.items()})
 
 
-def _last_byte_lost(real, writer, data):
-    real(writer, memoryview(bytes(data)[:-1] + b"\0") if len(data) else data)
+def _last_byte_lost(real, writer, file, offset, data):
+    real(writer, file, offset, memoryview(bytes(data)[:-1] + b"\0") if len(data) else data)
 
 
 def _copy_damaged(real, file, path):
