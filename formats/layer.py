@@ -118,6 +118,7 @@ class Strip(NamedTuple):
     inputs: Array
     outputs: Array
     layer: Layer
+    module_groups: Groups  # those of the whole module
 
 
 @lru_cache(maxsize=64)

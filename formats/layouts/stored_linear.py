@@ -83,7 +83,7 @@ class StripReader(NamedTuple):
             scales = groups.scales[used, cut.outputs]
             zeros = None if groups.zeros is None else groups.zeros[used, cut.outputs]
             layer = Layer(self.spec.bits, self.codes_of(cut), scales, zeros, g_idx - used.start)
-            yield Strip(inputs[cut.inputs], outputs[cut.outputs], layer)
+            yield Strip(inputs[cut.inputs], outputs[cut.outputs], layer, groups)
 
     def joined(self) -> Layer:
         """The whole layer, made without a second copy of its codes."""

@@ -10,11 +10,12 @@ import gptqkit
 from gptqkit.formats import gathering
 from gptqkit.formats.bands import bands_of
 from gptqkit.formats.layer import Layer
-from gptqkit.formats.layouts import codec, stored_linear, strips
+from gptqkit.formats.layouts import codec, gptq, stored_linear, strips
 from gptqkit.formats.layouts.reading import ReadOptions
 from gptqkit.formats.reader import open_model
 from gptqkit.formats.sources.folder import open_folder
 from gptqkit.validators.proof.strips import compare_with_strips
+from gptqkit.validators.proof.written_config import WrittenConfig
 from gptqkit.validators.rules.payload import may_be_damaged
 
 UP = "model.layers.0.mlp.up_proj"
@@ -226,6 +227,25 @@ def test_a_mistake_in_sorting_the_strips_stops_the_conversion(tmp_path, cut_smal
     cut_small()
     monkeypatch.setattr(gathering, "_transpose_nibbles", lambda rows: None)
     assert rules(gptqkit.convert(source, tmp_path / "out", to="marlin"), "error") == {"weights-differ"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "lie"),
+    [({"sym": False}, {"sym": True}), ({"act_order": True}, {"desc_act": False})],
+    ids=["sym", "desc_act"],
+)
+def test_written_config_is_held_to_values_that_are_read_in_strips(tmp_path, cut_small, monkeypatch, settings, lie):
+    source = make_checkpoint(tmp_path / "source", WIDE_LLAMA, **settings)
+    cut_small()
+    truthful = gptq.gptq_config
+    monkeypatch.setattr(gptq, "gptq_config", lambda *arguments: truthful(*arguments) | lie)
+    # Only the modules that have strips are left to show the lie.
+    monkeypatch.setattr(WrittenConfig, "_read", lambda config, linear: linear.layer())
+
+    report = gptqkit.convert(source, tmp_path / "out", to="gptq-v2")
+
+    assert rules(report, "error") == {"config-tensor-mismatch"}
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_strip_that_is_left_out_proves_nothing(tmp_path, cut_small):

@@ -56,9 +56,11 @@ class WrittenConfig:
         return layer
 
     def _read_strips(self, linear: Linear, strips: Callable[[], Iterator[Strip]]) -> Iterator[Strip]:
-        # A strip's rows are in their stored order, so only the whole module shows act-order.
-        self._note(linear, linear.groups())
-        return strips()
+        for number, strip in enumerate(strips()):
+            if number == 0:
+                # A strip's rows are in their stored order, so only the whole module shows act-order.
+                self._note(linear, strip.module_groups)
+            yield strip
 
     def _note(self, linear: Linear, values: Layer | Groups) -> None:
         if values.zeros is not None:

@@ -5,6 +5,7 @@ Each is written from the engine's side, and shares nothing with the writer.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -64,11 +65,17 @@ class Section:
 
 def halves_apart(values: Array, head_dim: int) -> Array:
     """Put q's or k's columns in the model's order, which rotates i with i + d/2. The engine rotates neighbours."""
-    column = np.arange(values.shape[-1])
+    return np.asarray(values.take(_stored_positions(values.shape[-1], head_dim), axis=-1))
+
+
+@lru_cache(maxsize=16)
+def _stored_positions(columns: int, head_dim: int) -> Array:
+    """Where the engine holds each of the model's columns of q or k."""
+    column = np.arange(columns)
     within_head = column % head_dim
     half, pair = np.divmod(within_head, head_dim // 2)
     stored_at: Array = column - within_head + 2 * pair + half
-    return np.asarray(values.take(stored_at, axis=-1))
+    return stored_at
 
 
 @dataclass(frozen=True)
@@ -115,6 +122,8 @@ def _concatenated(pieces: list[Array], axis: int) -> Array:
 def _without_padding(ranks: list[StoredTensor], size: int, axis: int) -> Array:
     """The ranks' shares joined and cut to `size`. What is cut off must be zero."""
     whole = _concatenated([rank.read() for rank in ranks], axis)
+    if whole.shape[axis] == size:
+        return whole
     real, padding = np.split(whole, [size], axis)
     if raw_bits(padding).any():
         message = "The MLP's padding holds a value that is not zero."
