@@ -11,7 +11,7 @@ from gptqkit.formats.fields import word_count
 from gptqkit.formats.layer import BandReader, Groups, Layer, Spec, Strip, inverse
 from gptqkit.formats.layouts.codec import PERM, Codec, DecodeError, cuts_of
 from gptqkit.formats.layouts.stored import StoredModule
-from gptqkit.formats.layouts.strips import Cut, is_large
+from gptqkit.formats.layouts.strips import Cut
 from gptqkit.formats.model import Linear, Place
 from gptqkit.formats.tensor import StoredTensor, Tensor, read_together
 from gptqkit.formats.unpacking import select_fields
@@ -22,7 +22,7 @@ _COLUMNS_AT_ONCE = 1024
 def stored_linear(codec: Codec, module: StoredModule, spec: Spec) -> Linear:
     """The module that these tensors make. Their shapes must have been checked against the spec."""
     reader = _Reader(codec, module, spec)
-    strips = strip_reader(codec, module.parts, spec, reader.groups, reader.places) if is_large(spec) else None
+    strips = strip_reader(codec, module.parts, spec, reader.groups, reader.places)
     if strips is None:
         return Linear(module.name, spec, reader.groups, reader.layer, reader.places)
     layer = reader.layer if codec.keeps_codes else strips.joined
