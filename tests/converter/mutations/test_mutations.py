@@ -4,7 +4,8 @@ from functools import cache
 
 import pytest
 from mutating import plant
-from mutations import CODECS, MUTATIONS, SOURCES
+from mutation_sources import SOURCES
+from mutations import CODECS, MUTATIONS
 from support import DOWN, kinds, rules
 
 import gptqkit
